@@ -1,0 +1,1 @@
+"""Model and tensor files, read into the engine's own types."""

@@ -1,0 +1,100 @@
+"""What CNTK's axes and shape attributes mean for static shapes in NumPy order."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from engine.errors import Unsupported
+from engine.formats.cntk_dictionary import Axis
+from engine.graph import Shape
+
+# The highest indices stand for a dynamic axis, or for several axes at once.
+ALL_STATIC_AXES = 2**31 - 2
+FIRST_SPECIAL_INDEX = 2**31 - 16
+PADDING_MODES = ("constant", "reflect", "symmetric")
+
+
+def with_rank(shape: Shape, rank: int) -> Shape:
+    return (*[1] * (rank - len(shape)), *shape)
+
+
+def static_axis(axis: Axis, rank: int) -> int:
+    """The position among `rank` static axes. It is negative for an axis that lies in front of them all."""
+    if axis.index >= FIRST_SPECIAL_INDEX:
+        raise Unsupported(f"The engine has no CNTK operators that work along {axis.name or 'a dynamic axis'}.")
+    return rank - 1 - axis.index if axis.index >= 0 else -1 - axis.index
+
+
+def reduced_axes(axes: Sequence[Axis], rank: int) -> tuple[int, ...]:
+    if any(axis.index == ALL_STATIC_AXES for axis in axes):
+        return tuple(range(rank))
+    return tuple(sorted({position for axis in axes if (position := static_axis(axis, rank)) >= 0}))
+
+
+def reduced_shape(shape: Shape, axes: Sequence[Axis], keep: bool) -> Shape:
+    gone = reduced_axes(axes, len(shape))
+    return tuple(1 if position in gone else size for position, size in enumerate(shape) if keep or position not in gone)
+
+
+def reshaped(shape: Shape, new: Shape, begin: Axis | None, end: Axis | None) -> Shape:
+    """Replace the stored axes from `begin` up to `end` by `new`, in which a negative size is to be inferred."""
+    rank = len(shape)
+
+    def boundary(axis: Axis) -> int:
+        index = rank if axis.index >= FIRST_SPECIAL_INDEX else axis.index
+        return max(rank - index, 0) if index >= 0 else -index
+
+    first, last = 0 if end is None else boundary(end), rank if begin is None else boundary(begin)
+    cells, named = math.prod(shape[first:last]), math.prod(size for size in new if size >= 0)
+    new = tuple(size if size >= 0 else cells // named for size in new)
+    if math.prod(new) != cells:
+        raise ValueError(f"{list(shape[first:last])} cannot be reshaped to {list(new)}")
+    return (*shape[:first], *new, *shape[last:])
+
+
+def permutation(rank: int, axis1: Axis | None, axis2: Axis | None, order: Sequence[Axis] | None) -> list[int]:
+    """The order of the static axes after TransposeAxes. It is longer than `rank` if a new axis is named."""
+    if order is not None:
+        return [static_axis(axis, rank) for axis in reversed(order)]
+    assert axis1 is not None
+    assert axis2 is not None
+    rank -= min(static_axis(axis1, rank), static_axis(axis2, rank), 0)
+    first, second = static_axis(axis1, rank), static_axis(axis2, rank)
+    return [{first: second, second: first}.get(position, position) for position in range(rank)]
+
+
+def sliced_ranges(shape: Shape, attributes: Mapping[str, Any]) -> dict[int, range]:
+    """The cells that Slice keeps, for each axis that it cuts. An end of 0 is the end of the axis."""
+    if "axis" in attributes:  # One axis is stored plainly, and several as lists.
+        attributes = {f"{key}Vec": [value] for key, value in attributes.items()}
+    named, begins, ends = (attributes[key] for key in ("axisVec", "beginIndexVec", "endIndexVec"))
+    strides = attributes.get("sliceStridesVec") or [1] * len(named)
+    ranges = {}
+    for axis, begin, end, stride in zip(named, begins, ends, strides, strict=True):
+        position = static_axis(axis, len(shape))
+        ranges[position] = range(shape[position])[begin : end or None][::stride]
+    return ranges
+
+
+def squeezed(shape: Shape, axes: Sequence[Axis] | None) -> Shape:
+    gone = range(len(shape)) if axes is None else reduced_axes(axes, len(shape))
+    return tuple(size for position, size in enumerate(shape) if size != 1 or position not in gone)
+
+
+def spliced(shapes: Sequence[Shape], axis: Axis) -> tuple[int, list[Shape]]:
+    """The axis along which Splice joins, and the shape to which each part is broadcast first."""
+    rank = max(map(len, shapes))
+    rank -= min(static_axis(axis, rank), 0)
+    position = static_axis(axis, rank)
+    padded = [with_rank(shape, rank) for shape in shapes]
+    widest = [max(sizes) for sizes in zip(*padded, strict=True)]
+    return position, [(*widest[:position], shape[position], *widest[position + 1 :]) for shape in padded]
+
+
+def contraction(a: Shape, b: Shape, output_rank: int) -> tuple[int, Shape, Shape]:
+    """For Times: the length of the sum, the axes of `b` that stay, and the axes of `a` that stay."""
+    summed, kept = a[: max(len(a) - output_rank, 0)], a[max(len(a) - output_rank, 0) :]
+    mapped = b[: max(len(b) - len(summed), 0)]
+    if math.prod(b[len(mapped) :]) != math.prod(summed):
+        raise ValueError(f"{list(b)} does not end in {list(summed)}, which the left operand {list(a)} sums over")
+    return math.prod(summed), mapped, kept

@@ -1,0 +1,134 @@
+"""Arithmetic that ONNX and CNTK define alike, each piece with its bound."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from engine.device import Array, ArrayModule
+from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed
+from engine.ops.registry import Result
+from engine.precision import Precision
+
+Axes = tuple[int, ...]
+
+
+def exact_function(name: str) -> Callable[[ArrayModule, Array], Array]:
+    """The array module's function of that name, as an operator that rounds nothing."""
+    return lambda xp, x: getattr(xp, name)(x)
+
+
+def library_function(name: str) -> Callable[[ArrayModule, Array], Result]:
+    """The array module's function of that name, as an operator that a maths library approximates."""
+    return lambda xp, x: rounded(getattr(xp, name)(x), LIBRARY)
+
+
+def erf(xp: ArrayModule, x: Array) -> Array:
+    if xp is np:
+        from scipy import special
+    else:
+        from cupyx.scipy import special
+    return special.erf(x)
+
+
+def sigmoid(xp: ArrayModule, x: Array) -> Result:
+    y = xp.exp(-xp.logaddexp(0.0, -x))
+    # Kernels compute 1/2 plus an odd function, so the tail near 0 is only as good as the one near 1.
+    return Result(y, lambda p: LIBRARY * p.unit)
+
+
+def elu(xp: ArrayModule, x: Array, alpha: float = 1.0, gamma: float = 1.0) -> Result:
+    y = gamma * xp.where(x > 0, x, alpha * xp.expm1(x))
+    # Kernels take exp(x) - 1, which cancels near 0.
+    return scaled(y, lambda: xp.where(x > 0, abs(y), abs(gamma * alpha)), LIBRARY)
+
+
+def power(xp: ArrayModule, x: Array, exponent: Array) -> Result:
+    y = xp.power(x, exponent)
+    # Taken as exp(exponent * log x), the rounding of that product, log |y|, becomes a relative error.
+    return scaled(y, lambda: abs(y) * (1 + abs(xp.log(xp.where(y == 0, 1.0, abs(y)))) / 4), LIBRARY)
+
+
+def extent(x: Array, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def total(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, divisor: float = 1) -> Result:
+    """The sum of floats along `axes`, over `divisor`."""
+    y = x.sum(axis=axes, keepdims=keepdims) / divisor
+    # No partial sum exceeds the larger of the positive terms' sum and the negative terms' sum.
+    return summed(y, lambda: (abs(x).sum(axis=axes, keepdims=keepdims) / divisor + abs(y)) / 2, extent(x, axes))
+
+
+def product(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    y = x.prod(axis=axes, keepdims=keepdims, dtype=x.dtype)
+    return scaled(y, lambda: abs(y), extent(x, axes) + ARITHMETIC)
+
+
+def _peak(xp: ArrayModule, x: Array, axes: Axes) -> Array:
+    return x.max(axis=axes, keepdims=True) if x.size else x.sum(axis=axes, keepdims=True)
+
+
+def log_sum_exp(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    peak = _peak(xp, x, axes)
+    peak = xp.where(xp.isfinite(peak), peak, 0.0)
+    total = xp.exp(x - peak).sum(axis=axes, keepdims=keepdims)
+    peak = peak.reshape(total.shape)
+    y = xp.log(total) + peak
+    # The logarithm turns the sum's relative error into an absolute one.
+    return Result(y, lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y) + abs(peak)))
+
+
+def softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
+    shifted = x - _peak(xp, x, axes)
+    y = xp.exp(shifted)
+    y = y / y.sum(axis=axes, keepdims=True)
+
+    def bound(p: Precision) -> Array:
+        # The exponential turns the rounding of its argument into a relative error. Kernels clamp that argument
+        # near the logarithm of the smallest normal number, so the far tail is only good to a few of those.
+        depth = xp.where(y > 0, -shifted, 0.0)
+        return y * (extent(x, axes) * p.sum_unit + p.unit * (LIBRARY + QUOTIENT + ARITHMETIC * depth)) + 4 * p.floor
+
+    return Result(y, bound)
+
+
+def log_softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
+    shifted = x - _peak(xp, x, axes)
+    y = shifted - xp.log(xp.exp(shifted).sum(axis=axes, keepdims=True))
+    return Result(y, lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y)))
+
+
+def hardmax(xp: ArrayModule, x: Array) -> Array:
+    """1 at the first maximum along the last axis, else 0."""
+    return (xp.arange(x.shape[-1]) == x.argmax(axis=-1)[..., None]).astype(x.dtype)
+
+
+def norm(xp: ArrayModule, x: Array, axis: int) -> Array:
+    return xp.sqrt((x * x).sum(axis=axis, keepdims=True))
+
+
+def matmul(xp: ArrayModule, a: Array, b: Array) -> Result:
+    """The product of two stacks of matrices."""
+    if b.ndim == 2:  # One large product is much faster than a stack of small ones.
+        y = xp.matmul(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), b).reshape(*a.shape[:-1], b.shape[1])
+    else:
+        y = xp.matmul(a, b)
+    if y.dtype.kind != "f":
+        return Result(y)
+    # By Cauchy and Schwarz, the norms bound the sum of the products' magnitudes without a second product.
+    return Result(y, dot_bound(y, lambda: norm(xp, a, -1) * norm(xp, b, -2), a.shape[-1]))
+
+
+def normalise(xp: ArrayModule, x: Array, scale: Array, bias: Array, mean: Array, variance: Array) -> Result:
+    """Batch normalisation at inference. `variance` includes epsilon."""
+    gain = scale / xp.sqrt(variance)
+    y = (x - mean) * gain + bias
+    # Kernels fold this into x * gain + (bias - mean * gain), so x and the mean count apart.
+    return scaled(y, lambda: (abs(x) + abs(mean)) * abs(gain) + abs(bias), 2 * QUOTIENT)
+
+
+def rearranged(result: Result, move: Callable[[Array], Array]) -> Result:
+    """The result after a reshape or transposition, with its bound moved alike."""
+    bound = result.bound
+    return Result(move(result.value), None if bound is None else lambda p: move(bound(p)))

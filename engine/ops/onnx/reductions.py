@@ -1,0 +1,145 @@
+"""Reductions along axes."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from engine.device import Array, ArrayModule
+from engine.errors import Unsupported
+from engine.ops import kernels
+from engine.ops.bounds import QUOTIENT, unless_nan
+from engine.ops.kernels import Axes
+from engine.ops.onnx.movement import ints
+from engine.ops.registry import Latitude, Result, op
+from engine.precision import Precision
+
+Reduction = Callable[[ArrayModule, Array, Axes, bool], Result]
+
+
+def reduction(name: str, axes_input_since: int = 18) -> Callable[[Reduction], Reduction]:
+    """Register both forms of a reduction: with its axes as an attribute, and later as an input."""
+
+    def register(reduce: Reduction) -> Reduction:
+        @op(name)
+        def by_attribute(xp: ArrayModule, x: Array, *, axes: Sequence[int] = (), keepdims: int = 1) -> Result:
+            chosen = {normalize_axis_index(axis, x.ndim) for axis in axes or range(x.ndim)}
+            return reduce(xp, x, tuple(sorted(chosen)), bool(keepdims))
+
+        @op(name, since=axes_input_since)
+        def by_input(
+            xp: ArrayModule, x: Array, axes: Array | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+        ) -> Result:
+            chosen = [] if axes is None else ints(axes)
+            if noop_with_empty_axes and not chosen:
+                return reduce(xp, x[..., None], (x.ndim,), False)
+            return by_attribute(xp, x, axes=chosen, keepdims=keepdims)
+
+        return reduce
+
+    return register
+
+
+def _floats_only(x: Array, name: str) -> None:
+    if x.dtype.kind != "f":
+        raise Unsupported(f"The engine has no {name} of integers.")
+
+
+def _integer_sum(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    return _unless_overflow(
+        xp, x.sum(axis=axes, keepdims=keepdims, dtype=x.dtype), x.astype(xp.float64).sum(axis=axes, keepdims=keepdims)
+    )
+
+
+def _unless_overflow(xp: ArrayModule, y: Array, estimate: Array) -> Result:
+    """`y` is exact modulo the type's range. It has wrapped if it is far from the same result taken in float64."""
+    wrapped = ~(abs(y.astype(xp.float64) - estimate) < 2.0 ** (8 * y.dtype.itemsize - 1))
+    return Result(y, latitude=lambda: Latitude(wrapped, f"The result overflows {y.dtype.name}."))
+
+
+@reduction("ReduceSum", axes_input_since=13)
+def reduce_sum(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    return (kernels.total if x.dtype.kind == "f" else _integer_sum)(xp, x, axes, keepdims)
+
+
+@reduction("ReduceL1")
+def reduce_l1(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    return reduce_sum(xp, abs(x), axes, keepdims)
+
+
+@reduction("ReduceSumSquare")
+def reduce_sum_square(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    _floats_only(x, "ReduceSumSquare")
+    return kernels.total(xp, x * x, axes, keepdims)
+
+
+@reduction("ReduceL2")
+def reduce_l2(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    _floats_only(x, "ReduceL2")
+    y = xp.sqrt((x * x).sum(axis=axes, keepdims=keepdims))
+    count = kernels.extent(x, axes)
+
+    def bound(p: Precision) -> Array:
+        # The squares can underflow or overflow where their root does not.
+        rounding = (count * p.sum_unit + QUOTIENT * p.unit) * y + math.sqrt(count * p.sum_floor)
+        return xp.where(y * y < p.sum_largest, rounding, math.inf)
+
+    return Result(y, bound)
+
+
+@reduction("ReduceMean")
+def reduce_mean(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    _floats_only(x, "ReduceMean")
+    result = kernels.total(xp, x, axes, keepdims, divisor=kernels.extent(x, axes))
+    if x.size:
+        return result
+    return Result(result.value, latitude=lambda: Latitude(xp.isnan(result.value), "The mean of nothing is undefined."))
+
+
+@reduction("ReduceProd")
+def reduce_prod(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    result = kernels.product(xp, x, axes, keepdims)
+    if x.dtype.kind == "f":
+        return result
+    return _unless_overflow(xp, result.value, x.astype(xp.float64).prod(axis=axes, keepdims=keepdims))
+
+
+@reduction("ReduceLogSumExp")
+def reduce_log_sum_exp(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    _floats_only(x, "ReduceLogSumExp")
+    return kernels.log_sum_exp(xp, x, axes, keepdims)
+
+
+def _of_nothing(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, lowest: bool) -> Result:
+    if x.dtype.kind in "iu":
+        fill = xp.iinfo(x.dtype).min if lowest else xp.iinfo(x.dtype).max
+    else:
+        fill = (-math.inf if lowest else math.inf) if x.dtype.kind == "f" else not lowest
+    return Result(xp.full(x.sum(axis=axes, keepdims=keepdims).shape, fill, dtype=x.dtype))
+
+
+@reduction("ReduceMax")
+def reduce_max(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    if not x.size:
+        return _of_nothing(xp, x, axes, keepdims, lowest=True)
+    return unless_nan(xp, x.max(axis=axes, keepdims=keepdims), "the maximum")
+
+
+@reduction("ReduceMin")
+def reduce_min(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    if not x.size:
+        return _of_nothing(xp, x, axes, keepdims, lowest=False)
+    return unless_nan(xp, x.min(axis=axes, keepdims=keepdims), "the minimum")
+
+
+def _register_position(name: str) -> None:
+    @op(name, widen=False)
+    def position(xp: ArrayModule, x: Array, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Result:
+        y = getattr(xp, name.lower())(xp.flip(x, axis) if select_last_index else x, axis=axis, keepdims=bool(keepdims))
+        y = (x.shape[axis] - 1 - y if select_last_index else y).astype(xp.int64)
+        reason = f"The specification does not define {name} of NaN."
+        return Result(y, latitude=lambda: Latitude((x != x).any(axis=axis, keepdims=bool(keepdims)), reason))
+
+
+_register_position("ArgMax")
+_register_position("ArgMin")

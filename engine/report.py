@@ -1,0 +1,106 @@
+"""The report, as data. docs/report.md describes each field. Imports nothing heavy, since the front end reads it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+Verdict = Literal["pass", "fail", "incomplete"]
+Status = Literal["ok", "wrong", "ambiguous", "random", "unchecked"]
+Format = Literal["onnx", "cntk-v2", "cntk-v1"]
+Kind = Literal["kernel", "optimizer", "conversion", "crash", "expected", "precision", "quantization", "ambiguous"]
+
+# JSON has no infinity, and readers sort and compare these figures, so they stop at a limit and stay numbers.
+UNBOUNDED = 1e300
+SNR_LIMIT_DB = 400.0
+
+
+@dataclass(frozen=True)
+class LocalError:
+    """How far a result is from the one recomputed from the same inputs."""
+
+    ratio: float
+    max_abs: float
+    at: list[int]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far a tensor is from the same tensor in the engine's own float64 run."""
+
+    max_abs: float
+    snr_db: float
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    name: str
+    op: str
+    status: Status
+    reason: str | None = None
+    provider: str | None = None
+    local: LocalError | None = None
+    drift: Drift | None = None
+
+
+@dataclass(frozen=True)
+class OutputReport:
+    name: str
+    drift: Drift | None
+
+
+@dataclass(frozen=True)
+class RecordedReport:
+    """One tensor of the user's `expected` file. Without `error`, it could not be judged."""
+
+    name: str
+    error: LocalError | None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    severity: Literal["error", "note"]
+    nodes: list[str]
+    message: str
+    optimizers: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Name:
+    source: str
+    label: str | None
+    target: str | None
+    how: Literal["converter", "name", "structure", "value"] = "converter"
+
+
+@dataclass(frozen=True)
+class ModelReport:
+    name: str
+    format: Format
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    engine: str
+    provider: str
+    onnxruntime: str
+    nodewise: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    schema: int = 1
+    verdict: Verdict
+    summary: str
+    model: ModelReport
+    environment: Environment
+    remarks: list[str]
+    findings: list[Finding]
+    nodes: list[NodeReport]
+    outputs: list[OutputReport]
+    expected: list[RecordedReport]
+    names: list[Name]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), allow_nan=False)

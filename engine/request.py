@@ -1,0 +1,47 @@
+"""What a verification is asked to do. Imports nothing heavy, since the front end builds these too."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from engine.errors import InputError
+
+DeviceChoice = Literal["auto", "cpu", "cuda"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A user's file: where it lies, and what the user calls it."""
+
+    path: Path
+    name: str
+    # A file on the user's disk may refer to files beside it. An upload lies among other people's, and may not.
+    has_neighbours: bool = False
+
+    @classmethod
+    def local(cls, path: Path) -> "Source":
+        return cls(path, path.name or str(path), has_neighbours=True)
+
+    def open(self) -> BinaryIO:
+        try:
+            return self.path.open("rb")
+        except OSError as error:
+            shown = self.path if self.has_neighbours else self.name
+            raise InputError("unreadable", f"Cannot read {shown}: {error.strerror}.") from error
+
+
+@dataclass(frozen=True)
+class Options:
+    device: DeviceChoice = "auto"
+    rtol: float | None = None
+    atol: float | None = None
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Source
+    inputs: tuple[Source, ...] = ()
+    expected: Source | None = None
+    options: Options = field(default_factory=Options)

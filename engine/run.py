@@ -1,0 +1,45 @@
+"""The engine alone: a model's tensors, computed in float64 and rounded to the model's own types."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from engine.device import Device, Tensor
+from engine.errors import InputError, Unsupported
+from engine.evaluate import Inputs, Misfit, evaluate, tensor_of, walk
+from engine.formats.model import Model
+from engine.graph import CNTK_DOMAIN, HostArray, Node, lengths_key
+from engine.samples import Sample
+from engine.sequences import without_gaps
+
+
+def cannot_run(model_name: str, node: Node) -> str:
+    version = "" if node.domain == CNTK_DOMAIN else f", opset {node.opset}"
+    return f'Cannot run node "{node.name}" ({node.op}{version}) in {model_name}'
+
+
+def misfit_error(model_name: str, misfit: Misfit) -> InputError:
+    return InputError("shape_mismatch", f"{cannot_run(model_name, misfit.node)}: {misfit}")
+
+
+def run_model(model: Model, sample: Sample, device: Device, *, all_nodes: bool = False) -> dict[str, HostArray]:
+    graph = model.graph
+
+    def step(node: Node, inputs: Inputs) -> Sequence[Tensor]:
+        try:
+            if absent := [
+                n for n, tensor in zip(node.inputs, inputs, strict=True) if not tensor and n in graph.producers
+            ]:
+                raise Unsupported(f'It reads "{absent[0]}" from a recurrence, and the engine has no CNTK loops.')
+            return [tensor_of(result) for result in evaluate(device, node, inputs, ideal=False)]
+        except Misfit as misfit:
+            raise misfit_error(model.name, misfit) from misfit
+        except Unsupported as error:
+            raise Unsupported(f"{cannot_run(model.name, node)}. {error}") from error
+
+    given = {**graph.constants, **sample}
+    tensors = {name: given[name] for name in graph.outputs if name in given}
+    for _, made in walk(device, graph, sample, step):
+        tensors |= {name: device.download(t) for name, t in made.items() if all_nodes or name in graph.outputs}
+    lengths = {lengths_key(name): sample[graph.lengths[name]] for name in tensors if name in graph.lengths}
+    return {name: without_gaps(np, graph, sample, name, array) for name, array in tensors.items()} | lengths

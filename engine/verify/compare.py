@@ -1,0 +1,126 @@
+"""Comparing two tensors on the device. Only statistics reach the host."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.device import Array, ArrayModule
+from engine.ops.registry import Result
+from engine.precision import Precision, is_float, precision_of
+from engine.report import SNR_LIMIT_DB, UNBOUNDED, Drift, LocalError
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: LocalError
+    detail: str = ""  # What differs, in words, when the error is beyond its bound.
+
+    @property
+    def failed(self) -> bool:
+        return self.error.ratio > 1
+
+
+AGREEMENT = Comparison(LocalError(0.0, 0.0, []))
+
+
+def compare_result(xp: ArrayModule, got: Array, result: Result, excused: Array | None = None) -> Comparison:
+    """Hold `got` to a recomputed result and its bound."""
+    assert result.dtype is not None
+    if result.bound is None or not is_float(result.dtype):
+        return compare(xp, got, result.value, excused=excused)
+    precision = precision_of(result.dtype)
+    with np.errstate(all="ignore"):
+        bound = result.bound(precision) + precision.floor
+    return compare(xp, got, result.value, bound, excused=excused, overflow=precision)
+
+
+def compare(
+    xp: ArrayModule,
+    got: Array,
+    want: Array,
+    bound: Array | None = None,
+    *,
+    excused: Array | None = None,
+    overflow: Precision | None = None,
+) -> Comparison:
+    """Find the element that is farthest beyond `bound`. With no bound, the tensors must be equal.
+
+    Elements where `excused` is true are not judged. With `overflow`, neither are those that outgrow that type.
+    """
+    if got.shape != want.shape:
+        detail = f"the shape is {list(got.shape)} where {list(want.shape)} is right"
+        return Comparison(LocalError(UNBOUNDED, UNBOUNDED, []), detail)
+    if not got.size or (bound is None and (got == want).all()):
+        return AGREEMENT
+    bound = 0.0 if bound is None else bound
+    with np.errstate(all="ignore"):
+        distance = _distance(xp, got, want)
+        ratio = distance / bound
+        if excused is not None or not math.isfinite(ratio.max().item()):
+            fine = (got == want) | (xp.isnan(got) & xp.isnan(want))
+            if excused is not None:
+                fine = fine | excused
+            if overflow is not None:
+                fine = fine | _overflowed(xp, got, want, bound, overflow)
+            distance = xp.where(fine, 0.0, xp.where(xp.isnan(distance), math.inf, distance))
+            ratio = xp.where(fine, 0.0, xp.where(xp.isnan(ratio), math.inf, ratio))
+    at = tuple(int(index) for index in np.unravel_index(ratio.argmax().item(), got.shape))
+    error = LocalError(min(ratio[at].item(), UNBOUNDED), min(distance.max().item(), UNBOUNDED), list(at))
+    if error.ratio <= 1:
+        return Comparison(error)
+    allowed = xp.broadcast_to(xp.asarray(bound), got.shape)[at].item()
+    margin = f", give or take {allowed:.2g}" if 0 < allowed < math.inf else ""
+    return Comparison(
+        error,
+        f"{(ratio > 1).sum().item()} of {got.size} values are off; the worst, at {list(at)}, "
+        f"is {_number(got[at])} where {_number(want[at])} is right{margin}",
+    )
+
+
+def _number(element: Array) -> str:
+    value = element.item()
+    return f"{value:.9g}" if isinstance(value, float) else str(value)
+
+
+def _distance(xp: ArrayModule, got: Array, want: Array) -> Array:
+    if got.dtype.kind == "f" or want.dtype.kind == "f":
+        return abs(got - want.astype(xp.float64, copy=False))
+    # float64 would lose the low bits of large integers. The unsigned difference is exact even where it wraps.
+    high, low = got.astype(xp.uint64), want.astype(xp.uint64)
+    return xp.where(got > want, high - low, low - high).astype(xp.float64)
+
+
+def _overflowed(xp: ArrayModule, got: Array, want: Array, bound: Array, precision: Precision) -> Array:
+    """Where an honest kernel gives no finite number: the result, or a term on the way to it, outgrows the type."""
+    itself = xp.isinf(got) & (xp.sign(got) * want + bound >= precision.largest)
+    on_the_way = ~xp.isfinite(got) & (bound >= precision.sum_unit * precision.sum_largest)
+    return xp.isfinite(want) & (itself | on_the_way)
+
+
+@dataclass(frozen=True)
+class Departure:
+    """How onnxruntime's tensor differs from the one in the float64 run."""
+
+    drift: Drift
+    lost: int = 0  # The elements that are NaN or infinite only in onnxruntime's.
+
+
+def departure(xp: ArrayModule, got: Array, ideal: Array) -> Departure | None:
+    if got.shape != ideal.shape:
+        return None
+    if not got.size:
+        return Departure(Drift(0.0, SNR_LIMIT_DB))
+    with np.errstate(all="ignore"):
+        distance, signal = _distance(xp, got, ideal).ravel(), ideal.astype(xp.float64, copy=False).ravel()
+        worst = distance.max().item()
+        if not math.isfinite(worst):
+            if lost := (xp.isfinite(ideal) & ~xp.isfinite(got)).sum().item():
+                return Departure(Drift(UNBOUNDED, -SNR_LIMIT_DB), lost)
+            if (~xp.isfinite(ideal) & xp.isfinite(got)).any():
+                return Departure(Drift(UNBOUNDED, -SNR_LIMIT_DB))
+            distance, signal = (xp.where(xp.isfinite(signal), values, 0.0) for values in (distance, signal))
+            worst = distance.max().item()
+        snr_db = (10 * xp.log10(xp.dot(signal, signal) / xp.dot(distance, distance))).item()
+    snr_db = SNR_LIMIT_DB if worst == 0 or math.isnan(snr_db) else max(min(snr_db, SNR_LIMIT_DB), -SNR_LIMIT_DB)
+    return Departure(Drift(min(worst, UNBOUNDED), snr_db))

@@ -1,0 +1,138 @@
+"""Holding a run to what the user expects of it: tensors recorded elsewhere, and a budget for the outputs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.device import Array, Tensor
+from engine.errors import InputError
+from engine.formats.model import Model
+from engine.formats.tensors import UNNAMED, load_tensors
+from engine.graph import HostArray, lengths_key
+from engine.ops.bounds import ARITHMETIC
+from engine.precision import is_float, precision_of
+from engine.report import Finding, RecordedReport
+from engine.request import Options, Source
+from engine.samples import key_table, suggestion
+from engine.sequences import without_gaps
+from engine.verify.compare import Comparison, compare
+from engine.verify.observe import Observation
+from engine.verify.spread import measure_tolerances
+from engine.verify.subject import Subject
+
+
+@dataclass(frozen=True)
+class Recording:
+    file: str
+    tensors: dict[str, HostArray]  # By the names of the user's model, in graph order.
+
+
+def read_recording(model: Model, source: Source) -> Recording:
+    graph = model.graph
+    names = [*(port.name for port in graph.inputs), *graph.producers]
+    names += [name for name in graph.outputs if name in graph.constants]
+    # A label that several tensors share still means the output that bears it.
+    table = key_table(graph, graph.outputs) | key_table(graph, names)
+    if len(graph.outputs) == 1:
+        table.setdefault(UNNAMED, graph.outputs[0])
+    tensors = load_tensors(source)
+    if not tensors:
+        raise InputError("not_tensors", f"{source.name} holds no tensors, so there is nothing to compare.")
+    for key, array in tensors.items():
+        if key not in table:
+            hint = suggestion(key, list(table)) or f" Its outputs are: {', '.join(graph.outputs[:10])}."
+            raise InputError("unknown_tensor", f'{source.name} holds "{key}", which {model.name} does not have.{hint}')
+        if array.dtype.kind not in "biuf":
+            raise InputError("wrong_type", f'"{key}" in {source.name} holds no numbers, and only those are compared.')
+    found = {table[key]: array for key, array in tensors.items()}
+    if len(found) < len(tensors):
+        raise InputError("duplicate_input", f"{source.name} holds one tensor twice, under two of its names.")
+    order = [*names, *map(lengths_key, graph.lengths)]
+    return Recording(source.name, {name: found[name] for name in order if name in found})
+
+
+def _budget(options: Options, want: Array) -> Array | None:
+    if options.rtol is None and options.atol is None:
+        return None
+    return (options.atol or 0.0) + (options.rtol or 0.0) * abs(want.astype(np.float64))
+
+
+def check_recording(
+    subject: Subject, recording: Recording, seen: Observation, options: Options, remarks: list[str]
+) -> tuple[list[RecordedReport], list[Finding]]:
+    original, device = subject.model.graph, seen.trace.device
+    lengths = {lengths_key(name): holder for name, holder in original.lengths.items()}
+    targets = {name: subject.target(lengths.get(name, name)) for name in recording.tensors}
+    tolerances = measure_tolerances(subject.graph, subject.feeds(seen.sample), seen.trace, set(targets.values()))
+    reports, departed = [], []
+    for name, array in recording.tensors.items():
+        got, want = seen.trace.tensor(targets[name]), device.upload(array)
+        if got is None:
+            reports.append(RecordedReport(name, None))
+            continue
+        budget = _budget(options, want.data) if name in original.outputs else None
+        bound = _measured(got, want, tolerances.get(targets[name])) if budget is None else budget
+        comparison = _compare(subject, seen, name, got.data, want.data, bound)
+        derived = budget is None and got.data.shape == array.shape
+        if comparison.failed and derived and seen.first_upstream(targets[name], "unchecked"):
+            remarks.append(
+                f'"{name}" differs from {recording.file} by up to {comparison.error.max_abs:.3g}, but it lies '
+                "behind an unchecked node, so no tolerance could be derived. A budget (rtol, atol) would judge it."
+            )
+            reports.append(RecordedReport(name, None))
+            continue
+        reports.append(RecordedReport(name, comparison.error))
+        if comparison.failed:
+            departed.append((name, comparison))
+    if not departed:
+        return reports, []
+    name, comparison = departed[0]
+    message = f'"{name}" differs from {recording.file}. Taking that file to be right, {comparison.detail}.'
+    if len(departed) > 1:
+        message += f" It is the first of {len(departed)} recorded tensors that differ."
+    return reports, [Finding("expected", "error", subject.maker(targets[name]), message + _cause(seen, targets[name]))]
+
+
+def _measured(got: Tensor, want: Tensor, tolerance: Array | None) -> Array | None:
+    """The measured tolerance, and the rounding of each side to its own type."""
+    if tolerance is None or tolerance.shape != want.data.shape:
+        tolerance = 0.0
+    precisions = [precision_of(tensor.dtype) for tensor in (got, want) if is_float(tensor.dtype)]
+    rounding = sum(ARITHMETIC * p.unit * abs(want.data.astype(np.float64)) + p.floor for p in precisions)
+    return tolerance + (rounding if is_float(got.dtype) else 0.0)
+
+
+def _compare(subject: Subject, seen: Observation, name: str, got: Array, want: Array, bound: Array) -> Comparison:
+    xp = seen.trace.device.xp
+    if got.shape == want.shape:
+        got, want = (without_gaps(xp, subject.model.graph, seen.sample, name, x) for x in (got, want))
+    return compare(xp, got, want, bound)
+
+
+def _cause(seen: Observation, target: str) -> str:
+    for status, clause in {
+        "wrong": "is computed wrongly",
+        "random": "is random",
+        "ambiguous": "has no one answer",
+    }.items():
+        if node := seen.first_upstream(target, status):
+            return f' It depends on "{node.name}", which {clause}.'
+    return " No node before it was found wrong, so the model or its inputs differ from what made the recording."
+
+
+def check_budget(
+    subject: Subject, seen: Observation, options: Options, recorded: Mapping[str, HostArray]
+) -> list[Finding]:
+    """An output that was not recorded is held to the float64 run."""
+    findings = []
+    for name in subject.model.graph.outputs:
+        target = subject.target(name)
+        got, ideal = seen.trace.tensor(target), seen.ideal_outputs.get(target)
+        if name in recorded or got is None or ideal is None or (bound := _budget(options, ideal.data)) is None:
+            continue
+        comparison = _compare(subject, seen, name, got.data, ideal.data, bound)
+        if comparison.failed:
+            message = f'"{target}" exceeds the budget. Against the float64 run, {comparison.detail}.'
+            findings.append(Finding("expected", "error", subject.maker(target), message))
+    return findings

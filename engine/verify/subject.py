@@ -1,0 +1,42 @@
+"""The model under test: the user's ONNX model, or the conversion of their CNTK model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx
+
+from engine.convert.model import Conversion, convert
+from engine.formats.model import Model
+from engine.formats.onnx_file import read_graph
+from engine.graph import Graph
+from engine.samples import Sample
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Model  # As the user gave it.
+    proto: onnx.ModelProto  # As onnxruntime gets it.
+    graph: Graph
+    conversion: Conversion | None = None
+
+    @classmethod
+    def of(cls, model: Model) -> "Subject":
+        if model.proto is not None:
+            return cls(model, model.proto, model.graph)
+        conversion = convert(model)
+        return cls(model, conversion.proto, read_graph(conversion.proto, model.name), conversion)
+
+    @cached_property
+    def _targets(self) -> dict[str, str]:
+        return self.conversion.targets if self.conversion else {}
+
+    def target(self, name: str) -> str:
+        """The ONNX name of one of the user's tensors."""
+        return self._targets.get(name, name)
+
+    def feeds(self, sample: Sample) -> Sample:
+        return {self.target(name): array for name, array in sample.items()}
+
+    def maker(self, target: str) -> list[str]:
+        """The node that makes an ONNX tensor, as a finding lists it."""
+        return [self.graph.producers[target].name] if target in self.graph.producers else []
