@@ -1,0 +1,32 @@
+"""Celery. A message is only a wake-up call: it names no job, so losing or repeating one does no harm."""
+
+from celery import Celery
+
+from workers.store import WAKE_UPS
+
+TASK = "nodewise.work"
+
+
+def celery_app(redis_url: str) -> Celery:
+    if redis_url.startswith("unix://"):  # redis-py and kombu spell a socket differently.
+        redis_url = "redis+socket" + redis_url.removeprefix("unix").replace("?db=", "?virtual_host=")
+    app = Celery("nodewise", broker=redis_url, set_as_current=False, fixups=[])
+    app.conf.update(
+        task_default_queue=WAKE_UPS,
+        task_ignore_result=True,
+        # Together these keep a busy worker from holding a call that an idle one could answer.
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        worker_enable_remote_control=False,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        # A call that cannot be sent now is made up for by the workers' sweep.
+        task_publish_retry=False,
+    )
+    return app
+
+
+def wake_worker(app: Celery) -> None:
+    app.send_task(TASK)

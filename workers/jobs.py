@@ -1,0 +1,113 @@
+"""The job record. It is stored as JSON, and every later release must still read what is defined here."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from engine.report import Verdict
+from engine.request import DeviceChoice, Options
+
+State = Literal["queued", "running", "done", "error", "cancelled"]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class JobOptions(BaseModel):
+    """The options of `nodewise check`. An unknown one is refused, since ignoring it could pass a model unchecked."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    device: DeviceChoice = "auto"
+    rtol: Tolerance | None = None
+    atol: Tolerance | None = None
+    shape: dict[str, tuple[NonNegativeInt, ...]] = {}
+    seed: NonNegativeInt = 0
+
+    def for_engine(self) -> Options:
+        return Options(device=self.device, rtol=self.rtol, atol=self.atol, shapes=self.shape, seed=self.seed)
+
+
+class Upload(BaseModel):
+    name: str
+    sha256: str
+
+
+class Order(BaseModel):
+    """What the user asked for."""
+
+    model: Upload
+    inputs: list[Upload] = []
+    expected: Upload | None = None
+    options: JobOptions = JobOptions()
+    label: str | None = None
+    webhook_url: str | None = None
+
+    @property
+    def uploads(self) -> list[Upload]:
+        return [self.model, *self.inputs, *([self.expected] if self.expected else [])]
+
+
+class Progress(BaseModel):
+    done: int = 0
+    total: int = 0
+
+
+class Delivery(BaseModel):
+    state: Literal["pending", "delivered", "failed"] = "pending"
+    attempts: int = 0
+    last_error: str | None = None
+
+
+class Job(BaseModel):
+    format: Literal[1] = 1
+    id: str
+    number: int  # Counts up, and so orders the queue and the history.
+    order: Order
+    site: str  # Where the user reached the service. Links in the webhook lead there.
+    created_at: datetime
+    state: State = "queued"
+    attempt: int = 0
+    lease_until: datetime | None = None
+    progress: Progress = Progress()
+    ended_at: datetime | None = None
+    verdict: Verdict | None = None
+    summary: str | None = None
+    error: str | None = None
+    error_code: str | None = None
+    converted_sha256: str | None = None
+    delivery: Delivery | None = None
+    deliver_at: datetime | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+    def view(self, site: str | None = None) -> "JobView":
+        site = (site or self.site).rstrip("/")
+        return JobView(
+            **self.model_dump(include=set(JobView.model_fields)),
+            label=self.order.label,
+            model=self.order.model,
+            webhook=self.delivery,
+            page_url=f"{site}/jobs/{self.id}",
+            report_url=f"{site}/api/v1/jobs/{self.id}/report" if self.state == "done" else None,
+        )
+
+
+class JobView(BaseModel):
+    """A job as the routes and the webhook give it."""
+
+    id: str
+    state: State
+    verdict: Verdict | None
+    summary: str | None
+    error: str | None
+    error_code: str | None
+    label: str | None
+    model: Upload
+    progress: Progress
+    created_at: datetime
+    ended_at: datetime | None
+    page_url: str
+    report_url: str | None
+    webhook: Delivery | None

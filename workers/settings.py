@@ -1,0 +1,41 @@
+"""All configuration, from NODEWISE_* environment variables. docs/service.md lists each."""
+
+import base64
+import binascii
+from pathlib import Path
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+PREFIX = "NODEWISE_"
+
+
+class Settings(BaseSettings):
+    # An error must not repeat its input, which may be a secret.
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, hide_input_in_errors=True)
+
+    data: Path = Path("nodewise-data")
+    redis_url: str | None = Field(default=None, pattern="^(rediss?|unix)://")
+    server_url: str | None = Field(default=None, pattern="^https?://")
+    token: SecretStr | None = None
+    webhook_secret: SecretStr | None = None
+    outbound_hosts: str = ""
+    max_upload_bytes: int = Field(default=4 << 30, gt=0)
+    job_timeout_seconds: float = Field(default=3600, gt=0)
+    lease_seconds: float = Field(default=15, ge=1)
+
+    @field_validator("webhook_secret")
+    @classmethod
+    def _is_signing_key(cls, secret: SecretStr | None) -> SecretStr | None:
+        if secret is not None:
+            prefix, _, key = secret.get_secret_value().partition("_")
+            try:
+                valid = prefix == "whsec" and base64.b64decode(key + "==")
+            except binascii.Error:
+                valid = False
+            if not valid:
+                raise ValueError("it must be whsec_ followed by a key in base64")
+        return secret
+
+    def allows_private(self, host: str) -> bool:
+        return host.lower() in {entry.strip().strip("[]").lower() for entry in self.outbound_hosts.split(",")}
