@@ -1,0 +1,129 @@
+"""What the routes and the pages share: the stores, and the steps from a form to a queued job."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import PureWindowsPath
+from typing import Annotated
+
+from celery import Celery
+from fastapi import Depends, File, Form, HTTPException, Request, UploadFile
+from kombu.exceptions import OperationalError
+from pydantic import TypeAdapter, ValidationError
+
+from engine.report import Report
+from workers import broker, outbound
+from workers.files import FileStore, chunks_of
+from workers.jobs import Job, JobOptions, Order, Upload
+from workers.settings import Settings
+from workers.store import JobStore, KeyReused
+
+REPORT = TypeAdapter(Report)
+
+
+@dataclass
+class JobForm:
+    model: Annotated[UploadFile, File(description="A CNTK v2 or ONNX model.")]
+    inputs: Annotated[list[UploadFile] | None, File(description=".npz files. With none, inputs are generated.")] = None
+    expected: Annotated[UploadFile | None, File(description="An .npz of tensors recorded elsewhere.")] = None
+    options: Annotated[str, Form(description="A JSON object of the options of `nodewise check`.")] = ""
+    label: Annotated[str, Form(max_length=200)] = ""
+    webhook_url: Annotated[str, Form(max_length=2000)] = ""
+
+
+def _parse_options(text: str) -> JobOptions:
+    try:
+        return JobOptions.model_validate_json(text.strip() or "{}")
+    except ValidationError as error:
+        problem = error.errors()[0]
+        message = "There is no such option" if problem["type"] == "extra_forbidden" else problem["msg"]
+        raise HTTPException(422, f"{'.'.join(map(str, ('options', *problem['loc'])))}: {message}.") from error
+
+
+@dataclass(frozen=True)
+class Backend:
+    settings: Settings
+    store: JobStore
+    files: FileStore
+    celery: Celery
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Backend":
+        assert settings.redis_url is not None
+        store = JobStore(settings.redis_url, settings.lease_seconds)
+        return cls(settings, store, FileStore(settings.data), broker.celery_app(settings.redis_url))
+
+    def job(self, job_id: str) -> Job:
+        if (job := self.store.get(job_id)) is None:
+            raise HTTPException(404, "There is no such job.")
+        return job
+
+    def report_json(self, job_id: str) -> str:
+        job = self.job(job_id)
+        if (report := self.store.report(job_id)) is None:
+            raise HTTPException(
+                409, f"The job has no report, since its state is {job.state}. {job.error or ''}".strip()
+            )
+        return report
+
+    def report(self, job_id: str) -> Report:
+        return REPORT.validate_json(self.report_json(job_id))
+
+    def submit(self, form: JobForm, site: str, idempotency_key: str | None = None) -> Job:
+        options = _parse_options(form.options)
+        if form.webhook_url:
+            self._vet_webhook(form.webhook_url)
+        if (model := self._keep(form.model)) is None:
+            raise HTTPException(422, "model: No file was chosen.")
+        order = Order(
+            model=model,
+            inputs=[upload for file in form.inputs or () if (upload := self._keep(file))],
+            expected=self._keep(form.expected),
+            options=options,
+            label=form.label or None,
+            webhook_url=form.webhook_url or None,
+        )
+        try:
+            job = self.store.submit(order, site, idempotency_key)
+        except KeyReused as error:
+            raise HTTPException(
+                409, f"This Idempotency-Key belongs to job {error}, which was another request."
+            ) from error
+        with contextlib.suppress(OperationalError):  # The job is stored, and the workers' sweep will announce it.
+            broker.wake_worker(self.celery)
+        return job
+
+    def _vet_webhook(self, url: str) -> None:
+        if self.settings.webhook_secret is None:
+            raise HTTPException(
+                422, "webhook_url: Webhooks are signed, and the service has no NODEWISE_WEBHOOK_SECRET."
+            )
+        try:
+            outbound.vet(url, self.settings)
+        except outbound.Refused as error:
+            raise HTTPException(422, f"webhook_url: {error}") from error
+
+    def _keep(self, file: UploadFile | None) -> Upload | None:
+        if file is None or not (file.filename or file.size):  # What a browser sends for a field that was left empty.
+            return None
+        name = PureWindowsPath(file.filename or "").name or "upload"  # This takes either kind of slash.
+        return Upload(name=name, sha256=self.files.add(chunks_of(file.file)))
+
+
+def _backend(request: Request) -> Backend:
+    backend: Backend = request.app.state.backend
+    return backend
+
+
+async def _whole_form(request: Request, form: Annotated[JobForm, Depends()]) -> JobForm:
+    """A misspelt or repeated field is refused: dropping it would check less than the user believes."""
+    fields = await request.form()
+    for name in fields:
+        if name not in JobForm.__dataclass_fields__:
+            raise HTTPException(422, f"{name}: There is no such field. Use {', '.join(JobForm.__dataclass_fields__)}.")
+        if name != "inputs" and len(fields.getlist(name)) > 1:
+            raise HTTPException(422, f"{name}: It was given more than once.")
+    return form
+
+
+UsesBackend = Annotated[Backend, Depends(_backend)]
+Submitted = Annotated[JobForm, Depends(_whole_form)]

@@ -1,0 +1,214 @@
+"""The `nodewise` command. Each command imports what it needs only when it runs, so `--help` answers at once."""
+
+import json
+import math
+import os
+import sys
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from engine import __version__
+from engine.errors import InputError, Unsupported, unexpected
+from engine.request import DeviceChoice, Options, Request, Source
+from service.terminal import printable, report_text
+
+if TYPE_CHECKING:
+    from workers.settings import Settings
+
+PASS, FAIL, WRONG_INPUT, NO_VERDICT = range(4)
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or CNTK v2 model.")]
+InputPaths = Annotated[list[Path] | None, Argument(metavar="[INPUTS]...", help=".npz files, keyed by input name.")]
+DeviceOption = Annotated[DeviceChoice, Option(help="Where to compute. cuda never falls back to the CPU.")]
+DataOption = Annotated[Path | None, Option(metavar="DIR", help="The data folder. [default: nodewise-data]")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"nodewise {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def nodewise(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Verify ONNX and CNTK models node by node.
+
+    Exit status: 0 pass, 1 fail, 2 wrong input or call, 3 no verdict.
+    """
+
+
+def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Refuse before the work, not after it, and never write over a file that the command reads."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken and not path.is_char_device():
+            raise InputError("unwritable", f"Cannot write {path}: the command already uses that file.")
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise InputError("unwritable", f"Cannot write {path}: {cause}.")
+        taken.add(path.resolve())
+
+
+def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    parts = sizes.split("x") if sizes else []
+    if not name or not all(part.isdecimal() for part in parts):
+        raise InputError("wrong_options", f"--shape {text} is not of the form NAME=2x3.")
+    return name, tuple(map(int, parts))
+
+
+@app.command()
+def check(
+    model: ModelPath,
+    inputs: InputPaths = None,
+    expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
+    rtol: Annotated[float | None, Option(min=0, help="Your relative budget for each output element.")] = None,
+    atol: Annotated[float | None, Option(min=0, help="Your absolute budget for each output element.")] = None,
+    shape: Annotated[list[str] | None, Option(metavar="NAME=2x3", help="The shape of a generated input.")] = None,
+    seed: Annotated[int, Option(min=0, help="The seed of generated inputs.")] = 0,
+    device: DeviceOption = "auto",
+    json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
+    html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
+) -> None:
+    """Verify a model in this process. With no INPUTS, inputs are generated."""
+    _require_writable([json_path, html_path], [model, *(inputs or ()), expected])
+    if not all(math.isfinite(budget or 0) for budget in (rtol, atol)):
+        raise InputError("wrong_options", "--rtol and --atol must be finite numbers.")
+    options = Options(device, rtol, atol, dict(map(_parse_shape, shape or ())), seed)
+    recorded = Source.local(expected) if expected else None
+    from engine.verify.check import check as verify
+
+    report = verify(Request(Source.local(model), tuple(map(Source.local, inputs or ())), recorded, options)).report
+    print(report_text(report))
+    if json_path:
+        json_path.write_text(report.to_json() + "\n", encoding="utf-8")
+    if html_path:
+        from service.html import standalone_report
+
+        html_path.write_text(standalone_report(report), encoding="utf-8", errors="backslashreplace")
+    raise typer.Exit({"pass": PASS, "fail": FAIL, "incomplete": NO_VERDICT}[report.verdict])
+
+
+@app.command()
+def run(
+    model: ModelPath,
+    output: Annotated[Path, Option(metavar="OUT.npz", help="Where to write the tensors.")],
+    inputs: InputPaths = None,
+    all_nodes: Annotated[bool, Option("--all-nodes", help="Write every node's result, not only the outputs.")] = False,
+    device: DeviceOption = "auto",
+) -> None:
+    """Run a model in the engine alone."""
+    _require_writable([output], [model, *(inputs or ())])
+    from engine.device import choose_device
+    from engine.formats.model import load_model
+    from engine.formats.tensors import save_tensors
+    from engine.run import run_model
+    from engine.samples import read_samples
+
+    chosen, loaded = choose_device(device), load_model(Source.local(model))
+    remarks: list[str] = []
+    samples = read_samples(loaded, [Source.local(path) for path in inputs or ()], remarks)
+    if len(samples) > 1:
+        raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")
+    tensors = run_model(loaded, samples[0], chosen, all_nodes=all_nodes)
+    save_tensors(output, tensors)
+    for line in [
+        *remarks,
+        f"Wrote {len(tensors)} tensor{'s' * (len(tensors) != 1)} to {output} (engine {chosen.engine}).",
+    ]:
+        print(printable(line))
+
+
+@app.command()
+def convert(
+    model: Annotated[Path, Argument(metavar="CNTK_MODEL")],
+    output: Annotated[Path, Argument(metavar="OUT.onnx")],
+    names: Annotated[Path | None, Option(metavar="NAMES.json", help="Write each CNTK uid's ONNX name.")] = None,
+) -> None:
+    """Convert a CNTK model to ONNX. `check` on the CNTK model proves the same conversion."""
+    _require_writable([output, names], [model])
+    from engine.convert.model import convert as convert_model
+    from engine.formats.model import load_model
+
+    conversion = convert_model(load_model(Source.local(model)))
+    output.write_bytes(conversion.proto.SerializeToString())
+    if names:
+        listing = json.dumps([asdict(name) for name in conversion.names], indent=1, ensure_ascii=False)
+        names.write_text(listing + "\n", encoding="utf-8")
+    print(printable(f"Wrote {output}. To prove the conversion on your data: nodewise check {model} INPUTS"))
+
+
+def _settings(data: Path | None) -> "Settings":
+    if os.name != "posix":
+        raise InputError("wrong_platform", "The service runs on Linux and macOS. Here, use docker-compose.yml.")
+    from pydantic import ValidationError
+
+    from workers.settings import PREFIX, Settings
+
+    try:
+        return Settings(data=data) if data else Settings()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = problem["msg"].removeprefix("Value error, ")
+        raise InputError("wrong_setting", f"{PREFIX}{str(problem['loc'][0]).upper()} is wrong: {cause}.") from None
+
+
+@app.command()
+def serve(
+    host: Annotated[str, Option(help="Beyond loopback, NODEWISE_TOKEN must be set.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    data: DataOption = None,
+    workers: Annotated[int | None, Option(min=0, help="[default: one for each GPU, else one]")] = None,
+) -> None:
+    """Run the whole service: front end, workers and, unless NODEWISE_REDIS_URL is set, its own Redis."""
+    settings = _settings(data)
+    from service import supervisor
+
+    supervisor.serve(settings, host, port, workers)
+
+
+@app.command()
+def worker(data: DataOption = None) -> None:
+    """Run one more worker for the service at NODEWISE_REDIS_URL."""
+    settings = _settings(data)
+    if settings.redis_url is None:
+        raise InputError(
+            "wrong_setting", "Set NODEWISE_REDIS_URL to the Redis of the service that is to get this worker."
+        )
+    from service.supervisor import wait_for_redis
+    from workers.main import run_worker
+
+    wait_for_redis(settings.redis_url, "the Redis at NODEWISE_REDIS_URL")
+    run_worker(settings)
+
+
+def _stop(status: int, message: str) -> NoReturn:
+    print(f"nodewise: {printable(message)}", file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="nodewise")
+    except InputError as error:
+        _stop(WRONG_INPUT, str(error))
+    except OSError as error:
+        _stop(WRONG_INPUT, f"Cannot write {error.filename or 'the result'}: {error.strerror}.")
+    except Unsupported as error:
+        _stop(NO_VERDICT, str(error))
+    except Exception as error:  # Python's own status for this is 1, which would say that the model failed.
+        if os.environ.get("NODEWISE_TRACEBACK"):
+            traceback.print_exc()
+        _stop(NO_VERDICT, unexpected(error)[1])

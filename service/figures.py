@@ -1,0 +1,23 @@
+"""How a report's figures are put into words, the same on a page and in a terminal."""
+
+from collections.abc import Sequence
+
+from engine.report import SNR_LIMIT_DB, UNBOUNDED, Drift, NodeReport
+
+GRAVEST_FIRST = ("wrong", "unchecked", "ambiguous", "random")
+
+
+def figure(value: float) -> str:
+    return "infinite" if value >= UNBOUNDED else f"{value:.3g}"
+
+
+def agreement(drift: Drift | None) -> str:
+    if drift is None:
+        return "not compared"
+    if drift.max_abs >= UNBOUNDED:
+        return "not finite"
+    return "identical" if drift.snr_db >= SNR_LIMIT_DB else f"{drift.snr_db:.1f} dB"
+
+
+def needing_attention(nodes: Sequence[NodeReport]) -> list[NodeReport]:
+    return sorted((node for node in nodes if node.status != "ok"), key=lambda node: GRAVEST_FIRST.index(node.status))

@@ -1,0 +1,39 @@
+"""Uploads by their hash."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from anyio import from_thread
+from fastapi import APIRouter, HTTPException, Path, Request, Response
+from fastapi.responses import FileResponse
+
+from service.backend import UsesBackend
+from workers.files import SHA256_PATTERN, WrongHash
+
+router = APIRouter(prefix="/api/v1/files", tags=["files"])
+
+Sha256 = Annotated[str, Path(pattern=SHA256_PATTERN)]
+
+
+@router.head("/{sha256}", response_class=FileResponse, operation_id="has_file")
+@router.get("/{sha256}", response_class=FileResponse)
+def get_file(sha256: Sha256, backend: UsesBackend) -> FileResponse:
+    if not (path := backend.files.path(sha256)).exists():
+        raise HTTPException(404, "There is no file with this hash.")
+    return FileResponse(path, media_type="application/octet-stream")
+
+
+@router.put("/{sha256}", status_code=201, response_class=Response)
+def put_file(sha256: Sha256, request: Request, backend: UsesBackend) -> None:
+    def chunks() -> Iterator[bytes]:
+        stream = request.stream()
+
+        async def read() -> bytes | None:
+            return await anext(stream, None)
+
+        return iter(lambda: from_thread.run(read) or b"", b"")
+
+    try:
+        backend.files.add(chunks(), sha256)
+    except WrongHash as error:
+        raise HTTPException(422, str(error)) from error

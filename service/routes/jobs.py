@@ -1,0 +1,119 @@
+"""Jobs and their reports."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from pathlib import PurePath
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import FileResponse, HTMLResponse
+from fastapi.sse import EventSourceResponse, ServerSentEvent
+from pydantic import BaseModel
+
+from engine.report import Report
+from service import html
+from service.backend import Backend, Submitted, UsesBackend
+from workers.jobs import Job, JobView
+
+router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"])
+
+POLL_SECONDS = 0.05
+Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the job's end before answering.")]
+
+
+class JobPage(BaseModel):
+    jobs: list[JobView]
+    next: str | None
+
+
+def _existing(job_id: str, backend: UsesBackend) -> Job:
+    return backend.job(job_id)
+
+
+TheJob = Annotated[Job, Depends(_existing)]
+
+
+async def _changes(backend: Backend, job: Job, seconds: float) -> AsyncIterator[Job]:
+    """The job now and after each change, until it has ended, is gone or the time is up."""
+    deadline = time.monotonic() + seconds
+    yield job
+    while not job.ended and time.monotonic() < deadline:
+        await asyncio.sleep(POLL_SECONDS)
+        if (now := await run_in_threadpool(backend.store.get, job.id)) is None:
+            return
+        if (now.state, now.progress) != (job.state, job.progress):
+            yield (job := now)
+
+
+async def _after_waiting(backend: Backend, job: Job, seconds: float) -> Job:
+    return [state async for state in _changes(backend, job, seconds)][-1]
+
+
+@router.post("", status_code=202, responses={200: {"model": JobView, "description": "It ended within `wait`."}})
+async def submit_job(
+    request: Request,
+    response: Response,
+    backend: UsesBackend,
+    form: Submitted,
+    wait: Wait = 0,
+    idempotency_key: Annotated[str | None, Header()] = None,
+) -> JobView:
+    site = str(request.base_url)
+    job = await _after_waiting(backend, await run_in_threadpool(backend.submit, form, site, idempotency_key), wait)
+    response.status_code = 200 if wait and job.ended else 202
+    response.headers["Location"] = str(request.url_for("get_job", job_id=job.id))
+    return job.view(site)
+
+
+@router.get("")
+def list_jobs(
+    request: Request,
+    backend: UsesBackend,
+    limit: Annotated[int, Query(ge=1, le=200)] = 50,
+    before: Annotated[int | None, Query(ge=0, le=2**53, description="Set by the `next` link.")] = None,
+) -> JobPage:
+    jobs = backend.store.history(limit + 1, before)
+    link = str(request.url.include_query_params(before=jobs[limit - 1].number)) if len(jobs) > limit else None
+    return JobPage(jobs=[job.view(str(request.base_url)) for job in jobs[:limit]], next=link)
+
+
+@router.get("/{job_id}")
+async def get_job(request: Request, backend: UsesBackend, job: TheJob, wait: Wait = 0) -> JobView:
+    return (await _after_waiting(backend, job, wait)).view(str(request.base_url))
+
+
+@router.delete("/{job_id}", response_model=JobView, responses={204: {"description": "It had ended, and is deleted."}})
+def delete_job(request: Request, backend: UsesBackend, job: TheJob) -> JobView | Response:
+    """Cancels a job that is queued or running. Deletes one that has ended, and its report."""
+    if job.ended:
+        backend.store.delete(job.id)
+        return Response(status_code=204)
+    # If it ends by itself just now, the user who meant to cancel it keeps the report.
+    return (backend.store.cancel(job.id) or backend.job(job.id)).view(str(request.base_url))
+
+
+@router.get("/{job_id}/events", response_class=EventSourceResponse)
+async def job_events(request: Request, backend: UsesBackend, job: TheJob) -> AsyncIterator[ServerSentEvent]:
+    async for state in _changes(backend, job, float("inf")):
+        yield ServerSentEvent(event="ended" if state.ended else "progress", data=state.view(str(request.base_url)))
+
+
+@router.get("/{job_id}/report", response_model=Report)
+def get_report(job_id: str, backend: UsesBackend) -> Response:
+    return Response(backend.report_json(job_id), media_type="application/json")
+
+
+@router.get("/{job_id}/report.html", response_class=HTMLResponse)
+def get_report_html(job_id: str, backend: UsesBackend) -> str:
+    return html.standalone_report(backend.report(job_id))
+
+
+@router.get("/{job_id}/model.onnx", response_class=FileResponse)
+def get_converted_model(backend: UsesBackend, job: TheJob) -> FileResponse:
+    if job.converted_sha256 is None or not (path := backend.files.path(job.converted_sha256)).exists():
+        raise HTTPException(404, "The job has no converted model. Only a CNTK model that was checked has one.")
+    return FileResponse(
+        path, filename=f"{PurePath(job.order.model.name).stem}.onnx", media_type="application/octet-stream"
+    )

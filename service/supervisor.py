@@ -1,0 +1,128 @@
+"""`nodewise serve`: starts Redis, the workers and the front end, restarts any that dies, and stops them in order."""
+
+import contextlib
+import ipaddress
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+
+import redis
+
+from engine.errors import InputError
+from service.redis_server import own_redis
+from workers import processes
+from workers.files import FileStore
+from workers.settings import Settings
+
+REDIS_START_SECONDS = 10
+# How long a running job may take to end. After that its lease runs out, and it runs again at the next start.
+STOP_SECONDS = 30
+WATCH_SECONDS = 1.0
+
+
+class Part:
+    """One process of the service."""
+
+    def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str], *fds: int) -> None:
+        self.name, self._command, self._environment, self._fds = name, command, environment, fds
+        self.process = self._start()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        return processes.start(
+            self._command, when_orphaned=signal.SIGTERM, environment=self._environment, pass_fds=self._fds
+        )
+
+    def revive(self) -> None:
+        if (status := self.process.poll()) is not None:
+            print(f"nodewise: {self.name} {processes.how_it_ended(status)}; starting it again", file=sys.stderr)
+            self.process = self._start()
+
+
+def _stop(parts: Sequence[Part]) -> None:
+    for part in parts:
+        part.process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    for part in parts:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            part.process.wait(max(deadline - time.monotonic(), 0))
+        part.process.kill()
+        part.process.wait()
+
+
+def visible_gpus() -> list[str]:
+    """Asks the driver's tool, so that this process never starts CUDA."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in listed.split(",") if gpu and gpu != "-1"]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = subprocess.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True)
+    return query.stdout.split() if query.returncode == 0 else []
+
+
+def _listen(host: str, port: int, settings: Settings) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if settings.token is None and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError("no_token", f"Listening on {host} lets other machines in. Set NODEWISE_TOKEN first.")
+        return socket.create_server(address, family=family)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise InputError("cannot_listen", f"Cannot listen on {host} port {port}: {cause}.") from error
+
+
+def wait_for_redis(url: str, whose: str, server: Part | None = None) -> None:
+    deadline = time.monotonic() + REDIS_START_SECONDS
+    while True:
+        try:
+            with redis.Redis.from_url(url) as client:
+                client.ping()
+            return
+        except redis.BusyLoadingError:
+            deadline = time.monotonic() + REDIS_START_SECONDS
+        except (redis.RedisError, ValueError) as error:
+            if time.monotonic() > deadline or (server and server.process.poll() is not None):
+                raise InputError("no_redis", f"Cannot reach {whose}: {error}") from error
+        time.sleep(0.05)
+
+
+def serve(settings: Settings, host: str, port: int, workers: int | None) -> None:
+    stopping = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: stopping.set())
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(_listen(host, port, settings))
+        FileStore(settings.data)
+        storage: list[Part] = []
+        if (url := settings.redis_url) is not None:
+            wait_for_redis(url, "the Redis at NODEWISE_REDIS_URL")
+        else:
+            own = stack.enter_context(own_redis(settings.data))
+            storage.append(Part("Redis", own.command, os.environ, own.lock))
+            stack.callback(_stop, storage)
+            wait_for_redis(url := own.url, f"the Redis just started (see {settings.data}/redis/log)", storage[0])
+        environment = {**os.environ, "NODEWISE_REDIS_URL": url, "NODEWISE_DATA": str(settings.data.resolve())}
+        environment.pop("NODEWISE_SERVER_URL", None)  # These workers share the front end's folder.
+        parts: list[Part] = []
+        stack.callback(_stop, parts)
+        front_end = processes.python_module("service.app", str(listener.fileno()))
+        parts.append(Part("the front end", front_end, environment, listener.fileno()))
+        gpus = visible_gpus()
+        for index in range(max(len(gpus), 1) if workers is None else workers):
+            own_gpu = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
+            parts.append(Part(f"worker {index + 1}", processes.python_module("workers.main"), environment | own_gpu))
+        shown = f"[{host}]" if ":" in host else host
+        print(
+            f"nodewise is at http://{shown}:{listener.getsockname()[1]}/ and keeps its data in {settings.data}",
+            flush=True,
+        )
+        if storage:
+            print(f"For more workers on this machine: NODEWISE_REDIS_URL={url}", flush=True)
+        while not stopping.wait(WATCH_SECONDS):
+            for part in (*storage, *parts):
+                part.revive()
