@@ -29,8 +29,8 @@ class Device:
     xp: ArrayModule
     provider: str
 
-    def upload(self, array: HostArray, dtype: DType | None = None) -> Tensor:
-        return Tensor(self.xp.asarray(storable(array)), array.dtype if dtype is None else dtype)
+    def upload(self, array: HostArray) -> Tensor:
+        return Tensor(self.xp.asarray(storable(array)), array.dtype)
 
     def download(self, tensor: Tensor) -> HostArray:
         """The tensor on the host, rounded to its type in the model."""

@@ -91,3 +91,11 @@ def pad(
 def constant_like(region: Region, x: Value, *, fillValue: float) -> Value:
     fill = numpy_helper.from_array(np.full(1, fillValue, x.dtype))
     return x.become(region.emit("ConstantOfShape", region.emit("Shape", x), value=fill))
+
+
+@rule("ReconcileDynamicAxis")
+def reconcile_dynamic_axis(region: Region, x: Value, like: Value) -> Value:
+    if x.lead == like.lead:
+        return x
+    x = region.line_up(x, like.lead, len(x.shape))
+    return x.become(region.emit("Expand", x, region.shape_of(like, x.shape)))

@@ -95,7 +95,9 @@ def softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
 
 def log_softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
     shifted = x - _peak(xp, x, axes)
-    y = shifted - xp.log(xp.exp(shifted).sum(axis=axes, keepdims=True))
+    # One peak contributes exactly 1. Leaving it out of the sum keeps a log-probability near 0 from rounding to 0.
+    rest = xp.where(shifted == 0, 0.0, xp.exp(shifted)).sum(axis=axes, keepdims=True)
+    y = shifted - xp.log1p(rest + ((shifted == 0).sum(axis=axes, keepdims=True) - 1))
     return Result(y, lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y)))
 
 

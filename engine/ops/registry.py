@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from engine.device import Array
 from engine.errors import Unsupported
-from engine.graph import DType, Node
+from engine.graph import CNTK_DOMAIN, DType, Node
 from engine.precision import Precision
 
 Bound = Callable[[Precision], Array]
@@ -24,6 +26,7 @@ class Latitude:
 
     where: Array
     reason: str
+    other: Array | None = None  # The one other answer that is allowed there. Without it, any is.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,9 @@ def op(name: str, *, since: int = 1, domain: str = "", widen: bool = True) -> Ca
     """
 
     def register(function: Function) -> Function:
+        if domain != CNTK_DOMAIN and function.__kwdefaults__:  # An ONNX attribute is a float32, and so is its default.
+            defaults = function.__kwdefaults__.items()
+            function.__kwdefaults__ = {key: float(np.float32(v)) if type(v) is float else v for key, v in defaults}
         parameters = inspect.signature(function).parameters.values()
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)

@@ -71,16 +71,15 @@ def compare(
         return Comparison(error)
     allowed = xp.broadcast_to(xp.asarray(bound), got.shape)[at].item()
     margin = f", give or take {allowed:.2g}" if 0 < allowed < math.inf else ""
-    return Comparison(
-        error,
-        f"{(ratio > 1).sum().item()} of {got.size} values are off; the worst, at {list(at)}, "
-        f"is {_number(got[at])} where {_number(want[at])} is right{margin}",
-    )
+    found, right = _numbers(got[at].item(), want[at].item())
+    off = f"{(ratio > 1).sum().item()} of {got.size} values are off"
+    return Comparison(error, f"{off}; the worst, at {list(at)}, is {found} where {right} is right{margin}")
 
 
-def _number(element: Array) -> str:
-    value = element.item()
-    return f"{value:.9g}" if isinstance(value, float) else str(value)
+def _numbers(*values: float) -> list[str]:
+    """As short as they can be while they still differ."""
+    short = [f"{value:.9g}" if isinstance(value, float) else str(value) for value in values]
+    return short if len(set(short)) > 1 else list(map(str, values))
 
 
 def _distance(xp: ArrayModule, got: Array, want: Array) -> Array:

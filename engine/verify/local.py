@@ -1,15 +1,14 @@
 """The local check: each node is recomputed from onnxruntime's own inputs to it, so no error can travel."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.device import ArrayModule, Tensor
+from engine.device import Array, ArrayModule, Tensor
 from engine.errors import Unsupported
 from engine.evaluate import Misfit, evaluate
 from engine.graph import Node
-from engine.ops.registry import Result
+from engine.ops.registry import Latitude, Result
 from engine.precision import precision_of
 from engine.report import LocalError, Status
 from engine.verify.compare import compare, compare_result
@@ -30,17 +29,8 @@ class Judgement:
 
 
 def check_node(node: Node, trace: Trace) -> Judgement:
+    trace = trace.rounded or trace
     inputs = [trace.tensor(name) for name in node.inputs]
-    judgement = _check(node, inputs, trace)
-    if judgement.status == "wrong" and any(name in trace.narrow for name in node.inputs):
-        # The trace holds the unrounded values of a float16 chain, but a true float16 kernel reads them rounded.
-        device = trace.device
-        rounded = [None if tensor is None else device.upload(device.download(tensor)) for tensor in inputs]
-        return min(judgement, _check(node, rounded, trace), key=lambda candidate: candidate.gravity)
-    return judgement
-
-
-def _check(node: Node, inputs: Sequence[Tensor | None], trace: Trace) -> Judgement:
     try:
         results = evaluate(trace.device, node, inputs)
     except Unsupported as error:
@@ -69,8 +59,18 @@ def _judge(xp: ArrayModule, name: str, got: Tensor | None, result: Result) -> Ju
         with np.errstate(all="ignore"):
             latitude = result.latitude() if result.latitude else None
         if latitude is not None and latitude.where.any():
-            status, reason, excused = "ambiguous", latitude.reason, latitude.where
+            status, reason = "ambiguous", latitude.reason
+            if latitude.other is None:
+                excused = latitude.where
+            elif got.data.shape == result.value.shape:
+                result = replace(result, value=_nearer(xp, got.data, result.value, latitude))
         comparison = compare_result(xp, got.data, result, excused)
     if comparison.failed:
         status, reason = "wrong", f'In "{name}", {comparison.detail}.'
     return Judgement(status, reason, comparison.error)
+
+
+def _nearer(xp: ArrayModule, got: Array, first: Array, latitude: Latitude) -> Array:
+    """Of the two allowed answers for each element, the one that onnxruntime came closer to."""
+    to_first, to_other = (abs(got.astype(xp.float64) - answer) for answer in (first, latitude.other))
+    return xp.where(latitude.where & (to_other < to_first), latitude.other, first)

@@ -44,8 +44,6 @@ def observe(
             got = seen.trace.tensor(name)
             if name in graph.outputs:
                 seen.ideal_outputs[name] = ideal
-                if got is not None and name in seen.trace.narrow:  # The user gets it rounded.
-                    got = device.upload(device.download(got))
             if got is not None and (distance := departure(device.xp, got.data, ideal.data)):
                 seen.departures[name] = distance
         advance()

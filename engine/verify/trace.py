@@ -1,28 +1,21 @@
 """onnxruntime runs the model as written, and hands over every tensor."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper
 
 from engine.device import CPU, Device, Tensor
 from engine.errors import InputError, Unsupported
-from engine.graph import DType, Graph, HostArray
+from engine.graph import Graph, HostArray
 
 VERSION: str = onnxruntime.__version__
-# The CPU provider computes chains of these types in float32. Exposing such a tensor gives a rounded copy of what
-# the next node really reads, whereas exposing only a cast of it to float32 gives the unrounded value.
-NARROW_TYPES: dict[str, DType] = {
-    "tensor(float16)": np.dtype(np.float16),
-    "tensor(bfloat16)": np.dtype(ml_dtypes.bfloat16),
-}
-READABLE_TYPE = re.compile(r"tensor\((float|double|bool|u?int(8|16|32|64))\)")
+READABLE_TYPE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
 NODE_IN_MESSAGE = re.compile(
     r"Name:'(.+?)' Status|node with name '(.+?)'|Node \((.+?)\) Op|Node:(\S+)|in node \((.+?)\)"
 )
@@ -42,61 +35,63 @@ class Crash(Exception):
 class Trace:
     device: Device
     arrays: Mapping[str, HostArray]  # Constants and inputs too.
-    narrow: Mapping[str, DType]  # The true types of the arrays that were handed over as float32.
     providers: Mapping[str, str | None]  # By node name.
+    # A second run of a float16 model, in which each node read exactly the tensors that are shown. See _with_barriers.
+    rounded: "Trace | None" = None
 
     def tensor(self, name: str) -> Tensor | None:
         try:
-            return self.device.upload(self.arrays[name], self.narrow.get(name)) if name in self.arrays else None
+            return self.device.upload(self.arrays[name]) if name in self.arrays else None
         except Unsupported:
             return None
 
 
+def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.ModelProto:
+    """Make every consumer of these tensors read them in their own type.
+
+    The CPU provider computes chains of float16 nodes in float32, and hands over a rounded copy of what the next node
+    really reads. It cannot skip the rounding across an Identity whose result is an output.
+    """
+    fenced = onnx.ModelProto()
+    fenced.CopyFrom(proto)
+    for node in list(fenced.graph.node):
+        for index, name in enumerate(node.output):
+            if name in narrow:
+                node.output[index] = before = f"{name} (before rounding)"
+                fenced.graph.node.append(helper.make_node("Identity", [before], [name], name=before))
+    return fenced
+
+
 class Tracer:
-    """One onnxruntime session, opened on first use."""
+    """Opens onnxruntime's sessions on first use, and keeps them for further samples."""
 
     def __init__(self, proto: onnx.ModelProto, graph: Graph, device: Device) -> None:
         self._proto, self._graph, self._device = proto, graph, device
-        self._session: Any = None
-        self._narrow: dict[str, DType] = {}
-        self._exposed: dict[str, str] = {}  # A session output, and the tensor that it shows.
 
     def trace(self, sample: Mapping[str, HostArray]) -> Trace:
         try:
-            if self._session is None:
-                self._open()
-            arrays = self._session.run(list(self._exposed), dict(sample))
+            plain, *fenced = (self._run(session, sample) for session in self._sessions)
         except (InputError, MemoryError):
             raise
         except Exception as error:  # onnxruntime's exception types share no base but this.
             raise Crash(str(error).strip()) from error
-        traced = dict(zip(self._exposed.values(), arrays, strict=False))
-        return Trace(self._device, {**self._graph.constants, **sample, **traced}, self._narrow, self._providers())
+        return replace(plain, rounded=fenced[0]) if fenced else plain
 
-    def _open(self) -> None:
+    def _run(self, session: Any, sample: Mapping[str, HostArray]) -> Trace:
+        names = [output.name for output in session.get_outputs() if READABLE_TYPE.fullmatch(output.type)]
+        traced = dict(zip(names, session.run(names, dict(sample)), strict=False))
+        return Trace(self._device, {**self._graph.constants, **sample, **traced}, self._providers(session))
+
+    @cached_property
+    def _sessions(self) -> list[Any]:
         inner = [name for name in self._graph.producers if name not in self._graph.outputs]
         additions = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in inner]))
         # Serialised messages merge when they are joined, which spares a copy of the weights.
-        self._session = self._create(self._proto.SerializeToString() + additions.SerializeToString())
-        types = {output.name: output.type for output in self._session.get_outputs()}
-        self._exposed = {name: name for name in self._graph.producers if READABLE_TYPE.fullmatch(types[name])}
-        self._narrow = {
-            name: NARROW_TYPES[types[name]] for name in self._graph.producers if types[name] in NARROW_TYPES
-        }
-        if self._narrow:
-            self._session = self._create(self._with_casts(types).SerializeToString())
-
-    def _with_casts(self, types: Mapping[str, str]) -> onnx.ModelProto:
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self._proto)
-        del proto.graph.output[:]
-        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in types if name not in self._narrow)
-        for name in self._narrow:
-            shown = f"{name} (as float32, for nodewise)"
-            proto.graph.node.append(helper.make_node("Cast", [name], [shown], name=shown, to=onnx.TensorProto.FLOAT))
-            proto.graph.output.add(name=shown)
-            self._exposed[shown] = name
-        return proto
+        sessions = [self._create(self._proto.SerializeToString() + additions.SerializeToString())]
+        if narrow := {output.name for output in sessions[0].get_outputs() if output.type == "tensor(float16)"}:
+            fenced = _with_barriers(self._proto, narrow)
+            sessions.append(self._create(fenced.SerializeToString() + additions.SerializeToString()))
+        return sessions
 
     def _create(self, model: bytes) -> Any:
         options = onnxruntime.SessionOptions()
@@ -121,10 +116,10 @@ class Tracer:
             )
         return session
 
-    def _providers(self) -> dict[str, str | None]:
+    def _providers(self, session: Any) -> dict[str, str | None]:
         assigned = {
             node.name: part.ep_name
-            for part in self._session.get_provider_graph_assignment_info()
+            for part in session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         }
         # A node that onnxruntime turned into a weight, or expanded into a function's body, is assigned to nobody.

@@ -1,5 +1,6 @@
 """Convolution and pooling: ONNX's attributes, read into the shared geometry."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -118,13 +119,18 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Result:
-    windows = counted = _windows(x, kernel_shape, auto_pad, strides, dilations, pads, ceil_mode)
-    if count_include_pad:  # Padding then counts as data, but what ceil_mode adds beyond it does not.
-        afters = pads[len(windows) :] or [0] * len(windows) if auto_pad == "NOTSET" else [w.after for w in windows]
-        counted = [replace(w, size=w.before + w.size + n, before=0) for w, n in zip(windows, afters, strict=True)]
-    cells = sliding.cells_inside(xp, counted)
-    reason = "A window holds only padding, and the specification does not define its average."
-    return replace(sliding.average_pool(xp, x, windows, cells), latitude=lambda: Latitude(cells == 0, reason))
+    windows = _windows(x, kernel_shape, auto_pad, strides, dilations, pads, ceil_mode)
+    if not count_include_pad:
+        cells = sliding.cells_inside(xp, windows)
+        reason = "A window holds only padding, and the specification does not define its average."
+        return replace(sliding.average_pool(xp, x, windows, cells), latitude=lambda: Latitude(cells == 0, reason))
+    afters = (pads[len(windows) :] or [0] * len(windows)) if auto_pad == "NOTSET" else [w.after for w in windows]
+    padded = [replace(w, size=w.before + w.size + max(n, 0), before=0) for w, n in zip(windows, afters, strict=True)]
+    cells, whole = sliding.cells_inside(xp, padded), math.prod(kernel_shape)
+    result = sliding.average_pool(xp, x, windows, cells)
+    # ONNX's own conformance cases go both ways.
+    reason = "ceil_mode makes a window overhang the padding, and the specification does not say whether that counts."
+    return replace(result, latitude=lambda: Latitude(cells < whole, reason, result.value * cells / whole))
 
 
 @op("GlobalAveragePool")

@@ -1,0 +1,12 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+for variable in [name for name in os.environ if name.startswith("NODEWISE_")]:
+    del os.environ[variable]  # A developer's own settings must not lead the tests to their service.
+
+import hypothesis  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+pytest_plugins = ["tests.support.devices", "tests.support.service"]

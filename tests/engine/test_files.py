@@ -1,0 +1,179 @@
+"""Model and tensor files: good ones as people save them, and bad ones."""
+
+import shutil
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.convert.model import convert
+from engine.errors import InputError, Unsupported
+from engine.formats.model import load_model
+from engine.formats.tensors import load_tensors, save_tensors
+from engine.request import Source
+from tests.support.models import CNTK, TINY, TINY_INPUTS, noise, parse, report_on, write_case
+
+CONVNET = CNTK / "convnet/model.cntk"
+IMAGE = np.load(TINY_INPUTS)["image"]
+
+
+def test_the_bytes_tell_the_format_and_not_the_name(tmp_path):
+    assert load_model(Source.local(shutil.copy(CONVNET, tmp_path / "a.onnx"))).format == "cntk-v2"
+    assert load_model(Source.local(shutil.copy(TINY, tmp_path / "Größe 1.MODEL"))).format == "onnx"
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "the file is empty"),
+        (b"<!DOCTYPE html><html>", "it begins with .*DOCTYPE"),
+        (TINY.read_bytes()[:900], "cut off"),
+        (CONVNET.read_bytes()[:900], "cut off"),
+        (TINY_INPUTS.read_bytes(), "not an ONNX or CNTK model"),
+    ],
+    ids=["empty", "page", "cut onnx", "cut cntk", "tensors"],
+)
+def test_a_file_that_is_no_model_is_named(tmp_path, data, cause):
+    (tmp_path / "m.bin").write_bytes(data)
+    with pytest.raises(InputError, match=f"m.bin .*{cause}"):
+        load_model(Source.local(tmp_path / "m.bin"))
+
+
+@given(st.sampled_from([TINY, CONVNET]), st.randoms(use_true_random=False))
+def test_a_damaged_model_gives_only_our_own_errors(tmp_path_factory, path, random):
+    damaged = tmp_path_factory.getbasetemp() / "damaged"
+    outcomes = set()
+    for _ in range(25):
+        data = bytearray(path.read_bytes())
+        data[random.randrange(len(data))] = random.randrange(256)
+        damaged.write_bytes(data)
+        try:
+            model = load_model(Source.local(damaged))
+            outcomes.add(model.proto.graph.name if model.proto else convert(model).proto.graph.name)
+        except (InputError, Unsupported) as error:
+            assert "damaged" in str(error) or isinstance(error, Unsupported)  # noqa: PT017
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Neg (z)", '"z", which nothing produces'),
+        ("a = Neg (y)  y = Neg (a)", "depends on that node"),
+        ("y = Neg (x)  y = Abs (x)", "defined 2 times"),
+        ("a = Neg (x)", 'nothing produces the output "y"'),
+    ],
+)
+def test_a_graph_that_is_not_wired_is_refused(tmp_path, body, cause):
+    with pytest.raises(InputError, match=cause):
+        report_on(*write_case(tmp_path, parse(f"(float[2] x) => (float[2] y) {{ {body} }}"), x=noise(2)))
+
+
+def test_nodes_out_of_order_and_weights_listed_as_inputs_are_fine(tmp_path):
+    proto = parse("(float[2] x, float[2] w) => (float[2] y) { y = Neg (a)  a = Add (x, w) }", w=noise(2))
+    report = report_on(*write_case(tmp_path, proto, x=noise(2)))
+    assert (report.verdict, [node.name for node in report.nodes]) == ("pass", ["a", "y"])
+
+
+@pytest.fixture
+def external(tmp_path):
+    (tmp_path / "model").mkdir()
+    path = tmp_path / "model/m.onnx"
+    onnx.save(onnx.load(TINY), path, save_as_external_data=True, location="m.data", size_threshold=0)
+    return path
+
+
+def test_external_weights_are_read_from_beside_the_model(external):
+    assert report_on(external, TINY_INPUTS).nodes == report_on(TINY, TINY_INPUTS).nodes
+    external.with_name("m.data").unlink()
+    with pytest.raises(InputError, match=r'"m\.data", which cannot be read'):
+        report_on(external, TINY_INPUTS)
+
+
+def test_an_upload_cannot_refer_to_files_beside_it(external):
+    with pytest.raises(InputError, match="an upload must be one file"):
+        load_model(Source(external, "m.onnx"))
+
+
+def test_no_tensor_reaches_a_file_outside_the_models_folder(external):
+    external.with_name("m.data").rename(external.parent.parent / "m.data")
+    proto = onnx.load(external, load_external_data=False)
+    tensor = proto.graph.initializer[0]
+    tensor.external_data[0].value = "../m.data"
+    hidden = parse("(float[2] x) => (float[2] y) { y = Neg (x) }")
+    hidden.functions.add(name="f").node.append(onnx.helper.make_node("Constant", [], ["c"], value=tensor))
+    for model in (proto, hidden):
+        external.write_bytes(model.SerializeToString())
+        with pytest.raises(InputError, match="outside the model's folder"):
+            load_model(Source.local(external))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path: np.savez_compressed(path, image=IMAGE),
+        lambda path: np.savez(path, image=np.asfortranarray(IMAGE)),
+        lambda path: np.savez(path, image=IMAGE.astype(">f4")),
+        lambda path: np.savez(path, image=IMAGE.astype("float64")),
+        lambda path: np.savez(path, image=IMAGE, labels=[1, 2]),
+        lambda path: np.savez(path, IMAGE),
+        lambda path: np.save(path, IMAGE),
+    ],
+)
+def test_tensors_as_people_save_them_read_like_clean_ones(tmp_path, save):
+    with (tmp_path / "x").open("wb") as file:
+        save(file)
+    assert report_on(TINY, tmp_path / "x").nodes == report_on(TINY, TINY_INPUTS).nodes
+
+
+@pytest.mark.parametrize(
+    ("tensors", "code", "message"),
+    [
+        ({"imag": IMAGE}, "missing_input", r'needs the input "image", float32\[batch, 3, 16, 16\].* x\.npz.*imag'),
+        (
+            {"image": IMAGE[0]},
+            "wrong_shape",
+            r"is float32\[3, 16, 16\], but tiny.onnx takes float32\[batch, 3, 16, 16\]",
+        ),
+        ({"image": IMAGE.astype("uint8")}, "wrong_type", r"is uint8\[2, 3, 16, 16\].*the type is wrong"),
+        ({"image": IMAGE.astype("float64") * 1e300}, "wrong_type", "do not fit"),
+        ({"image": np.array([{}])}, "not_tensors", "Object arrays"),
+    ],
+)
+def test_inputs_that_do_not_suit_the_model_are_refused(tmp_path, tensors, code, message):
+    np.savez(tmp_path / "x.npz", **tensors)
+    with pytest.raises(InputError, match=message) as raised:
+        report_on(TINY, tmp_path / "x.npz")
+    assert raised.value.code == code
+
+
+def test_other_files_are_not_tensors(tmp_path):
+    (tmp_path / "cut.npz").write_bytes(TINY_INPUTS.read_bytes()[:500])
+    with zipfile.ZipFile(tmp_path / "other.zip", "w") as archive:
+        archive.writestr("notes.txt", "hello")
+    for path in (TINY, tmp_path / "cut.npz", tmp_path / "other.zip", tmp_path / "absent.npz"):
+        with pytest.raises(InputError, match=path.name):
+            load_tensors(Source.local(path))
+
+
+def test_files_that_fill_different_inputs_are_one_sample(tmp_path):
+    model, a = write_case(tmp_path, parse("(float[2] a, float[2] b) => (float[2] y) { y = Add (a, b) }"), a=noise(2))
+    np.savez(b := tmp_path / "b.npz", b=noise(2))
+    assert report_on(model, a, b).verdict == "pass"
+    with pytest.raises(InputError, match='both hold the input "b"'):
+        report_on(model, a, b, b)
+
+
+def test_generated_inputs_follow_the_shapes_and_the_seed_and_are_owned_up_to(tmp_path):
+    model, _ = write_case(tmp_path, parse("(float[n, m] a, float[n, m] b) => (float[n, m] y) { y = Div (a, b) }"))
+    first, again, other = (report_on(model, shapes={"a": (2, 5)}, seed=seed) for seed in (1, 1, 2))
+    assert 'generated with seed 1: "a" float32[2, 5], "b" float32[2, 5]' in first.remarks[0]
+    assert first.nodes == again.nodes != other.nodes
+
+
+def test_any_tensor_name_can_be_saved(tmp_path):
+    tensors = {name: noise(2) for name in ("file", "/a/b:0", "größe", "allow_pickle")}
+    save_tensors(tmp_path / "out", tensors)
+    assert set(load_tensors(Source.local(tmp_path / "out"))) == set(tensors)

@@ -1,0 +1,127 @@
+"""A real service and a real webhook receiver, both on loopback."""
+
+import http.server
+import os
+import queue
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests.support.models import TINY, TINY_INPUTS
+
+NODEWISE = [sys.executable, "-c", "from service.cli import main; main()"]
+SECRET = "whsec_" + "dGVzdHMgb2Ygbm9kZXdpc2Ugb25seSEh"
+PATIENCE_SECONDS = 90
+
+
+def eventually(probe):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def need_program(*names):
+    """Without the program a developer's run skips the test, and CI, which installs it, fails."""
+    if found := next(filter(None, map(shutil.which, names)), None):
+        return found
+    return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+
+
+def descendants(pid):
+    """The command line of each process below this one, by process id."""
+    rows = subprocess.check_output(["ps", "-A", "-ww", "-o", "pid=,ppid=,args="], text=True).splitlines()
+    table = [(int(child), int(parent), command) for child, parent, command in (row.split(None, 2) for row in rows)]
+    found, parents = {}, {pid}
+    while below := {child: command for child, parent, command in table if parent in parents}:
+        found |= below
+        parents = set(below)
+    return found
+
+
+class Service:
+    def __init__(self, data, *arguments, command=NODEWISE, cwd=None, **settings):
+        self.data = data
+        self.environment = os.environ | {f"NODEWISE_{name.upper()}": str(value) for name, value in settings.items()}
+        serve = [*command, "serve", "--port", "0", "--data", str(data), *arguments]
+        self.process = subprocess.Popen(serve, env=self.environment, cwd=cwd, stdout=subprocess.PIPE, text=True)
+        self.url = re.search(r"http://[^/]+", self.process.stdout.readline())[0]
+        self.redis_url = settings.get("redis_url") or self.process.stdout.readline().strip().partition("URL=")[2]
+        self.http = requests.Session()
+        self.http.trust_env = False
+        if "token" in settings:
+            self.http.headers["Authorization"] = f"Bearer {settings['token']}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(PATIENCE_SECONDS)
+        self.process.stdout.close()
+        self.http.close()
+
+    def request(self, method, path, **options):
+        return self.http.request(
+            method, path if "://" in path else self.url + path, timeout=2 * PATIENCE_SECONDS, **options
+        )
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def submit(self, model=TINY, inputs=(TINY_INPUTS,), wait=PATIENCE_SECONDS, headers=None, **fields):
+        parts = [("model", model), *(("inputs", path) for path in inputs), *fields.items()]
+        files = [(key, (v.name, v.read_bytes()) if isinstance(v, Path) else (None, v)) for key, v in parts]
+        return self.request("POST", "/api/v1/jobs", params={"wait": wait}, files=files, headers=headers)
+
+    def job(self, job_id, wait=0):
+        return self.get(f"/api/v1/jobs/{job_id}", params={"wait": wait}).json()
+
+    def pids(self, word):
+        return [pid for pid, command in descendants(self.process.pid).items() if word in command]
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    with Service(tmp_path_factory.mktemp("data"), webhook_secret=SECRET, outbound_hosts="127.0.0.1") as running:
+        yield running
+
+
+class Receiver(http.server.ThreadingHTTPServer):
+    """Answers with each of `statuses` in turn, and then with 204."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/hook"
+        self.statuses, self.received = [], queue.Queue()
+
+    def next(self):
+        return self.received.get(timeout=PATIENCE_SECONDS)
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        self.server.received.put((body, dict(self.headers)))
+        self.send_response(self.server.statuses.pop(0) if self.server.statuses else 204)
+        self.send_header("Location", self.server.url)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()

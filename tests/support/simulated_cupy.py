@@ -1,0 +1,139 @@
+"""A stand-in for CuPy where there is no GPU.
+
+It computes with NumPy, but it offers only the functions, methods and keywords that the real CuPy has, and its arrays
+refuse to meet host arrays. It says nothing about CuPy's numerical results.
+"""
+
+import inspect
+import operator
+import re
+import types
+
+import cupy
+import numpy as np
+
+
+class NotOnDevice(BaseException):
+    """No Exception, so that the engine cannot take it for a misfit node."""
+
+
+class DeviceArray:
+    __array_ufunc__ = None  # NumPy then leaves `host + device` to our reflected operators, which refuse it.
+    __hash__ = None
+
+    def __init__(self, array):
+        if array.dtype.kind not in "biufc" or array.dtype.isbuiltin == 2:
+            raise NotOnDevice(f"CuPy has no arrays of {array.dtype}")
+        self._array = array
+
+    def __array__(self, *_, **__):
+        raise NotOnDevice("a device array was used as a host array")
+
+    def __array_function__(self, function, *_):
+        raise NotOnDevice(f"numpy.{function.__name__} was given a device array")
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if not hasattr(cupy.ndarray, name):
+            raise NotOnDevice(f"CuPy's arrays have no {name}")
+        member = getattr(self._array, name)
+        return _checked(member, getattr(cupy.ndarray, name)) if callable(member) else _to_device(member)
+
+    def get(self):
+        return self._array.copy()
+
+    def __getitem__(self, index):
+        return _to_device(self._array[_to_host(index)])
+
+    def __setitem__(self, index, value):
+        self._array[_to_host(index)] = _to_host(value)
+
+    def __len__(self):
+        return len(self._array)
+
+    def __bool__(self):
+        return bool(self._array)
+
+    def __int__(self):
+        return int(self._array)
+
+    def __float__(self):
+        return float(self._array)
+
+
+def _add_operator(name, function):
+    setattr(DeviceArray, f"__{name}__", lambda *operands: _to_device(function(*map(_operand, operands))))
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+    _function = getattr(operator, f"__{_name}__")
+    _add_operator(_name, _function)
+    _add_operator(f"i{_name}", getattr(operator, f"__i{_name}__"))
+    _add_operator(f"r{_name}", lambda a, b, function=_function: function(b, a))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert"):
+    _add_operator(_name, getattr(operator, f"__{_name}__"))
+
+
+def _operand(value):
+    if isinstance(value, list | tuple):
+        raise NotOnDevice("CuPy's elementwise functions take no lists")
+    return _to_host(value)
+
+
+def _to_host(value):
+    if isinstance(value, np.ndarray):
+        raise NotOnDevice("a host array was given to CuPy")
+    if type(value) in (list, tuple):
+        return type(value)(map(_to_host, value))
+    return value._array if isinstance(value, DeviceArray) else value
+
+
+def _to_device(value):
+    if isinstance(value, list | tuple) and any(isinstance(item, np.ndarray) for item in value):
+        return [_to_device(item) for item in value] if isinstance(value, list) else tuple(map(_to_device, value))
+    return DeviceArray(np.asarray(value)) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _require_accepted(real, name, arguments, keywords):
+    try:
+        if isinstance(real, cupy.ufunc):
+            accepted = set(keywords) <= {"out", "dtype", "casting"}
+        else:
+            accepted = inspect.signature(real).bind(*arguments, **keywords) is not None
+    except ValueError:  # A compiled function gives its signature only in its documentation.
+        accepted = set(keywords) <= set(re.findall(r"\w+", (real.__doc__ or "").partition("\n")[0]))
+    except TypeError:
+        accepted = False
+    if not accepted:
+        raise NotOnDevice(f"CuPy's {name} does not take these arguments: {len(arguments)} and {sorted(keywords)}")
+
+
+def _checked(function, real):
+    def call(*arguments, **keywords):
+        receiver = [None] if isinstance(getattr(function, "__self__", None), np.ndarray) else []
+        _require_accepted(real, function.__name__, [*receiver, *arguments], keywords)
+        if function is np.asarray and isinstance(arguments[0], np.ndarray):
+            return DeviceArray(np.array(*arguments, **keywords))
+        unwrap = _operand if isinstance(function, np.ufunc) else _to_host
+        return _to_device(function(*map(unwrap, arguments), **{key: _to_host(v) for key, v in keywords.items()}))
+
+    if isinstance(function, np.ufunc):
+        call.at = lambda *arguments: function.at(*map(_to_host, arguments))
+    return call
+
+
+class SimulatedModule:
+    def __init__(self, host=np, real=cupy):
+        self._host, self._real = host, real
+
+    def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
+        # CuPy forwards a few names to NumPy, so being found there is enough.
+        if not hasattr(self._real, name):
+            raise NotOnDevice(f"{self._real.__name__} has no {name}")
+        member, real = getattr(self._host, name), getattr(self._real, name)
+        if isinstance(member, types.ModuleType):
+            return SimulatedModule(member, real)
+        return _checked(member, real) if callable(member) and not isinstance(member, type) else member
