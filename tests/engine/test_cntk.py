@@ -75,11 +75,9 @@ def test_a_fault_of_the_converter_is_blamed_on_its_region(device, monkeypatch):
     monkeypatch.setattr(layers, "_placement", swapped)
     monkeypatch.setitem(elementwise.UNARY, "ReLU", "Abs")
     report = verify("convnet", device=device)
-    targets = {name.target: name.source for name in report.names}
-    assert [(kind, targets[nodes[-1]].rstrip("0123456789_Output")) for kind, nodes in blamed(report)] == [
-        ("conversion", "Convolution"),
-        ("conversion", "ReLU"),
-    ]
+    functions = {name.target: load("convnet")[0].graph.producers.get(name.source) for name in report.names}
+    found = [(kind, functions[nodes[-1]].op) for kind, nodes in blamed(report)]
+    assert found == [("conversion", "Convolution"), ("conversion", "ReLU")]
     assert {node.status for node in report.nodes} == {"ok"}  # onnxruntime did as it was told.
 
 
