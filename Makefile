@@ -1,0 +1,50 @@
+# `make serve` and `make test` need only Python 3.11 or newer. Each first sets up .venv.
+PYTHON ?= python3
+# On a machine with an NVIDIA driver, the gpu extra is installed too. `make serve GPU=` leaves it out.
+GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu)
+ARGS ?=
+
+BIN := .venv/bin
+comma := ,
+install = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: serve test lint format docs constraints
+
+serve: .venv/.serve$(GPU)
+	exec $(BIN)/nodewise serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev$(GPU)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.dev$(GPU)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+docs: .venv/.dev$(GPU)
+	$(BIN)/python -m tests.support.operator_table > docs/operators.md
+
+constraints: .venv/.dev$(GPU)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --universal --all-extras --python-version 3.11 --upgrade \
+		--no-annotate --no-header --quiet --output-file constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Set PYTHON to Python 3.11 or newer.")'
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/.serve$(GPU): pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing nodewise into .venv. This takes a minute or two, once."
+	$(install) ".$(if $(GPU),[gpu])"
+	@touch $@
+
+.venv/.dev$(GPU): pyproject.toml constraints.txt | $(BIN)/python
+	$(install) ".[dev$(if $(GPU),$(comma)gpu)]"
+	@touch $@ .venv/.serve$(GPU)
