@@ -1,8 +1,10 @@
 """Operators, written from their specifications against an array module: NumPy or CuPy.
 
-Importing this package registers them all. docs/architecture.md says how to add one.
+Importing this package registers every operator in it. docs/architecture.md says how to add one.
 """
 
-from engine.ops import cntk, onnx
+import importlib
+import pkgutil
 
-__all__ = ["cntk", "onnx"]
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

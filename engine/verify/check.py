@@ -15,11 +15,12 @@ from engine.report import Environment, Finding, ModelReport, Name, NodeReport, O
 from engine.request import Request
 from engine.run import run_model
 from engine.samples import Sample, generate_sample, read_samples
-from engine.verify import trace
 from engine.verify.findings import Tally, crash_finding, lost_outputs, summarise, verdict_of
 from engine.verify.observe import observe
 from engine.verify.recorded import Recording, check_budget, check_recording, read_recording
+from engine.verify.session import VERSION, Crash
 from engine.verify.subject import Subject
+from engine.verify.trace import Tracer
 
 Progress = Callable[[int, int], None]  # Nodes checked, and nodes in all.
 
@@ -65,14 +66,14 @@ def _verify(
     progress: Progress,
     remarks: list[str],
 ) -> Report:
-    tracer, tally = trace.Tracer(subject.proto, subject.graph, device), Tally(subject)
+    tracer, tally = Tracer(subject.proto, subject.graph, device), Tally(subject)
     findings: list[Finding] = []
     recorded: list[RecordedReport] = []
     done, total = itertools.count(1), len(subject.graph.nodes) * len(samples)
     for sample in samples:
         try:
             seen = observe(subject, tracer, sample, device, lambda: progress(next(done), total))
-        except trace.Crash as crash:
+        except Crash as crash:
             # If the engine cannot run it either, the inputs do not suit the model, and that error says how.
             with contextlib.suppress(Unsupported):
                 run_model(subject.model, sample, device)
@@ -118,7 +119,7 @@ def _report(
         verdict=verdict_of(findings, nodes),
         summary=summary,
         model=ModelReport(model.name, model.format, model.sha256),
-        environment=Environment(device.engine, device.provider, trace.VERSION, __version__),
+        environment=Environment(device.engine, device.provider, VERSION, __version__),
         remarks=list(dict.fromkeys(remarks)),
         findings=findings,
         nodes=nodes,

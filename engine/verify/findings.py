@@ -8,8 +8,8 @@ from engine.graph import Node
 from engine.report import Drift, Finding, NodeReport, OutputReport, Verdict
 from engine.verify.local import Judgement
 from engine.verify.observe import Observation
+from engine.verify.session import Crash
 from engine.verify.subject import Subject
-from engine.verify.trace import Crash
 
 NAMED_IN_SUMMARY = 3
 

@@ -7,28 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import onnx
-import onnxruntime
 from onnx import helper
 
 from engine.device import CPU, Device, Tensor
-from engine.errors import InputError, Unsupported
+from engine.errors import Unsupported
 from engine.graph import Graph, HostArray
+from engine.verify.session import crashes, open_as_written
 
-VERSION: str = onnxruntime.__version__
 READABLE_TYPE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
-NODE_IN_MESSAGE = re.compile(
-    r"Name:'(.+?)' Status|node with name '(.+?)'|Node \((.+?)\) Op|Node:(\S+)|in node \((.+?)\)"
-)
-FATAL_ONLY = 4
-
-
-class Crash(Exception):
-    """onnxruntime refused the model, or raised while running it."""
-
-    @property
-    def node(self) -> str | None:
-        found = NODE_IN_MESSAGE.search(str(self))
-        return found[found.lastindex] if found and found.lastindex else None
 
 
 @dataclass(frozen=True)
@@ -69,12 +55,8 @@ class Tracer:
         self._proto, self._graph, self._device = proto, graph, device
 
     def trace(self, sample: Mapping[str, HostArray]) -> Trace:
-        try:
+        with crashes():
             plain, *fenced = (self._run(session, sample) for session in self._sessions)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # onnxruntime's exception types share no base but this.
-            raise Crash(str(error).strip()) from error
         return replace(plain, rounded=fenced[0]) if fenced else plain
 
     def _run(self, session: Any, sample: Mapping[str, HostArray]) -> Trace:
@@ -94,27 +76,7 @@ class Tracer:
         return sessions
 
     def _create(self, model: bytes) -> Any:
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.enable_mem_reuse = False  # Reuse makes some valid models raise.
-        options.log_severity_level = FATAL_ONLY
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        # The engine is computing at the same time, and idle threads that spin would take its cores.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        onnxruntime.set_default_logger_severity(FATAL_ONLY)
-        provider = self._device.provider
-        providers: list[Any] = [CPU.provider]
-        if provider != CPU.provider:
-            onnxruntime.preload_dlls()
-            providers.insert(0, (provider, {"use_tf32": "0"}))  # The bounds are those of true float32.
-        session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=0)
-        if provider not in session.get_providers():  # onnxruntime itself only warns, and uses the CPU.
-            raise InputError(
-                "no_gpu",
-                "There is a GPU, but onnxruntime cannot load its CUDA provider. "
-                "Install the gpu extra, which brings CUDA and cuDNN, or choose the device cpu.",
-            )
-        return session
+        return open_as_written(model, self._device)
 
     def _providers(self, session: Any) -> dict[str, str | None]:
         assigned = {

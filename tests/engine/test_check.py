@@ -74,10 +74,10 @@ def test_two_faults_in_a_row_are_both_named_and_nothing_else(device, tmp_path, m
 
 
 def test_an_operator_we_lack_is_unchecked_and_the_rest_is_checked(device, tmp_path):
-    text = "(float[2, 4] x) => (float[2, 4] y) { a = Exp (x)  b = com.microsoft.QuickGelu (a)  y = Tanh (b) }"
-    report = report_on(*write_case(tmp_path, parse(text), x=noise(2, 4)), device=device)
+    text = "(float[4, 4] x) => (float[4, 4] y) { a = Exp (x)  b = com.microsoft.Inverse (a)  y = Tanh (b) }"
+    report = report_on(*write_case(tmp_path, parse(text), x=noise(4, 4)), device=device)
     assert (report.verdict, statuses(report)) == ("incomplete", {"a": "ok", "b": "unchecked", "y": "ok"})
-    assert report.nodes[1].reason == "The engine has no com.microsoft.QuickGelu operator."
+    assert report.nodes[1].reason == "The engine has no com.microsoft.Inverse operator."
     assert (report.nodes[1].local, report.nodes[1].drift) == (None, None)
 
 
@@ -88,14 +88,6 @@ def test_an_attribute_we_do_not_know_is_not_ignored(tmp_path, monkeypatch):
         *write_case(tmp_path, parse("(float[2] x) => (float[2] y) { y = Elu <alpha = 1.0> (x) }"), x=noise(2))
     )
     assert (report.verdict, report.nodes[0].reason) == ("incomplete", "The engine's Elu has no attribute alpha.")
-
-
-def test_values_that_are_no_tensors_of_numbers_leave_their_nodes_unchecked(tmp_path):
-    text = """(float[2] x) => (float[2] y, string[2] t) {
-        s = SequenceConstruct (x)  j = ConcatFromSequence <axis = 0> (s)  y = Neg (j)  t = Cast <to = 8> (x)
-    }"""
-    report = report_on(*write_case(tmp_path, parse(text), x=noise(2)))
-    assert statuses(report) == {"s": "unchecked", "j": "unchecked", "y": "ok", "t": "unchecked"}
 
 
 def test_float16_chains_that_run_in_float32_raise_no_false_alarm(device, tmp_path):

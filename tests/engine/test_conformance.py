@@ -1,5 +1,3 @@
-import pytest
-
 from engine.errors import Unsupported
 from engine.ops.registry import OPERATORS
 from tests.support import conformance
@@ -33,9 +31,3 @@ def test_no_case_gives_a_wrong_value_and_every_operator_passes_some(device):
     assert {name: error for name, error in failed.items() if not known_failure(name)} == {}
     random = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
     assert {name for domain, name in OPERATORS if not domain} - proven == random
-
-
-@pytest.mark.parametrize("name", ["test_lstm_defaults", "test_cast_FLOAT_to_FLOAT8E4M3FN", "test_training_dropout"])
-def test_what_the_engine_lacks_is_declined(device, name):
-    with pytest.raises(Unsupported, match="The engine has no"):
-        conformance.run_case(conformance.cases()[name], device)

@@ -79,10 +79,12 @@ def test_with_no_recording_a_budget_is_held_against_float64(device):
 
 
 def test_a_difference_behind_an_unchecked_node_is_not_judged_without_a_budget(against, tmp_path):
-    case = write_case(tmp_path, parse("(float[2] x) => (float[2] y) { y = com.microsoft.QuickGelu (x) }"), x=noise(2))
-    report = against({"y": np.ones(2, "float32")}, case)
+    case = write_case(
+        tmp_path, parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.Inverse (x) }"), x=noise(2, 2)
+    )
+    report = against({"y": np.ones((2, 2), "float32")}, case)
     assert (report.verdict, report.expected[0].error) == ("incomplete", None)
-    assert against({"y": np.ones(2, "float32")}, case, atol=0.01).verdict == "fail"
+    assert against({"y": np.ones((2, 2), "float32")}, case, atol=0.01).verdict == "fail"
 
 
 @pytest.mark.parametrize(
