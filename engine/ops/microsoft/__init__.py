@@ -1,0 +1,1 @@
+"""The com.microsoft operators that onnxruntime's optimisers and quantisers write."""
