@@ -57,6 +57,7 @@ class Graph:
     labels: Mapping[str, str] = field(default_factory=dict)
     dynamic_ranks: Mapping[str, int] = field(default_factory=dict)
     lengths: Mapping[str, str] = field(default_factory=dict)
+    remarks: tuple[str, ...] = ()  # What the reader has to tell the user about the file.
 
     @cached_property
     def producers(self) -> dict[str, Node]:

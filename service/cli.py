@@ -117,7 +117,7 @@ def run(
     from engine.samples import read_samples
 
     chosen, loaded = choose_device(device), load_model(Source.local(model))
-    remarks: list[str] = []
+    remarks = list(loaded.graph.remarks)
     samples = read_samples(loaded, [Source.local(path) for path in inputs or ()], remarks)
     if len(samples) > 1:
         raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")

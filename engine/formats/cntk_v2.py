@@ -35,7 +35,7 @@ BATCH_AXIS = "defaultBatchAxis"
 
 def read_graph(model: Record, file_name: str) -> Graph:
     try:
-        return _Reader(model).graph()
+        return replace(_Reader(model).graph(), remarks=tuple(model.get("remarks", ())))
     except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError("invalid_model", f"{file_name} is a damaged CNTK model: {cause}.") from error
@@ -64,6 +64,8 @@ class _Reader:
         match _operator(function):
             case "Combine":
                 return tuple(map(self.resolve, function["inputs"]))
+            case _ if "outputs" in function:  # A v1 node's result is known by the node's own name.
+                return tuple(function["outputs"])
             case "Block":
                 count = len(self.outputs(function["block_function_composite"]["root"]))
             case "TopK":

@@ -36,7 +36,7 @@ class Outcome:
 def check(request: Request, progress: Progress = lambda done, total: None, device: Device | None = None) -> Outcome:
     device = device or choose_device(request.options.device)
     model = load_model(request.model)
-    remarks: list[str] = []
+    remarks = list(model.graph.remarks)
     if request.inputs:
         if request.options.shapes:
             raise InputError("wrong_options", "Shapes are for generated inputs. Give shapes or input files, not both.")
