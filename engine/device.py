@@ -5,19 +5,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from engine.errors import InputError, Unsupported
+from engine.errors import InputError
 from engine.graph import DType, HostArray
 from engine.precision import is_float
 from engine.request import DeviceChoice
+from engine.values import NOTHING, STRING, Container, arrays_in, each_array, holds_numbers, map_of, sequence_of
+from engine.values import Array as Array
+from engine.values import ArrayModule as ArrayModule
 
-# NumPy and CuPy share no static type.
-Array: TypeAlias = Any
-ArrayModule: TypeAlias = Any
+# A value as onnxruntime's interface has it: an array, a list for a sequence, a dict for a map, or None for nothing.
+HostValue: TypeAlias = Any
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """An array on the device, and its type in the model. A float may be held in a wider type than that."""
+    """A value on the device, and the type of its elements in the model. They may be held in a wider type than that.
+
+    `data` is an array of numbers, a host array of strings, or a Container of either.
+    """
 
     data: Array
     dtype: DType
@@ -29,23 +34,62 @@ class Device:
     xp: ArrayModule
     provider: str
 
-    def upload(self, array: HostArray) -> Tensor:
-        return Tensor(self.xp.asarray(storable(array)), array.dtype)
+    def upload(self, array: HostValue) -> Tensor:
+        value = _contained(array)
+        # An empty container does not show its elements' type, and nothing depends on it.
+        dtype = next((a.dtype if holds_numbers(a) else STRING for a in arrays_in(value)), np.dtype(np.float32))
+        return Tensor(self.place(each_array(value, storable)), dtype)
 
-    def download(self, tensor: Tensor) -> HostArray:
+    def download(self, tensor: Tensor) -> HostValue:
         """The tensor on the host, rounded to its type in the model."""
-        array = tensor.data if self.xp is np else tensor.data.get()
-        with np.errstate(over="ignore"):
-            return np.asarray(array).astype(tensor.dtype, copy=False)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return _plain(each_array(on_host(tensor.data), lambda array: array.astype(tensor.dtype, copy=False)))
+
+    def place(self, value: Array) -> Array:
+        """An array or container on this device, wherever it was. Strings stay on the host."""
+        if isinstance(value, Container):
+            return each_array(value, self.place)
+        if isinstance(value, str) or (isinstance(value, np.ndarray) and not holds_numbers(value)):
+            return storable(np.asarray(value))
+        return self.xp.asarray(value)
+
+
+def on_host(value: Array) -> Array:
+    return each_array(value, lambda array: array.get() if hasattr(array, "get") else np.asarray(array))
+
+
+def _contained(value: HostValue) -> Array:
+    if isinstance(value, list):
+        return sequence_of(map(_contained, value))
+    if isinstance(value, dict):
+        keys, values = np.array(list(value)), np.array(list(value.values()))
+        # Python's floats do not show their type, and the maps that onnxruntime makes are of float32.
+        return map_of(storable(keys), values.astype(np.float32) if values.dtype.kind == "f" else values)
+    return NOTHING if value is None else np.asarray(value)
+
+
+def _plain(value: Array) -> HostValue:
+    if not isinstance(value, Container):
+        return value
+    if value.keys is not None:
+        return dict(zip(value.keys.tolist(), value.items[0].tolist(), strict=True))
+    return None if value.kind == "nothing" else [_plain(item) for item in value.items]
+
+
+def storage_type(dtype: DType) -> DType:
+    """The type in which the engine holds elements of this type: for numbers, one that both array modules have."""
+    if dtype.kind in "OUS":
+        return STRING
+    if dtype.isbuiltin != 2:  # 2 marks the types that ml_dtypes adds to NumPy.
+        return dtype
+    return np.dtype(np.float32 if is_float(dtype) else np.uint8 if dtype.name.startswith("u") else np.int8)
 
 
 def storable(array: HostArray) -> HostArray:
-    """The same values in a type that both array modules compute with."""
-    if is_float(array.dtype):
-        return array if array.dtype.type in (np.float16, np.float32, np.float64) else array.astype(np.float32)
-    if array.dtype.kind not in "biu":
-        raise Unsupported(f"The engine has no tensors of {'strings' if array.dtype.kind in 'OUS' else array.dtype}.")
-    return array
+    """The same values in their storage type."""
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, errors="replace")
+    return array.astype(storage_type(array.dtype), copy=False)
 
 
 CPU = Device("numpy", np, "CPUExecutionProvider")

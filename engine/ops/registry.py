@@ -1,8 +1,22 @@
-"""The table of operators, and what an operator is given and gives back."""
+"""The table of operators, and what an operator is given and gives back.
+
+Types. `Call.types` and `Result.dtype` are the model's types; arrays hold them in types that both array modules have.
+Floats of every width arrive as float64, or with `widen=False` in their own type (float32 for bfloat16 and the floats
+of 8 bits or fewer). The 4- and 2-bit integers arrive as int8 or uint8, one element each. engine/ops/narrow.py rounds
+to these types (`round_to`, `wrap_to`) and gives their limits.
+
+Strings are NumPy arrays of dtype `object` that hold `str`, and stay on the host. A node with a string input runs there
+by itself, so operators that only move or compare values need nothing more. Any other operator that has no GPU form
+says `host=True`.
+
+Sequences, maps and empty optionals are `Container`s (engine/values.py): read `.items` and `.keys`, and make one with
+`sequence_of`, `map_of` or `NOTHING`. An optional that holds a value is that value. A container's `Result.dtype` is
+the type of its elements, and its bound is a scalar or has the shape of `elements(container)`.
+"""
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -22,11 +36,21 @@ NEWEST_OPSET = 29
 
 @dataclass(frozen=True)
 class Latitude:
-    """Elements for which the specification prescribes no one answer."""
+    """Elements for which the specification prescribes no one answer.
+
+    If `where` holds anywhere, the node is `ambiguous`. With neither `other` nor `accept`, any value passes there.
+    """
 
     where: Array
     reason: str
-    other: Array | None = None  # The one other answer that is allowed there. Without it, any is.
+    other: Array | None = None  # The one other answer that is allowed there.
+    # The choice is only a matter of rounding, as on a quantiser's boundary, so the node stays `ok`.
+    quiet: bool = False
+    # For answers that are allowed only as a whole, such as an order. It is given all of onnxruntime's outputs of the
+    # node (None for one that is left out), and returns the allowed value of *this* output that is nearest to them.
+    # That takes the place of `Result.value`, under the same bound. The outputs' shapes are right; their values may
+    # be anything, indices out of range included.
+    accept: Callable[[Sequence[Array | None]], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,9 +62,16 @@ class Result:
     bound: Bound | None = None
     # The result's type in the model. By default a float has the type of the first float input.
     dtype: DType | None = None
-    latitude: Callable[[], Latitude] | None = None
-    # Set by random operators: `value` is one draw, and any other lies within these limits.
+    latitude: Callable[[], Latitude | Sequence[Latitude]] | None = None  # Several are applied in turn.
+    # Set by random operators: `value` is one draw, and any other lies within these limits. Where more is known of
+    # the possible draws, a `latitude` says so, and is checked instead of the limits.
     support: tuple[float, float] | None = None
+
+    def latitudes(self) -> list[Latitude]:
+        """Those that hold for some element."""
+        with np.errstate(all="ignore"):
+            found = self.latitude() if self.latitude else []
+        return [latitude for latitude in ([found] if isinstance(found, Latitude) else found) if latitude.where.any()]
 
 
 @dataclass(frozen=True)
@@ -60,16 +91,20 @@ class Operator:
     widen: bool
     keywords: frozenset[str]
     takes_any_attribute: bool
+    host: bool = False
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = defaultdict(list)
 
 
-def op(name: str, *, since: int = 1, domain: str = "", widen: bool = True) -> Callable[[Function], Function]:
+def op(
+    name: str, *, since: int = 1, domain: str = "", widen: bool = True, host: bool = False
+) -> Callable[[Function], Function]:
     """Register an operator from opset `since` until a later registration.
 
     Inputs are positional and attributes are keywords. Floats arrive as float64, unless the operator only moves
-    or compares values and says `widen=False`.
+    or compares values and says `widen=False`. With `host=True` it is given NumPy and host arrays on every device,
+    and its results, bounds and latitudes are moved to the device for it.
     """
 
     def register(function: Function) -> Function:
@@ -79,7 +114,7 @@ def op(name: str, *, since: int = 1, domain: str = "", widen: bool = True) -> Ca
         parameters = inspect.signature(function).parameters.values()
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        OPERATORS[domain, name].append(Operator(function, since, widen, keywords, open_ended))
+        OPERATORS[domain, name].append(Operator(function, since, widen, keywords, open_ended, host))
         return function
 
     return register

@@ -1,14 +1,16 @@
 """Comparing two tensors on the device. Only statistics reach the host."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
+from engine.device import Array, ArrayModule, on_host
 from engine.ops.registry import Result
 from engine.precision import Precision, is_float, precision_of
 from engine.report import SNR_LIMIT_DB, UNBOUNDED, Drift, LocalError
+from engine.values import Container, elements, holds_numbers, layout
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,14 @@ def compare(
 
     Elements where `excused` is true are not judged. With `overflow`, neither are those that outgrow that type.
     """
+    if isinstance(got, Container) or isinstance(want, Container):
+        if layout(got) != layout(want):
+            return _unlike(f"it is {layout(got):.200} where {layout(want):.200} is right")
+        got, want = elements(xp, got), elements(xp, want)
     if got.shape != want.shape:
-        detail = f"the shape is {list(got.shape)} where {list(want.shape)} is right"
-        return Comparison(LocalError(UNBOUNDED, UNBOUNDED, []), detail)
+        return _unlike(f"the shape is {list(got.shape)} where {list(want.shape)} is right")
+    if not (holds_numbers(got) and holds_numbers(want)):
+        return _compare_strings(on_host(got), on_host(want), False if excused is None else on_host(excused))
     if not got.size or (bound is None and (got == want).all()):
         return AGREEMENT
     bound = 0.0 if bound is None else bound
@@ -76,13 +83,43 @@ def compare(
     return Comparison(error, f"{off}; the worst, at {list(at)}, is {found} where {right} is right{margin}")
 
 
+def _unlike(detail: str, at: Sequence[int] = ()) -> Comparison:
+    return Comparison(LocalError(UNBOUNDED, UNBOUNDED, list(at)), detail)
+
+
+def _compare_strings(got: Array, want: Array, excused: Array) -> Comparison:
+    differs = np.asarray(got != want) & np.logical_not(excused)
+    if not differs.any():
+        return AGREEMENT
+    at = [int(index) for index in np.unravel_index(differs.argmax(), got.shape)]
+    found, right = (f"{values[tuple(at)]!r:.200}" for values in (got, want))
+    return _unlike(
+        f"{differs.sum()} of {got.size} values are off; the first, at {at}, is {found} where {right} is right", at
+    )
+
+
 def _numbers(*values: float) -> list[str]:
     """As short as they can be while they still differ."""
     short = [f"{value:.9g}" if isinstance(value, float) else str(value) for value in values]
     return short if len(set(short)) > 1 else list(map(str, values))
 
 
+def nearer(xp: ArrayModule, got: Array, first: Array, other: Array) -> Array:
+    """Where `got` is closer to `other` than to `first`."""
+    if not holds_numbers(got):
+        return xp.asarray(got == other)
+    with np.errstate(all="ignore"):
+        closer = (_distance(xp, got, other) < _distance(xp, got, first)) | (xp.isfinite(got) & ~xp.isfinite(first))
+    return (
+        (got != first)
+        & ~(xp.isnan(got) & xp.isnan(first))
+        & (closer | (got == other) | (xp.isnan(got) & xp.isnan(other)))
+    )
+
+
 def _distance(xp: ArrayModule, got: Array, want: Array) -> Array:
+    if got.dtype.kind == "c" or want.dtype.kind == "c":
+        return abs(got - want).astype(xp.float64)
     if got.dtype.kind == "f" or want.dtype.kind == "f":
         return abs(got - want.astype(xp.float64, copy=False))
     # float64 would lose the low bits of large integers. The unsigned difference is exact even where it wraps.
@@ -106,12 +143,16 @@ class Departure:
 
 
 def departure(xp: ArrayModule, got: Array, ideal: Array) -> Departure | None:
-    if got.shape != ideal.shape:
+    if layout(got) != layout(ideal):
         return None
+    got, ideal = elements(xp, got), elements(xp, ideal)
+    if not (holds_numbers(got) and holds_numbers(ideal)):
+        same = np.array_equal(on_host(got), on_host(ideal))
+        return Departure(Drift(0.0, SNR_LIMIT_DB)) if same else None
     if not got.size:
         return Departure(Drift(0.0, SNR_LIMIT_DB))
     with np.errstate(all="ignore"):
-        distance, signal = _distance(xp, got, ideal).ravel(), ideal.astype(xp.float64, copy=False).ravel()
+        distance, signal = _distance(xp, got, ideal).ravel(), ideal.real.astype(xp.float64, copy=False).ravel()
         worst = distance.max().item()
         if not math.isfinite(worst):
             if lost := (xp.isfinite(ideal) & ~xp.isfinite(got)).sum().item():

@@ -1,17 +1,19 @@
 """The local check: each node is recomputed from onnxruntime's own inputs to it, so no error can travel."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule, Tensor
+from engine.device import Array, ArrayModule, Device
 from engine.errors import Unsupported
-from engine.evaluate import Misfit, evaluate
+from engine.evaluate import Inputs, Misfit, evaluate
 from engine.graph import Node
-from engine.ops.registry import Latitude, Result
-from engine.precision import precision_of
+from engine.ops.registry import Result
+from engine.precision import is_float, precision_of
 from engine.report import LocalError, Status
-from engine.verify.compare import compare, compare_result
+from engine.values import layout
+from engine.verify.compare import Comparison, compare, compare_result, nearer
 from engine.verify.trace import Trace
 
 MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
@@ -28,6 +30,9 @@ class Judgement:
         return MILDEST_FIRST.index(self.status), self.error.ratio if self.error else 0.0
 
 
+DRAWN = Judgement("random", "Its values are drawn at random, so they were only checked to be a possible draw.")
+
+
 def check_node(node: Node, trace: Trace) -> Judgement:
     trace = trace.rounded or trace
     inputs = [trace.tensor(name) for name in node.inputs]
@@ -37,40 +42,58 @@ def check_node(node: Node, trace: Trace) -> Judgement:
         return Judgement("unchecked", str(error))
     except Misfit as misfit:
         return Judgement("unchecked", f"onnxruntime ran it, but the engine cannot: {misfit}")
-    judgements = [
-        _judge(trace.device.xp, name, trace.tensor(name), result)
-        for name, result in zip(node.outputs, results, strict=False)
-        if name
-    ]
+    return judge(trace.device, node, [trace.tensor(name) for name in node.outputs], results)
+
+
+def gravest(judgements: Iterable[Judgement]) -> Judgement:
     return max(judgements, key=lambda judgement: judgement.gravity, default=Judgement("ok"))
 
 
-def _judge(xp: ArrayModule, name: str, got: Tensor | None, result: Result) -> Judgement:
-    if got is None:
-        return Judgement("unchecked", f'onnxruntime cannot hand over "{name}" as a tensor of numbers.')
-    status: Status = "ok"
-    reason = excused = None
-    if result.support is not None:
-        status, reason = "random", "Its values are drawn at random, so only their shape and range were checked."
-        low, high = result.support
-        slack = precision_of(got.dtype).unit * max(abs(low), abs(high))
-        comparison = compare(xp, got.data, xp.full(result.value.shape, (low + high) / 2), abs(high - low) / 2 + slack)
-    else:
-        with np.errstate(all="ignore"):
-            latitude = result.latitude() if result.latitude else None
-        if latitude is not None and latitude.where.any():
-            status, reason = "ambiguous", latitude.reason
-            if latitude.other is None:
-                excused = latitude.where
-            elif got.data.shape == result.value.shape:
-                result = replace(result, value=_nearer(xp, got.data, result.value, latitude))
-        comparison = compare_result(xp, got.data, result, excused)
+def judge(device: Device, node: Node, outputs: Inputs, results: Sequence[Result]) -> Judgement:
+    """Hold what onnxruntime gave for a node to the engine's results."""
+    judgements = []
+    for name, got, result in zip(node.outputs, outputs, results, strict=False):
+        if name and got is None:
+            judgements.append(Judgement("unchecked", f'onnxruntime cannot hand over "{name}".'))
+        elif got is not None and layout(got.data) != layout(result.value):
+            judgements.append(_concluded(name, compare(device.xp, got.data, result.value), Judgement("ok")))
+    if judgements:  # A latitude's `accept` counts on whole outputs of the right shapes.
+        return gravest(judgements)
+    arrays = [None if got is None else got.data for got in outputs]
+    return gravest(
+        _judge_output(device.xp, name, got, result, arrays)
+        for name, got, result in zip(node.outputs, arrays, results, strict=False)
+        if name
+    )
+
+
+def _judge_output(xp: ArrayModule, name: str, got: Array, result: Result, outputs: Sequence[Array | None]) -> Judgement:
+    if result.support is not None and result.latitude is None:
+        return _concluded(name, _within_support(xp, got, result), DRAWN)
+    mildest, excused = Judgement("ok") if result.support is None else DRAWN, None
+    for latitude in result.latitudes():
+        if not latitude.quiet and mildest.status == "ok":
+            mildest = Judgement("ambiguous", latitude.reason)
+        if latitude.accept is not None:
+            with np.errstate(all="ignore"):
+                result = replace(result, value=latitude.accept(outputs))
+        elif latitude.other is not None:
+            taken = latitude.where & nearer(xp, got, result.value, latitude.other)
+            result = replace(result, value=xp.where(taken, latitude.other, result.value))
+        else:
+            excused = latitude.where if excused is None else excused | latitude.where
+    return _concluded(name, compare_result(xp, got, result, excused), mildest)
+
+
+def _within_support(xp: ArrayModule, got: Array, result: Result) -> Comparison:
+    assert result.support is not None
+    assert result.dtype is not None
+    low, high = sorted(result.support)
+    slack = precision_of(result.dtype).unit * max(abs(low), abs(high)) if is_float(result.dtype) else 0.0
+    return compare(xp, got, xp.full(got.shape, (low + high) / 2), (high - low) / 2 + slack)
+
+
+def _concluded(name: str, comparison: Comparison, mildest: Judgement) -> Judgement:
     if comparison.failed:
-        status, reason = "wrong", f'In "{name}", {comparison.detail}.'
-    return Judgement(status, reason, comparison.error)
-
-
-def _nearer(xp: ArrayModule, got: Array, first: Array, latitude: Latitude) -> Array:
-    """Of the two allowed answers for each element, the one that onnxruntime came closer to."""
-    to_first, to_other = (abs(got.astype(xp.float64) - answer) for answer in (first, latitude.other))
-    return xp.where(latitude.where & (to_other < to_first), latitude.other, first)
+        return Judgement("wrong", f'In "{name}", {comparison.detail}.', comparison.error)
+    return replace(mildest, error=comparison.error)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from engine.device import Device, Tensor
 from engine.graph import Graph, Node
 from engine.samples import Sample
+from engine.values import holds_numbers
 from engine.verify.compare import Departure, departure
 from engine.verify.conversion import check_conversion
 from engine.verify.drift import ideal_run, running_ahead
@@ -42,7 +43,7 @@ def observe(
         seen.judgements[node] = check_node(node, seen.trace)
         for name, ideal in made.items():
             got = seen.trace.tensor(name)
-            if name in graph.outputs:
+            if name in graph.outputs and holds_numbers(ideal.data):
                 seen.ideal_outputs[name] = ideal
             if got is not None and (distance := departure(device.xp, got.data, ideal.data)):
                 seen.departures[name] = distance

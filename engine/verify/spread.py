@@ -16,6 +16,7 @@ from engine.graph import Graph
 from engine.ops.registry import Result
 from engine.precision import is_float, precision_of
 from engine.samples import Sample
+from engine.values import holds_numbers
 from engine.verify.drift import ideal_run
 from engine.verify.trace import Trace
 
@@ -31,7 +32,8 @@ def measure_tolerances(graph: Graph, sample: Sample, trace: Trace, names: Collec
 
     def run(keep: Callable[[Result], Tensor]) -> dict[str, Array]:
         steps = ideal_run(trace.device, graph, sample, lambda: trace, keep)
-        return {name: made[name].data.astype(xp.float64) for _, made in steps for name in made if name in names}
+        wanted = ((name, made[name].data) for _, made in steps for name in made if name in names)
+        return {name: values.astype(xp.float64) for name, values in wanted if holds_numbers(values)}
 
     with np.errstate(all="ignore"):
         ideal = run(tensor_of)
@@ -50,7 +52,7 @@ def _finite(xp: ArrayModule, x: Array) -> Array:
 
 def _pushed(xp: ArrayModule, random: np.random.Generator, sign: int, result: Result) -> Tensor:
     tensor = tensor_of(result)
-    if result.bound is None or not is_float(tensor.dtype):
+    if result.bound is None or not is_float(tensor.dtype) or not holds_numbers(tensor.data):
         return tensor
     precision = precision_of(tensor.dtype)
     push = _finite(xp, xp.asarray(result.bound(replace(precision, sum_unit=precision.sum_unit * SUM_SHARE))))

@@ -10,11 +10,12 @@ import onnx
 from onnx import helper
 
 from engine.device import CPU, Device, Tensor
-from engine.errors import Unsupported
 from engine.graph import Graph, HostArray
 from engine.verify.session import crashes, open_as_written
 
-READABLE_TYPE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
+READABLE_TYPE = re.compile(
+    r"((seq|optional|tensor)\(|map\(\w+,)+(float|float16|double|bool|string|u?int(8|16|32|64))\)+"
+)
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,7 @@ class Trace:
     rounded: "Trace | None" = None
 
     def tensor(self, name: str) -> Tensor | None:
-        try:
-            return self.device.upload(self.arrays[name]) if name in self.arrays else None
-        except Unsupported:
-            return None
+        return self.device.upload(self.arrays[name]) if name in self.arrays else None
 
 
 def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.ModelProto:
