@@ -51,3 +51,13 @@ def unless_nan(xp: ArrayModule, y: Array, what: str) -> Result:
     if y.dtype.kind != "f":
         return Result(y)
     return Result(y, latitude=lambda: Latitude(xp.isnan(y), f"The specification does not define {what} of NaN."))
+
+
+def unless_overflow(xp: ArrayModule, y: Array, estimate: Callable[[], Array]) -> Result:
+    """Integers that are exact modulo their type's range. They have wrapped if far from `estimate`, taken in float64."""
+
+    def latitude() -> Latitude:
+        wrapped = ~(abs(y.astype(xp.float64) - estimate()) < 2.0 ** (8 * y.dtype.itemsize - 1))
+        return Latitude(wrapped, f"The result overflows {y.dtype.name}.")
+
+    return Result(y, latitude=latitude)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from engine.device import Array, ArrayModule
 from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed
-from engine.ops.registry import Result
+from engine.ops.registry import Latitude, Result
 from engine.precision import Precision
 
 Axes = tuple[int, ...]
@@ -130,7 +131,23 @@ def normalise(xp: ArrayModule, x: Array, scale: Array, bias: Array, mean: Array,
     return scaled(y, lambda: (abs(x) + abs(mean)) * abs(gain) + abs(bias), 2 * QUOTIENT)
 
 
+def running(xp: ArrayModule, join: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Each element of the last axis joined to all before it, in log n steps. CuPy lacks most `accumulate`s."""
+    reach = 1
+    while reach < x.shape[-1]:
+        x = xp.concatenate([x[..., :reach], join(x[..., :-reach], x[..., reach:])], axis=-1)
+        reach *= 2
+    return x
+
+
 def rearranged(result: Result, move: Callable[[Array], Array]) -> Result:
-    """The result after a reshape or transposition, with its bound moved alike."""
-    bound = result.bound
-    return Result(move(result.value), None if bound is None else lambda p: move(bound(p)))
+    """The result after a reshape or transposition, with its bound and its latitude moved alike."""
+    bound, latitude = result.bound, result.latitude
+
+    def moved_latitude() -> Latitude:
+        assert latitude is not None
+        before = latitude()
+        return Latitude(move(before.where), before.reason, None if before.other is None else move(before.other))
+
+    moved_bound = None if bound is None else lambda p: move(bound(p))
+    return replace(result, value=move(result.value), bound=moved_bound, latitude=moved_latitude if latitude else None)

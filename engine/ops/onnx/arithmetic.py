@@ -1,5 +1,6 @@
 """Elementwise arithmetic and elementary functions."""
 
+from collections.abc import Callable
 from functools import reduce
 
 from engine.device import Array, ArrayModule
@@ -27,13 +28,32 @@ def mul(xp: ArrayModule, a: Array, b: Array) -> Result:
 def div(xp: ArrayModule, a: Array, b: Array) -> Result:
     if a.dtype.kind == "f":
         return rounded(a / b, QUOTIENT)
-    y = truncated_quotient(xp, a, xp.where(b == 0, xp.ones_like(b), b))
+    return _unless_by_zero(xp, truncated_quotient, a, b)
+
+
+def _unless_by_zero(xp: ArrayModule, divide: Callable[..., Array], a: Array, b: Array) -> Result:
+    y = divide(xp, a, xp.where(b == 0, xp.ones_like(b), b))
     return Result(y, latitude=lambda: Latitude(xp.broadcast_to(b == 0, y.shape), "An integer is divided by zero."))
 
 
 def truncated_quotient(xp: ArrayModule, a: Array, b: Array) -> Array:
     floor = a // b
     return floor + ((floor < 0) & (floor * b != a)).astype(floor.dtype)
+
+
+@op("Mod", since=10)
+def mod(xp: ArrayModule, a: Array, b: Array, *, fmod: int = 0) -> Result:
+    def remainder(xp: ArrayModule, a: Array, b: Array) -> Array:
+        truncated = xp.fmod(a, b)
+        if fmod:
+            return truncated
+        # Built on fmod, which is exact, where a - floor(a / b) * b loses every digit of a large quotient.
+        floored = xp.where((truncated != 0) & ((truncated < 0) != (b < 0)), truncated + b, truncated)
+        return xp.copysign(floored, b) if a.dtype.kind == "f" else floored
+
+    if a.dtype.kind != "f":
+        return _unless_by_zero(xp, remainder, a, b)
+    return Result(remainder(xp, a, b)) if fmod else rounded(remainder(xp, a, b))
 
 
 @op("Pow", since=7)

@@ -135,7 +135,9 @@ def slice_10(
     return _slice(x, ints(starts), ints(ends), () if axes is None else ints(axes), () if steps is None else ints(steps))
 
 
-def _in_range(xp: ArrayModule, indices: Array, size: int) -> Array:
+def in_range(xp: ArrayModule, indices: Array, size: int) -> Array:
+    """Indices into an axis of `size`, all counted from its start."""
+    indices = indices.astype(xp.int64, copy=False)
     # CuPy wraps an index that is out of range, where NumPy raises.
     outside = (indices < -size) | (indices >= size)
     if outside.any():
@@ -145,7 +147,7 @@ def _in_range(xp: ArrayModule, indices: Array, size: int) -> Array:
 
 @op("Gather", widen=False)
 def gather(xp: ArrayModule, x: Array, indices: Array, *, axis: int = 0) -> Array:
-    return xp.take(x, _in_range(xp, indices, x.shape[axis]), axis=axis)
+    return xp.take(x, in_range(xp, indices, x.shape[axis]), axis=axis)
 
 
 @op("Expand", since=8, widen=False)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from engine.device import Array, ArrayModule
 from engine.errors import Unsupported
 from engine.ops import kernels
-from engine.ops.bounds import QUOTIENT, unless_nan
+from engine.ops.bounds import QUOTIENT, unless_nan, unless_overflow
 from engine.ops.kernels import Axes
 from engine.ops.onnx.movement import ints
 from engine.ops.registry import Latitude, Result, op
@@ -46,15 +46,8 @@ def _floats_only(x: Array, name: str) -> None:
 
 
 def _integer_sum(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
-    return _unless_overflow(
-        xp, x.sum(axis=axes, keepdims=keepdims, dtype=x.dtype), x.astype(xp.float64).sum(axis=axes, keepdims=keepdims)
-    )
-
-
-def _unless_overflow(xp: ArrayModule, y: Array, estimate: Array) -> Result:
-    """`y` is exact modulo the type's range. It has wrapped if it is far from the same result taken in float64."""
-    wrapped = ~(abs(y.astype(xp.float64) - estimate) < 2.0 ** (8 * y.dtype.itemsize - 1))
-    return Result(y, latitude=lambda: Latitude(wrapped, f"The result overflows {y.dtype.name}."))
+    y = x.sum(axis=axes, keepdims=keepdims, dtype=x.dtype)
+    return unless_overflow(xp, y, lambda: x.astype(xp.float64).sum(axis=axes, keepdims=keepdims))
 
 
 @reduction("ReduceSum", axes_input_since=13)
@@ -101,7 +94,7 @@ def reduce_prod(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result
     result = kernels.product(xp, x, axes, keepdims)
     if x.dtype.kind == "f":
         return result
-    return _unless_overflow(xp, result.value, x.astype(xp.float64).prod(axis=axes, keepdims=keepdims))
+    return unless_overflow(xp, result.value, lambda: x.astype(xp.float64).prod(axis=axes, keepdims=keepdims))
 
 
 @reduction("ReduceLogSumExp")
