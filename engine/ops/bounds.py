@@ -6,7 +6,10 @@ Constants count unit roundoffs, u. One unit in the last place is at most 2u.
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from engine.device import Array, ArrayModule
+from engine.graph import DType
 from engine.ops.registry import Bound, Latitude, Result
 
 # IEEE 754 allows 1u for +, -, * and rounding; twice that leaves room for one double rounding.
@@ -15,6 +18,8 @@ ARITHMETIC = 2
 QUOTIENT = 6
 # Vectorised and CUDA maths libraries are good to about 4 ulp.
 LIBRARY = 16
+# Up to here, float64 holds every integer.
+WHOLE_REACH = 2**53
 
 
 def rounded(y: Array, units: float = ARITHMETIC) -> Result:
@@ -61,3 +66,26 @@ def unless_overflow(xp: ArrayModule, y: Array, estimate: Callable[[], Array]) ->
         return Latitude(wrapped, f"The result overflows {y.dtype.name}.")
 
     return Result(y, latitude=latitude)
+
+
+def either_neighbour(xp: ArrayModule, below: Array, inexact: Array, void: Callable[[], Array]) -> Result:
+    """An integer for a real result that lies above `below` where it is `inexact`. Where `void`, no integer is right.
+
+    ONNX does not say which way such a result rounds. The engine's own answer is truncated, as a cast is.
+    """
+    above = below + inexact.astype(below.dtype)
+
+    def latitude() -> list[Latitude]:
+        reason = "The specification does not say how this result is rounded to an integer."
+        unheld = Latitude(void(), f"The result, or a sum on the way to it, has no value in {below.dtype.name}.")
+        return [unheld, Latitude(inexact, reason, xp.where(below < 0, below, above))]
+
+    return Result(xp.where(below < 0, above, below), latitude=latitude)
+
+
+def as_integers(xp: ArrayModule, real: Array, dtype: DType, void: Callable[[], Array] | None = None) -> Result:
+    """A float64 result that has to be given in an integer type."""
+    limits = np.iinfo(dtype)
+    held = (real >= max(limits.min, -WHOLE_REACH)) & (real <= min(limits.max, WHOLE_REACH))
+    below = xp.floor(xp.where(held, real, 0.0))
+    return either_neighbour(xp, below.astype(dtype), held & (below != real), lambda: ~held | void() if void else ~held)

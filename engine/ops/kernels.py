@@ -38,6 +38,12 @@ def sigmoid(xp: ArrayModule, x: Array) -> Result:
     return Result(y, lambda p: LIBRARY * p.unit)
 
 
+def softplus(xp: ArrayModule, x: Array, gain: float = 1.0) -> Result:
+    y = xp.logaddexp(x, 0.0)
+    # The specification's log(exp(x) + 1) rounds a number near 1, which costs the tail an absolute error.
+    return scaled(gain * y, lambda: abs(gain) * (y + 1), LIBRARY)
+
+
 def elu(xp: ArrayModule, x: Array, alpha: float = 1.0, gamma: float = 1.0) -> Result:
     y = gamma * xp.where(x > 0, x, alpha * xp.expm1(x))
     # Kernels take exp(x) - 1, which cancels near 0.
@@ -61,9 +67,35 @@ def total(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, divisor: float 
     return summed(y, lambda: (abs(x).sum(axis=axes, keepdims=keepdims) / divisor + abs(y)) / 2, extent(x, axes))
 
 
+def floored_mean(
+    xp: ArrayModule, add_up: Callable[[Callable[[Array], Array]], Array], count: Array
+) -> tuple[Array, Array]:
+    """A mean of integers, rounded down, and the remainder. `add_up` sums a given function of the terms.
+
+    Their halves are summed apart, since a sum may overflow where the mean cannot.
+    """
+
+    def wide(x: Array) -> Array:
+        return x.astype(xp.uint64 if x.dtype.kind == "u" else xp.int64)
+
+    high, low = add_up(lambda x: wide(x) >> 32), add_up(lambda x: wide(x) % 2**32)
+    count = xp.asarray(count).astype(high.dtype)
+    rest = ((high % count) << 32) + low
+    return ((high // count) << 32) + rest // count, rest % count
+
+
 def product(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
     y = x.prod(axis=axes, keepdims=keepdims, dtype=x.dtype)
-    return scaled(y, lambda: abs(y), extent(x, axes) + ARITHMETIC)
+    if y.dtype.kind != "f":
+        return Result(y)
+
+    def bound(p: Precision) -> Array:
+        # No partial product exceeds that of the factors above 1, which also magnifies what an underflow has lost.
+        growth = xp.maximum(abs(x), 1.0).prod(axis=axes, keepdims=keepdims)
+        rounding = (extent(x, axes) * p.sum_unit + ARITHMETIC * p.unit) * abs(y) + p.sum_floor * growth
+        return xp.where(growth < p.sum_largest, rounding, math.inf)
+
+    return Result(y, bound)
 
 
 def _peak(xp: ArrayModule, x: Array, axes: Axes) -> Array:
@@ -144,10 +176,13 @@ def rearranged(result: Result, move: Callable[[Array], Array]) -> Result:
     """The result after a reshape or transposition, with its bound and its latitude moved alike."""
     bound, latitude = result.bound, result.latitude
 
-    def moved_latitude() -> Latitude:
-        assert latitude is not None
-        before = latitude()
-        return Latitude(move(before.where), before.reason, None if before.other is None else move(before.other))
+    def moved(before: Latitude) -> Latitude:
+        assert before.accept is None
+        return replace(before, where=move(before.where), other=None if before.other is None else move(before.other))
 
-    moved_bound = None if bound is None else lambda p: move(bound(p))
-    return replace(result, value=move(result.value), bound=moved_bound, latitude=moved_latitude if latitude else None)
+    return replace(
+        result,
+        value=move(result.value),
+        bound=None if bound is None else lambda p: move(bound(p)),
+        latitude=None if latitude is None else lambda: list(map(moved, result.latitudes())),
+    )

@@ -4,7 +4,7 @@ import math
 
 from engine.device import Array, ArrayModule
 from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, rounded, scaled, unless_nan
+from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, either_neighbour, rounded, scaled, unless_nan
 from engine.ops.registry import Call, Latitude, Result, op
 from engine.precision import is_float, precision_of
 
@@ -21,6 +21,13 @@ def leaky_relu(xp: ArrayModule, x: Array, *, alpha: float = 0.01) -> Result:
     return rounded(xp.where(x < 0, alpha * x, x), 2 * ARITHMETIC)  # The kernel rounds alpha too.
 
 
+@op("PRelu")
+def prelu_1(xp: ArrayModule, x: Array, slope: Array) -> Result:
+    if slope.ndim == 1 and slope.shape == x.shape[1:2]:  # Before broadcasting came, a vector held one for each channel.
+        slope = slope.reshape(-1, *[1] * (x.ndim - 2))
+    return prelu(xp, x, slope)
+
+
 @op("PRelu", since=7)
 def prelu(xp: ArrayModule, x: Array, slope: Array) -> Result:
     return rounded(xp.where(x < 0, slope * x, x))
@@ -29,6 +36,11 @@ def prelu(xp: ArrayModule, x: Array, slope: Array) -> Result:
 @op("Elu")
 def elu(xp: ArrayModule, x: Array, *, alpha: float = 1.0) -> Result:
     return kernels.elu(xp, x, alpha)
+
+
+@op("Selu")
+def selu_1(xp: ArrayModule, x: Array, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Result:
+    return kernels.elu(xp, x, alpha, gamma)
 
 
 @op("Selu", since=6)
@@ -43,9 +55,49 @@ def sigmoid(xp: ArrayModule, x: Array) -> Result:
 
 @op("Softplus")
 def softplus(xp: ArrayModule, x: Array) -> Result:
-    y = xp.logaddexp(x, 0.0)
-    # The specification's log(exp(x) + 1) rounds a number near 1, which costs the tail an absolute error.
-    return scaled(y, lambda: y + 1, LIBRARY)
+    return kernels.softplus(xp, x)
+
+
+@op("Softsign")
+def softsign(xp: ArrayModule, x: Array) -> Result:
+    return rounded(x / (1 + abs(x)), ARITHMETIC + QUOTIENT)
+
+
+@op("Celu", since=12)
+def celu(xp: ArrayModule, x: Array, *, alpha: float = 1.0) -> Result:
+    y = xp.where(x > 0, x, alpha * xp.expm1(x / alpha))
+    # As for Elu. With a negative alpha the exponential grows, and so does the effect of its rounded argument.
+    return scaled(y, lambda: xp.where(x > 0, x, abs(alpha) + abs(y) * (1 + xp.maximum(x / alpha, 0.0))), LIBRARY)
+
+
+@op("Swish", since=24)
+def swish(xp: ArrayModule, x: Array, *, alpha: float = 1.0) -> Result:
+    return scaled(x * kernels.sigmoid(xp, alpha * x).value, lambda: abs(x), LIBRARY)  # Sigmoid's error is absolute.
+
+
+@op("Mish", since=18)
+def mish(xp: ArrayModule, x: Array) -> Result:
+    return scaled(x * xp.tanh(xp.logaddexp(x, 0.0)), lambda: abs(x), 2 * LIBRARY)  # Softplus's error is absolute.
+
+
+@op("ThresholdedRelu")
+def thresholded_relu(xp: ArrayModule, x: Array, *, alpha: float = 1.0) -> Array:
+    return xp.where(x > alpha, x, 0.0)
+
+
+@op("Shrink", since=9)
+def shrink(xp: ArrayModule, x: Array, *, bias: float = 0.0, lambd: float = 0.5) -> Result:
+    real = x.astype(xp.float64, copy=False)
+    step = xp.where(real < -lambd, bias, -bias)
+    live = (real < -lambd) | (real > lambd)
+    if x.dtype.kind == "f":
+        # A narrower kernel rounds the bias too.
+        return scaled(xp.where(live, x + step, 0.0), lambda: xp.where(live, abs(x) + abs(bias), 0.0), ARITHMETIC)
+    below = xp.where(live, x + xp.floor(step).astype(xp.int64).astype(x.dtype), xp.zeros_like(x))
+    limits = xp.iinfo(x.dtype)
+    return either_neighbour(
+        xp, below, live & (bias % 1 != 0), lambda: live & ((real + step < limits.min) | (real + step > limits.max))
+    )
 
 
 @op("HardSigmoid")
@@ -68,8 +120,8 @@ def gelu(xp: ArrayModule, x: Array, *, approximate: str = "none") -> Result:
     return scaled(x / 2 * (1 + gate), lambda: abs(x), LIBRARY)  # 1 + gate cancels for negative x.
 
 
-@op("Clip", since=6)
-def clip_6(xp: ArrayModule, x: Array, *, min: float = -FLOAT32_MAX, max: float = FLOAT32_MAX) -> Result:
+@op("Clip")
+def clip_1(xp: ArrayModule, x: Array, *, min: float = -FLOAT32_MAX, max: float = FLOAT32_MAX) -> Result:
     exact = unless_nan(xp, xp.minimum(xp.maximum(x, min), max), "Clip")
     # The limits are float32 attributes, which a narrower kernel has to round.
     return Result(
@@ -114,8 +166,15 @@ def log_softmax(xp: ArrayModule, x: Array, *, axis: int = -1) -> Result:
     return kernels.log_softmax(xp, x, (axis,))
 
 
+@op("Hardmax", widen=False)
+def hardmax_1(xp: ArrayModule, x: Array, *, axis: int = 1) -> Result:
+    return kernels.rearranged(hardmax(xp, _as_matrix(x, axis)), lambda y: y.reshape(x.shape))
+
+
 @op("Hardmax", since=13, widen=False)
 def hardmax(xp: ArrayModule, x: Array, *, axis: int = -1) -> Result:
+    if not x.size:
+        return Result(x)
     y = xp.moveaxis(kernels.hardmax(xp, xp.moveaxis(x, axis, -1)), -1, axis)
     reason = "The specification does not define the maximum of NaN."
-    return Result(y, latitude=lambda: Latitude(xp.isnan(x).any(axis=axis, keepdims=True), reason))
+    return Result(y, latitude=lambda: Latitude(xp.broadcast_to(xp.isnan(x).any(axis, keepdims=True), x.shape), reason))

@@ -68,23 +68,23 @@ def power(xp: ArrayModule, x: Array, y: Array) -> Result:
     return Result(xp.where(whole, exact, real.astype(x.dtype)), latitude=lambda: Latitude(unheld, reason))
 
 
-@op("Sum", since=6)
+@op("Sum")
 def sum_of(xp: ArrayModule, *terms: Array) -> Result:
     return scaled(reduce(xp.add, terms), lambda: reduce(xp.add, map(abs, terms)), len(terms))
 
 
-@op("Mean", since=6)
+@op("Mean")
 def mean_of(xp: ArrayModule, *terms: Array) -> Result:
     y = reduce(xp.add, terms) / len(terms)
     return scaled(y, lambda: reduce(xp.add, map(abs, terms)) / len(terms), len(terms) + ARITHMETIC)
 
 
-@op("Max", since=6, widen=False)
+@op("Max", widen=False)
 def max_of(xp: ArrayModule, *candidates: Array) -> Result:
     return unless_nan(xp, reduce(xp.maximum, candidates), "the maximum")
 
 
-@op("Min", since=6, widen=False)
+@op("Min", widen=False)
 def min_of(xp: ArrayModule, *candidates: Array) -> Result:
     return unless_nan(xp, reduce(xp.minimum, candidates), "the minimum")
 
@@ -129,7 +129,7 @@ def sign(xp: ArrayModule, x: Array) -> Result:
 
 for _name, _function in {"Neg": "negative", "Abs": "abs", "Floor": "floor", "Ceil": "ceil", "Round": "rint"}.items():
     op(_name, widen=False)(kernels.exact_function(_function))
-for _name in ("Exp", "Log", "Sinh", "Cosh", "Tanh"):
+for _name in ("Exp", "Expm1", "Log", "Log1p", "Sinh", "Cosh", "Tanh"):
     op(_name)(kernels.library_function(_name.lower()))
 for _name in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"):
     op(_name)(kernels.library_function(f"arc{_name[1:]}"))

@@ -1,5 +1,6 @@
 """Running sums and products along an axis."""
 
+import math
 from collections.abc import Callable
 
 from engine.device import Array, ArrayModule
@@ -45,7 +46,14 @@ def _products(xp: ArrayModule, x: Array) -> Result:
     y = xp.cumprod(x, axis=-1, dtype=x.dtype)
     if y.dtype.kind != "f":
         return unless_overflow(xp, y, lambda: xp.cumprod(x, axis=-1, dtype=xp.float64))
-    return Result(y, lambda p: p.unit * abs(y) * xp.arange(2, x.shape[-1] + 2))
+
+    def bound(p: Precision) -> Array:
+        # What an underflow has lost is magnified by the later factors. After an overflow, nothing is left.
+        least, most = (kernels.running(xp, join, abs(y)) for join in (xp.minimum, xp.maximum))
+        error = abs(y) * (p.unit * xp.arange(2, x.shape[-1] + 2) + p.floor / xp.where(least > 0, least, 1.0))
+        return xp.where(most < p.largest, error, math.inf)
+
+    return Result(y, bound)
 
 
 def _log_sums(xp: ArrayModule, x: Array) -> Result:

@@ -6,7 +6,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from engine.device import Array, ArrayModule
-from engine.ops.onnx.movement import in_range
+from engine.ops.onnx.movement import blank, in_range
 from engine.ops.registry import Call, Latitude, Result, op
 from engine.precision import is_float
 
@@ -47,14 +47,10 @@ def gather_nd(xp: ArrayModule, x: Array, indices: Array, *, batch_dims: int = 0)
 
 @op("NonZero", since=9, widen=False)
 def non_zero(xp: ArrayModule, x: Array) -> Result:
-    found = x != _blank(x)
+    found = x != blank(x)
     if x.ndim:
         return Result(xp.stack(xp.nonzero(found)).astype(xp.int64))
     return Result(xp.zeros((0, int(found)), dtype=xp.int64))
-
-
-def _blank(x: Array) -> str | int:
-    return "" if x.dtype.kind in "OU" else 0
 
 
 @op("Compress", since=9, widen=False)
@@ -98,7 +94,7 @@ def _diagonals(xp: ArrayModule, x: Array) -> Array:
 def trilu(xp: ArrayModule, x: Array, k: Array | None = None, *, upper: int = 1) -> Array:
     edge = 0 if k is None else k.item()
     kept = _diagonals(xp, x) >= edge if upper else _diagonals(xp, x) <= edge
-    return xp.where(kept, x, xp.full((), _blank(x), dtype=x.dtype))
+    return xp.where(kept, x, xp.full((), blank(x), dtype=x.dtype))
 
 
 @op("EyeLike", since=9, widen=False)

@@ -1,10 +1,12 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
+
+import math
 
 from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
 from engine.ops import kernels
-from engine.ops.bounds import dot_bound
-from engine.ops.registry import Result, op
+from engine.ops.bounds import ARITHMETIC, as_integers, dot_bound, unless_overflow
+from engine.ops.registry import Latitude, Result, op
+from engine.precision import Precision
 
 
 def _require_fit(a: Array, b: Array) -> None:
@@ -20,6 +22,32 @@ def matmul(xp: ArrayModule, a: Array, b: Array) -> Result:
     return kernels.rearranged(kernels.matmul(xp, left, right), lambda y: xp.squeeze(y, axis=added))
 
 
+def _integer_gemm(xp: ArrayModule, a: Array, b: Array, c: Array, alpha: float, beta: float) -> Result:
+    def real() -> Array:
+        return alpha * xp.matmul(a.astype(xp.float64), b.astype(xp.float64)) + beta * c.astype(xp.float64)
+
+    if alpha % 1 or beta % 1:
+        return as_integers(xp, real(), a.dtype)
+    whole_alpha, whole_beta = (xp.asarray(factor).astype(xp.int64).astype(a.dtype) for factor in (alpha, beta))
+    return unless_overflow(xp, whole_alpha * xp.matmul(a, b) + whole_beta * c, real)
+
+
+@op("Gemm")
+def gemm_1(
+    xp: ArrayModule,
+    a: Array,
+    b: Array,
+    c: Array,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
+) -> Result:
+    return gemm(xp, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+
+
 @op("Gemm", since=7)
 def gemm(
     xp: ArrayModule,
@@ -32,11 +60,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Result:
-    if a.dtype.kind != "f":
-        raise Unsupported("The engine has no Gemm of integers.")
     a = xp.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a  # From opset 29, A may have any rank above zero.
     b = b.T if transB else b
     _require_fit(a, b)
+    if a.dtype.kind != "f":
+        return _integer_gemm(xp, a, b, xp.zeros((), dtype=a.dtype) if c is None else c, alpha, beta)
     offset = 0.0 if c is None or beta == 0 else beta * c  # With beta = 0, even a NaN in C must not reach Y.
     y = alpha * xp.matmul(a, b) + offset
 
@@ -57,3 +85,39 @@ def matmul_integer(
     if b_zero is not None:
         b = b - b_zero
     return matmul(xp, a, b).value.astype(xp.int64).astype(xp.int32)
+
+
+@op("GroupedMatMul", since=29)
+def grouped_matmul(
+    xp: ArrayModule, x: Array, weights: Array, groups: Array, bias: Array | None = None, *, transB: int = 0
+) -> Result:
+    weights = xp.swapaxes(weights, 1, 2) if transB else weights
+    _require_fit(x, weights)
+    if ((groups < 0) | (groups >= len(weights))).any():
+        raise IndexError(f"a group index is outside the {len(weights)} groups")
+    offset = 0.0 if bias is None else bias[groups]
+    y = xp.zeros((*groups.shape, weights.shape[2]))
+    for group in xp.unique(groups).tolist():  # One product for each group spares a copy of its weights for each row.
+        rows, choices = xp.nonzero(groups == group)
+        y[rows, choices] = xp.matmul(x[rows], weights[group])
+    y = y + offset
+
+    def norms() -> Array:
+        return kernels.norm(xp, x, 1)[:, None] * kernels.norm(xp, weights, 1)[:, 0][groups] + abs(offset)
+
+    return Result(y, dot_bound(y, norms, x.shape[1]))
+
+
+@op("Det", since=11)
+def det(xp: ArrayModule, x: Array) -> Result:
+    finite = xp.isfinite(x)
+
+    def bound(p: Precision) -> Array:
+        # Elimination gives the exact determinant of a matrix whose singular values are each within `shift` of these.
+        singular = xp.linalg.svd(xp.where(finite, x, 0.0), compute_uv=False)
+        shift = (4 * math.sqrt(x.shape[-1]) * p.sum_unit) * singular[..., :1] + p.sum_floor
+        moved = (singular + shift).prod(axis=-1) * (shift / (singular + shift)).sum(axis=-1)
+        return moved + ARITHMETIC * p.unit * singular.prod(axis=-1)
+
+    reason = "The specification does not define the determinant of a matrix that is not finite."
+    return Result(xp.linalg.det(x), bound, latitude=lambda: Latitude(~finite.all(axis=(-2, -1)), reason))

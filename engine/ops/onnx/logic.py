@@ -1,7 +1,7 @@
-"""Comparisons and Boolean operators. All are exact."""
+"""Comparisons, and Boolean and bitwise operators. All are exact."""
 
 from engine.device import Array, ArrayModule
-from engine.ops.registry import op
+from engine.ops.registry import Call, Latitude, Result, op
 
 BINARY = {
     "Equal": "equal",
@@ -12,6 +12,9 @@ BINARY = {
     "And": "logical_and",
     "Or": "logical_or",
     "Xor": "logical_xor",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
 }
 
 
@@ -26,6 +29,27 @@ for _name, _function in BINARY.items():
 @op("Not")
 def negation(xp: ArrayModule, x: Array) -> Array:
     return xp.logical_not(x)
+
+
+@op("BitwiseNot", since=18)
+def bitwise_not(xp: ArrayModule, x: Array) -> Array:
+    return ~x
+
+
+@op("BitShift", since=11)
+def bit_shift(xp: ArrayModule, x: Array, amount: Array, *, direction: str, call: Call) -> Result:
+    bits = 8 * x.dtype.itemsize
+    beyond = (amount < 0) | (amount >= bits)
+    # A shift beyond the width leaves only the fill: the sign for a right shift, else zeros.
+    held = xp.where(beyond, xp.full_like(amount, bits - 1), amount)
+    if direction == "LEFT":
+        y = xp.where(beyond, xp.zeros_like(x), x << held)
+    elif direction == "RIGHT":
+        y = xp.where(beyond, (x >> held) >> 1, x >> held)
+    else:
+        raise ValueError(f'there is no direction "{direction}"')
+    reason = "Before opset 28, the specification does not define a shift by the type's width or more."
+    return Result(y, latitude=lambda: Latitude(xp.broadcast_to(beyond & (call.node.opset < 28), y.shape), reason))
 
 
 @op("Where", since=9, widen=False)

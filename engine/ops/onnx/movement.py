@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -18,23 +19,14 @@ def ints(tensor: Array) -> list[int]:
     return list(tensor.reshape(-1).tolist())
 
 
+def blank(x: Array) -> Any:
+    """What fills a cell of this tensor that has no value: zero, or the empty string."""
+    return "" if x.dtype.kind in "OU" else 0
+
+
 @op("Identity", widen=False)
 def identity(xp: ArrayModule, x: Array) -> Array:
     return x
-
-
-@op("Dropout", since=7, widen=False)
-def dropout_7(xp: ArrayModule, x: Array, *, ratio: float = 0.5) -> Array:
-    return x  # Before opset 12, the mask of an inference run is not defined.
-
-
-@op("Dropout", since=12, widen=False)
-def dropout(
-    xp: ArrayModule, x: Array, ratio: Array | None = None, training: Array | None = None, *, seed: int = 0
-) -> tuple[Array, Array]:
-    if training is not None and training.item() and (ratio is None or ratio.item()):
-        raise Unsupported("The engine has no Dropout in training mode.")
-    return x, xp.ones(x.shape, dtype=bool)
 
 
 @op("Shape", widen=False)
@@ -45,6 +37,11 @@ def shape_of(xp: ArrayModule, x: Array, *, start: int = 0, end: int | None = Non
 @op("Size", widen=False)
 def size_of(xp: ArrayModule, x: Array) -> Array:
     return xp.asarray(x.size, dtype=xp.int64)
+
+
+@op("Reshape", widen=False)
+def reshape_1(xp: ArrayModule, x: Array, *, shape: Sequence[int] = ()) -> Array:
+    return reshape(xp, x, xp.asarray(shape, dtype=xp.int64))
 
 
 @op("Reshape", since=5, widen=False)
@@ -89,9 +86,16 @@ def transpose(xp: ArrayModule, x: Array, *, perm: Sequence[int] | None = None) -
     return xp.transpose(x, perm)
 
 
-@op("Concat", since=4, widen=False)
-def concat(xp: ArrayModule, *parts: Array, axis: int) -> Array:
+@op("Concat", widen=False)
+def concat(xp: ArrayModule, *parts: Array, axis: int = 1) -> Array:
     return xp.concatenate(parts, axis=axis)
+
+
+@op("Split", widen=False)
+def split_1(
+    xp: ArrayModule, x: Array, sizes: Array | None = None, *, axis: int = 0, split: Sequence[int] = (), call: Call
+) -> list[Array]:
+    return split_2(xp, x, axis=axis, split=split if sizes is None else [int(size) for size in ints(sizes)], call=call)
 
 
 @op("Split", since=2, widen=False)
@@ -128,6 +132,7 @@ def slice_1(
     return _slice(x, starts, ends, axes, ())
 
 
+@op("DynamicSlice", widen=False)
 @op("Slice", since=10, widen=False)
 def slice_10(
     xp: ArrayModule, x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None
@@ -155,6 +160,13 @@ def expand(xp: ArrayModule, x: Array, shape: Array) -> Array:
     return xp.broadcast_to(x, xp.broadcast_shapes(x.shape, tuple(ints(shape))))
 
 
+@op("Tile", widen=False)
+def tile_1(xp: ArrayModule, x: Array, tiles: Array, axis: Array) -> Array:
+    repeats = [1] * x.ndim
+    repeats[int(axis.item())] = int(tiles.item())
+    return xp.tile(x, repeats)
+
+
 @op("Tile", since=6, widen=False)
 def tile(xp: ArrayModule, x: Array, repeats: Array) -> Array:
     return xp.tile(x, ints(repeats))
@@ -168,6 +180,11 @@ def _pad(xp: ArrayModule, x: Array, pads: Sequence[int], axes: Sequence[int], mo
         return resize_ends(xp, x, ends, fill)
     cropped = resize_ends(xp, x, [(min(before, 0), min(after, 0)) for before, after in ends])
     return xp.pad(cropped, [(max(before, 0), max(after, 0)) for before, after in ends], mode=mode)
+
+
+@op("Pad")
+def pad_1(xp: ArrayModule, x: Array, *, paddings: Sequence[int], mode: str = "constant", value: float = 0.0) -> Result:
+    return pad_2(xp, x, pads=paddings, mode=mode, value=value)
 
 
 @op("Pad", since=2)
@@ -186,7 +203,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> Array:
-    fill = 0 if value is None or value.size == 0 else value.item()
+    fill = blank(x) if value is None or value.size == 0 else value.item()
     if value is not None:
         x = x.astype(xp.promote_types(x.dtype, value.dtype), copy=False)
     return _pad(xp, x, ints(pads), range(x.ndim) if axes is None else ints(axes), mode, fill)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from numpy.lib.array_utils import normalize_axis_index
 
 from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
 from engine.ops import kernels
-from engine.ops.bounds import QUOTIENT, unless_nan, unless_overflow
+from engine.ops.bounds import LIBRARY, QUOTIENT, as_integers, either_neighbour, unless_nan, unless_overflow
 from engine.ops.kernels import Axes
 from engine.ops.onnx.movement import ints
 from engine.ops.registry import Latitude, Result, op
@@ -40,14 +39,15 @@ def reduction(name: str, axes_input_since: int = 18) -> Callable[[Reduction], Re
     return register
 
 
-def _floats_only(x: Array, name: str) -> None:
-    if x.dtype.kind != "f":
-        raise Unsupported(f"The engine has no {name} of integers.")
-
-
 def _integer_sum(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
     y = x.sum(axis=axes, keepdims=keepdims, dtype=x.dtype)
     return unless_overflow(xp, y, lambda: x.astype(xp.float64).sum(axis=axes, keepdims=keepdims))
+
+
+def _overflows(xp: ArrayModule, terms: Array, axes: Axes, keepdims: bool, like: Array) -> Array:
+    """Where a sum of these float64 terms is beyond the integer type of `like`."""
+    total, limits = terms.sum(axis=axes, keepdims=keepdims), xp.iinfo(like.dtype)
+    return (total < float(limits.min)) | (total > float(limits.max))
 
 
 @reduction("ReduceSum", axes_input_since=13)
@@ -62,14 +62,18 @@ def reduce_l1(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
 
 @reduction("ReduceSumSquare")
 def reduce_sum_square(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
-    _floats_only(x, "ReduceSumSquare")
-    return kernels.total(xp, x * x, axes, keepdims)
+    if x.dtype.kind == "f":
+        return kernels.total(xp, x * x, axes, keepdims)
+    y = (x * x).sum(axis=axes, keepdims=keepdims, dtype=x.dtype)
+    return unless_overflow(xp, y, lambda: (x.astype(xp.float64) ** 2).sum(axis=axes, keepdims=keepdims))
 
 
 @reduction("ReduceL2")
 def reduce_l2(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
-    _floats_only(x, "ReduceL2")
-    y = xp.sqrt((x * x).sum(axis=axes, keepdims=keepdims))
+    squares = x.astype(xp.float64, copy=False) ** 2
+    y = xp.sqrt(squares.sum(axis=axes, keepdims=keepdims))
+    if x.dtype.kind != "f":
+        return as_integers(xp, y, x.dtype, lambda: _overflows(xp, squares, axes, keepdims, x))
     count = kernels.extent(x, axes)
 
     def bound(p: Precision) -> Array:
@@ -80,9 +84,21 @@ def reduce_l2(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
     return Result(y, bound)
 
 
+def _integer_mean(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    count = kernels.extent(x, axes)
+    below, rest = kernels.floored_mean(xp, lambda part: part(x).sum(axis=axes, keepdims=keepdims), max(count, 1))
+    return either_neighbour(
+        xp,
+        below.astype(x.dtype),
+        rest != 0,
+        lambda: _overflows(xp, x.astype(xp.float64), axes, keepdims, x) | (not count),
+    )
+
+
 @reduction("ReduceMean")
 def reduce_mean(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
-    _floats_only(x, "ReduceMean")
+    if x.dtype.kind != "f":
+        return _integer_mean(xp, x, axes, keepdims)
     result = kernels.total(xp, x, axes, keepdims, divisor=kernels.extent(x, axes))
     if x.size:
         return result
@@ -99,8 +115,27 @@ def reduce_prod(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result
 
 @reduction("ReduceLogSumExp")
 def reduce_log_sum_exp(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
-    _floats_only(x, "ReduceLogSumExp")
-    return kernels.log_sum_exp(xp, x, axes, keepdims)
+    result = kernels.log_sum_exp(xp, x.astype(xp.float64, copy=False), axes, keepdims)
+    return result if x.dtype.kind == "f" else as_integers(xp, result.value, x.dtype)
+
+
+@reduction("ReduceLogSum")
+def reduce_log_sum(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
+    real = x.astype(xp.float64, copy=False)
+    total = kernels.total(xp, real, axes, keepdims)
+    y = xp.log(total.value)
+    if x.dtype.kind != "f":
+        return as_integers(xp, y, x.dtype, lambda: _overflows(xp, real, axes, keepdims, x))
+
+    def bound(p: Precision) -> Array:
+        # The sum's relative error becomes an absolute one. A sum that may reach zero, or overflow, has any logarithm.
+        assert total.bound is not None
+        share = (total.bound(p) + p.sum_floor) / total.value
+        return xp.where(
+            (share < 1) & (total.value < p.sum_largest), LIBRARY * p.unit * abs(y) - xp.log1p(-share), math.inf
+        )
+
+    return Result(y, bound)
 
 
 def _of_nothing(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, lowest: bool) -> Result:

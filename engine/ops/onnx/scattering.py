@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from numpy.lib.array_utils import normalize_axis_index
 
 from engine.device import Array, ArrayModule
+from engine.ops import kernels
 from engine.ops.bounds import QUOTIENT, unless_nan, unless_overflow
 from engine.ops.onnx.indexing import element_coordinates, positions, tuple_coordinates
 from engine.ops.registry import Latitude, Result, op
@@ -61,11 +62,17 @@ def _writes(xp: ArrayModule, x: Array, coordinates: Sequence[Array], layout: Seq
 def _replaced(xp: ArrayModule, writes: Writes) -> Result:
     y = writes.fold(lambda earlier, later: later)
 
-    def latitude() -> Latitude:
-        reason = "Several updates go to one element, and the specification does not say which of them stays."
-        return Latitude(writes.counts() > 1, reason)
+    def accept(outputs: Sequence[Array | None]) -> Array:
+        (got,) = outputs
+        assert got is not None
+        got = got.reshape(writes.data.shape)
+        kept = got[writes.places]
+        stayed = (kept == writes.updates) | ((kept != kept) & (writes.updates != writes.updates))
+        marks = replace(writes, data=xp.zeros(got.shape, dtype=bool), updates=stayed)
+        return xp.where(marks.fold(xp.logical_or), got.reshape(y.shape), y)
 
-    return Result(y, latitude=latitude)
+    reason = "Several updates go to one element, and the specification does not say which of them stays."
+    return Result(y, latitude=lambda: Latitude(writes.counts() > 1, reason, accept=accept))
 
 
 def _accumulated(xp: ArrayModule, writes: Writes, join: Join) -> Result:
@@ -89,13 +96,8 @@ def _mean(xp: ArrayModule, writes: Writes) -> Result:
         y, bound = total.value / terms, total.bound
         assert bound is not None
         return Result(y, lambda p: bound(p) / terms + xp.where(terms > 1, QUOTIENT * p.unit * abs(y), 0.0))
-    # The halves of the integers are summed apart, since a sum may overflow where the mean cannot.
-    wide = xp.uint64 if writes.data.dtype.kind == "u" else xp.int64
-    high, low = (
-        writes.fold(xp.add, part) for part in (lambda x: x.astype(wide) >> 32, lambda x: x.astype(wide) % 2**32)
-    )
-    terms = terms.astype(wide)
-    return Result((((high // terms) << 32) + (((high % terms) << 32) + low) // terms).astype(writes.data.dtype))
+    mean, _ = kernels.floored_mean(xp, lambda part: writes.fold(xp.add, part), terms)
+    return Result(mean.astype(writes.data.dtype))
 
 
 def _scatter(xp: ArrayModule, writes: Writes, reduction: str) -> Result:
