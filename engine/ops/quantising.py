@@ -1,20 +1,22 @@
 """Rounding to a quantised type, which every quantised operator ends with."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
-from engine.device import Array, ArrayModule, storable
-from engine.errors import Unsupported
+from engine.device import Array, ArrayModule, storage_type
 from engine.graph import DType
-from engine.ops.bounds import QUOTIENT
+from engine.ops.bounds import ARITHMETIC, QUOTIENT
+from engine.ops.narrow import has_nan, integer_limits, round_to
 from engine.ops.registry import Latitude, Result
 from engine.precision import is_float, precision_of
 
 FLOAT32, UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
 # Quantised kernels apply their scales in float32, whatever the types of their inputs.
 SINGLE = precision_of(FLOAT32)
+# An exact sum becomes a float and meets up to three scales, one of them a divisor.
+RESCALING = QUOTIENT + ARITHMETIC
 
 ON_BOUNDARY = "A value lies within rounding of the boundary between two quantised steps, so it may go to either."
 
@@ -30,21 +32,13 @@ def as_float32(xp: ArrayModule, x: Array) -> Array:
 
 
 def nearest_code(xp: ArrayModule, steps: Array, zero: Array | None, dtype: DType, saturate: bool = True) -> Array:
-    """The code of a value that is `steps` times the scale. It never falls as `steps` grows."""
+    """The code of a value that is `steps` times the scale."""
     if is_float(dtype):
-        raise Unsupported(f"The engine cannot quantise to {dtype.name}.")
-    limits = ml_dtypes.iinfo(dtype)
+        return round_to(
+            xp, steps if zero is None else xp.where(zero == 0, steps, steps + zero), dtype, saturate=saturate
+        )
     whole = xp.rint(steps) if zero is None else xp.rint(steps) + zero
-    whole = xp.clip(xp.where(whole == whole, whole, 0.0), int(limits.min), int(limits.max))
-    return whole.astype(storable(np.zeros(0, dtype)).dtype)
-
-
-def either_code(xp: ArrayModule, steps: Array, codes: Array, other: Array, dtype: DType, reason: str) -> Latitude:
-    """Allow `other` beside `codes`, and anything for a NaN that the type cannot hold."""
-    undefined = xp.isnan(steps)
-    if not is_float(dtype) and undefined.any():
-        return Latitude(undefined | (other != codes), f"The specification does not say what NaN becomes in {dtype}.")
-    return Latitude((other != codes) & ~undefined, reason, other)
+    return xp.clip(xp.where(xp.isnan(whole), 0.0, whole), *integer_limits(dtype)).astype(storage_type(dtype))
 
 
 def quantised(
@@ -53,12 +47,21 @@ def quantised(
     """Round `steps`, which an honest kernel has computed to within `slack`."""
     codes = nearest_code(xp, steps, zero, dtype, saturate)
 
-    def latitude() -> Latitude:
+    def latitude() -> list[Latitude]:
         reach = xp.where(xp.isfinite(steps), slack(), 0.0)
-        low, high = (nearest_code(xp, end, zero, dtype, saturate) for end in (steps - reach, steps + reach))
-        return either_code(xp, steps, codes, xp.where(low == codes, high, low), dtype, ON_BOUNDARY)
+        ends = (nearest_code(xp, end, zero, dtype, saturate) for end in (steps - reach, steps + reach))
+        near = [Latitude(end != codes, ON_BOUNDARY, end, quiet=True) for end in ends]
+        if is_float(dtype) and has_nan(dtype):
+            return near
+        return [*near, Latitude(xp.isnan(steps), f"The specification does not say what NaN becomes in {dtype}.")]
 
     return Result(codes, dtype=dtype, latitude=latitude)
+
+
+def as_alternative(other: Result, codes: Array, choice: Latitude) -> list[Latitude]:
+    """Where `choice` holds, allow beside `codes` each answer of another way to quantise."""
+    answers = [other.value, *(near.other for near in other.latitudes() if near.other is not None)]
+    return [replace(choice, where=choice.where & (answer != codes), other=answer) for answer in answers]
 
 
 def quotient_slack(xp: ArrayModule, steps: Array, scale: Array) -> Array:
@@ -76,3 +79,34 @@ def dynamic_grid(xp: ArrayModule, x: Array) -> tuple[Array, Array]:
     low, high = as_float32(xp, xp.minimum(ends[0], 0.0)), as_float32(xp, xp.maximum(ends[1], 0.0))
     scale = xp.where(high == low, 1.0, as_float32(xp, as_float32(xp, high - low) / 255))
     return scale, nearest_code(xp, as_float32(xp, -low / scale), None, UINT8)
+
+
+def dequantised(xp: ArrayModule, codes: Array, scale: Array, zero: Array | None) -> Array:
+    """For a tensor with one scale."""
+    return centred(xp, codes, None if zero is None else zero.reshape(())) * scale.reshape(())
+
+
+def requantised(xp: ArrayModule, real: Result, scale: Array, zero: Array | None, dtype: DType | None) -> Result:
+    """The last stage of a quantised kernel, which has computed `real` in float32 to within its bound."""
+    assert dtype is not None
+    scale, zero = scale.reshape(()), None if zero is None else zero.reshape(()).astype(xp.float64)
+
+    def rounding(value: Array) -> Result:
+        steps = value / scale
+
+        def slack() -> Array:
+            # Some kernels add the zero point before they round.
+            own = (RESCALING * SINGLE.unit) * (abs(steps) if zero is None else abs(steps) + abs(zero))
+            return own if real.bound is None else own + real.bound(SINGLE) / abs(scale)
+
+        return quantised(xp, steps, slack, zero, dtype)
+
+    result = rounding(real.value)
+
+    def latitude() -> list[Latitude]:
+        found = result.latitudes()
+        for free in real.latitudes():
+            found += [free] if free.other is None else as_alternative(rounding(free.other), result.value, free)
+        return found
+
+    return replace(result, latitude=latitude)

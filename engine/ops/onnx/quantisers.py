@@ -7,7 +7,17 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from engine.device import Array, ArrayModule
 from engine.graph import DType, Shape
 from engine.ops.bounds import ARITHMETIC, QUOTIENT, rounded
-from engine.ops.quantising import UINT8, as_float32, centred, dynamic_grid, quantised, quotient_slack
+from engine.ops.narrow import round_to
+from engine.ops.quantising import (
+    UINT8,
+    as_alternative,
+    as_float32,
+    centred,
+    dynamic_grid,
+    nearest_code,
+    quantised,
+    quotient_slack,
+)
 from engine.ops.registry import Call, Latitude, Result, op
 
 
@@ -52,7 +62,14 @@ def quantize_linear(
     dtype = _chosen(output_dtype, call, like=2) or UINT8
     scale, zero = (spread(xp, parameter, x.shape, axis, block_size) for parameter in (scale, zero))
     steps = as_float32(xp, x / scale)
-    return quantised(xp, steps, lambda: quotient_slack(xp, steps, scale), zero, dtype, bool(saturate))
+    wide = quantised(xp, steps, lambda: quotient_slack(xp, steps, scale), zero, dtype, bool(saturate))
+    division = _chosen(precision, call, like=1)
+    if division is None or division.name not in ("float16", "bfloat16"):
+        return wide
+    narrow = round_to(xp, round_to(xp, x, division) / round_to(xp, scale, division), division)
+    codes = nearest_code(xp, narrow, zero, dtype, bool(saturate))
+    better = Latitude(xp.ones((), bool), f"A kernel may divide in float32 instead of {division}.", quiet=True)
+    return Result(codes, dtype=dtype, latitude=lambda: [*as_alternative(wide, codes, better), *wide.latitudes()])
 
 
 @op("DequantizeLinear", since=10)
