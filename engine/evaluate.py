@@ -1,44 +1,67 @@
-"""Evaluating one node, and walking a graph."""
+"""Evaluating one node."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, Device, Tensor, on_host, storage_type
+from engine.bodies import FunctionNode
+from engine.device import Array, Device, on_host, storage_type
 from engine.errors import Unsupported
-from engine.graph import DType, Graph, HostArray, Node, describe
-from engine.ops.registry import Call, Latitude, Result, find_operator
+from engine.formats.onnx_file import read_standard_call
+from engine.graph import DType, Node
+from engine.nested import evaluate_nested
+from engine.ops.registry import NEWEST_OPSET, OPERATORS, Call, Latitude, Operator, Result, find_operator, tensor_of
+from engine.perturb import Keep
 from engine.precision import is_float
-from engine.values import STRING, Container, arrays_in, layout
+from engine.values import STRING, arrays_in
+from engine.walk import Inputs, Misfit, Step, walk
 
-Inputs = Sequence[Tensor | None]
-Step = Callable[[Node, Inputs], Sequence[Tensor | None]]
-
-
-class Misfit(Exception):
-    """A node's inputs do not suit it: shapes that disagree, or an index out of range."""
-
-    def __init__(self, node: Node, inputs: Inputs, cause: Exception) -> None:
-        given = ", ".join(
-            f'"{name}" is {_described(tensor)}'
-            for name, tensor in zip(node.inputs, inputs, strict=True)
-            if tensor is not None
-        )
-        super().__init__(f"{str(cause).strip().rstrip('.')}. {given}.")
-        self.node = node
+__all__ = ["Inputs", "Misfit", "Step", "evaluate", "has_body", "tensor_of", "walk"]
 
 
-def _described(tensor: Tensor) -> str:
-    return layout(tensor.data) if isinstance(tensor.data, Container) else describe(tensor.dtype, tensor.data.shape)
+def _own_operator(node: Node) -> Operator | None:
+    try:
+        return find_operator(node)
+    except Unsupported:
+        return None
 
 
-def evaluate(device: Device, node: Node, inputs: Inputs, *, ideal: bool = True) -> list[Result]:
-    """Compute a node in float64. There is one result, with its `dtype` set, for each of the node's outputs."""
-    operator = find_operator(node)
+def has_body(node: Node) -> bool:
+    """Whether the node is control flow, or calls one of the model's functions. An operator comes before a function."""
+    operator = _own_operator(node)
+    return isinstance(node, FunctionNode) if operator is None else operator.routes
+
+
+def evaluate(
+    device: Device, node: Node, inputs: Inputs, keep: Keep | None = None, *, ideal: bool = True
+) -> list[Result]:
+    """Compute a node in float64. There is one result, with its `dtype` set, for each of the node's outputs.
+
+    If the node has a body, each result inside goes through `keep`.
+    """
+    operator = _own_operator(node)
+    if operator is None and not isinstance(node, FunctionNode):
+        # The casts in a standard body only name a precision to compute in, so they round nothing here.
+        node, ideal = _standard_call(node, inputs), True
     for name, tensor in zip(node.inputs, inputs, strict=True):
         if name and tensor is None:
             raise Unsupported(f'The engine has no value for its input "{name}".')
+    if operator is not None and not operator.routes:
+        return _apply(device, operator, node, inputs, ideal)
+    return evaluate_nested(device, node, inputs, lambda n, i, k: evaluate(device, n, i, k, ideal=ideal), keep)
+
+
+def _standard_call(node: Node, inputs: Inputs) -> Node:
+    given = [None if tensor is None else (tensor.dtype, tensor.data.shape) for tensor in inputs]
+    lacking = all(version.since > node.opset for version in OPERATORS.get((node.domain, node.op), ()))
+    call = read_standard_call(node, given) if lacking and node.opset <= NEWEST_OPSET else None
+    if call is None:
+        find_operator(node)  # It says what the engine lacks.
+    return call or node
+
+
+def _apply(device: Device, operator: Operator, node: Node, inputs: Inputs, ideal: bool) -> list[Result]:
     types = tuple(None if tensor is None else tensor.dtype for tensor in inputs)
     arrays = [None if tensor is None else tensor.data for tensor in inputs]
     away = device.xp is not np and (operator.host or any(t is not None and t == STRING for t in types))
@@ -90,31 +113,3 @@ def _from_host(device: Device, result: Result) -> Result:
         bound=bound and (lambda precision: device.place(bound(precision))),
         latitude=result.latitude and (lambda: [moved(latitude) for latitude in result.latitudes()]),
     )
-
-
-def tensor_of(result: Result) -> Tensor:
-    assert result.dtype is not None
-    return Tensor(result.value, result.dtype)
-
-
-def walk(
-    device: Device, graph: Graph, feeds: Mapping[str, HostArray], step: Step
-) -> Iterator[tuple[Node, dict[str, Tensor]]]:
-    """Take `step` at each node in turn, and yield what it made. A tensor is dropped after its last use."""
-    given = {**graph.constants, **feeds}
-    last_reader = {name: node for node in graph.nodes for name in node.inputs}
-    values: dict[str, Tensor] = {}
-
-    def fetch(name: str) -> Tensor | None:
-        if name not in values and name in given:
-            values[name] = device.upload(given[name])
-        return values.get(name)
-
-    for node in graph.nodes:
-        outputs = step(node, [fetch(name) for name in node.inputs])
-        made = {name: t for name, t in zip(node.outputs, outputs, strict=False) if name and t is not None}
-        values.update((name, tensor) for name, tensor in made.items() if name in last_reader)
-        for name in node.inputs:
-            if last_reader[name] is node:
-                values.pop(name, None)
-        yield node, made

@@ -43,6 +43,12 @@ def sequence_of(items: Iterable[Array]) -> Container:
     return Container("sequence", tuple(items))
 
 
+def items_of(sequence: Array) -> tuple[Array, ...]:
+    if not isinstance(sequence, Container) or sequence.kind != "sequence":
+        raise ValueError("it needs a sequence")
+    return sequence.items
+
+
 def map_of(keys: HostArray, values: HostArray) -> Container:
     """A map from two host vectors. Of equal keys, the last one counts."""
     ordered, places = np.unique(keys[::-1], return_index=True)

@@ -1,7 +1,7 @@
 """The one loader of ONNX files."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, external_data_helper, helper, numpy_helper
 
+from engine.bodies import Body, FunctionNode
 from engine.errors import InputError, Unsupported
-from engine.graph import Graph, HostArray, Node, Port, producers_first
+from engine.formats.onnx_functions import instantiate, standard_function, subgraphs
+from engine.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
 from engine.request import Source
 
 
@@ -35,10 +37,6 @@ def parse(data: bytes, source: Source) -> onnx.ModelProto | None:
     return proto
 
 
-def _subgraphs(attributes: Iterable[AttributeProto]) -> list[onnx.GraphProto]:
-    return [graph for a in attributes for graph in ([a.g] if a.HasField("g") else a.graphs)]
-
-
 def _tensors(graphs: list[onnx.GraphProto], attributes: list[AttributeProto]) -> Iterator[onnx.TensorProto]:
     """Every tensor, however deep. Any one of them can name a file."""
     attributes = [*attributes, *(a for graph in graphs for node in graph.node for a in node.attribute)]
@@ -50,7 +48,7 @@ def _tensors(graphs: list[onnx.GraphProto], attributes: list[AttributeProto]) ->
         sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)
-    if inner := _subgraphs(attributes):
+    if inner := subgraphs(attributes):
         yield from _tensors(inner, [])
 
 
@@ -70,21 +68,40 @@ def _load_external(tensor: onnx.TensorProto, source: Source) -> None:
     del tensor.external_data[:]
 
 
-def read_graph(proto: onnx.ModelProto, file_name: str) -> Graph:
-    """Read the graph. Nameless nodes are named in `proto` too, so that onnxruntime calls them what we do."""
+def read_graph(proto: onnx.ModelProto, file_name: str, *, any_inputs: bool = False) -> Graph:
+    """Read the graph. Nameless nodes are named in `proto` too, so that onnxruntime calls them what we do.
+
+    A tensor file cannot hold a sequence or a map, so such inputs are refused unless the caller has `any_inputs`.
+    """
     try:
-        graph = _read_graph(proto)
+        if not proto.opset_import and proto.ir_version >= 3:
+            raise ValueError("it names no opset, so it may be cut off")
+        for value in () if any_inputs else proto.graph.input:
+            _require_feedable(value)
+        graph = _Reader(proto.functions).graph(proto.graph, _opsets(proto.opset_import))
         _require_wired(graph)
     except (ValueError, TypeError, KeyError, IndexError) as error:
         raise InputError("invalid_model", f"{file_name} is not a valid ONNX model: {error}.") from error
     return graph
 
 
-def _read_graph(proto: onnx.ModelProto) -> Graph:
-    graph = proto.graph
-    opsets = {_domain(entry.domain): entry.version for entry in proto.opset_import}
-    if not opsets and proto.ir_version >= 3:
-        raise ValueError("it names no opset, so it may be cut off")
+def read_standard_call(node: Node, inputs: Sequence[tuple[DType, Shape] | None]) -> FunctionNode | None:
+    """The node as a call of the function by which the specification defines its operator, for inputs like these."""
+    try:
+        found = standard_function(node, inputs)
+        if found is None:
+            return None
+        body = _Reader([]).called(*found, node.inputs, {node.domain: node.opset})
+    except (ValueError, TypeError, RuntimeError):  # onnx builds no body for attributes or inputs that it refuses.
+        return None
+    return FunctionNode(node.name, node.op, node.inputs, node.outputs, domain=node.domain, body=body, standard=True)
+
+
+def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in entries}
+
+
+def _name_nodes(graph: onnx.GraphProto) -> None:
     taken = {node.name for node in graph.node}
     for node in graph.node:
         if not node.name:
@@ -93,20 +110,82 @@ def _read_graph(proto: onnx.ModelProto) -> Graph:
                 name += "_"
             node.name = name
             taken.add(name)
-    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    constants |= {tensor.values.name: _dense(tensor) for tensor in graph.sparse_initializer}
-    return Graph(
-        nodes=producers_first([_node(node, opsets) for node in graph.node]),
-        inputs=tuple(_port(value) for value in graph.input),
-        outputs=tuple(value.name for value in graph.output),
-        constants=constants,
-    )
 
 
-def _require_wired(graph: Graph) -> None:
+class _Reader:
+    """Reads a graph and the graphs inside it. Calls of a function that are alike share one body."""
+
+    def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self._bodies: dict[Hashable, Body] = {}
+        self._open: set[int] = set()
+
+    def graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:
+        _name_nodes(graph)
+        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        constants |= {tensor.values.name: _dense(tensor) for tensor in graph.sparse_initializer}
+        return Graph(
+            nodes=producers_first([self._node(node, opsets) for node in graph.node]),
+            inputs=tuple(_port(value) for value in graph.input),
+            outputs=tuple(value.name for value in graph.output),
+            constants=constants,
+        )
+
+    def _body(self, proto: onnx.GraphProto, opsets: Mapping[str, int]) -> Body:
+        graph = self.graph(proto, opsets)
+        own = {*graph.constants, *graph.producers, *(port.name for port in graph.inputs)}
+        read = (*(name for node in graph.nodes for name in node.reads), *graph.outputs)
+        captures = tuple(dict.fromkeys(name for name in read if name not in own))
+        _require_wired(graph, captures)
+        return Body(graph, captures, tuple(_port(value) for value in proto.output), proto, opsets)
+
+    def called(
+        self, function: onnx.FunctionProto, call: onnx.NodeProto, inputs: Sequence[str], opsets: Mapping[str, int]
+    ) -> Body:
+        attributes = tuple(attribute.SerializeToString() for attribute in call.attribute)
+        key = id(function), attributes, tuple(map(bool, inputs)), len(call.output)
+        if key not in self._bodies:
+            if id(function) in self._open:
+                raise ValueError(f"the function {function.name} calls itself")
+            self._open.add(id(function))
+            body = self._body(instantiate(function, call, inputs), {**opsets, **_opsets(function.opset_import)})
+            self._open.remove(id(function))
+            if body.captures:
+                raise ValueError(f'the function {function.name} reads "{body.captures[0]}", which nothing produces')
+            self._bodies[key] = body
+        return self._bodies[key]
+
+    def _node(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> Node:
+        inputs, domain = list(node.input), _domain(node.domain)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        attributes = {
+            a.name: self._body(a.g, opsets) if a.HasField("g") else _attribute(a)
+            for a in node.attribute
+            if a.name != "consumed_inputs"  # A hint about memory in opset 1.
+        }
+        bodies = [value for value in attributes.values() if isinstance(value, Body)]
+        captures = tuple(dict.fromkeys(name for body in bodies for name in body.captures))
+        plain = Node(
+            node.name,
+            node.op_type,
+            (*inputs, *captures),
+            tuple(node.output),
+            attributes,
+            domain=domain,
+            opset=opsets.get(domain, 1),
+            captures=captures,
+        )
+        function = self._functions.get((domain, node.op_type, node.overload))
+        if function is None or bodies:
+            return plain
+        return FunctionNode(**vars(plain), body=self.called(function, node, inputs, opsets))
+
+
+def _require_wired(graph: Graph, captures: Sequence[str] = ()) -> None:
     if not graph.outputs:
         raise ValueError("it has no outputs")
-    known = {*graph.constants, *(port.name for port in graph.inputs)}
+    known = {*captures, *graph.constants, *(port.name for port in graph.inputs)}
     for name, count in Counter([*known, *(name for node in graph.nodes for name in node.writes)]).items():
         if count > 1:
             raise ValueError(f'the tensor "{name}" is defined {count} times')
@@ -125,32 +204,6 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Node:
-    inputs = list(node.input)
-    while inputs and not inputs[-1]:
-        inputs.pop()
-    return Node(
-        name=node.name,
-        op=node.op_type,
-        inputs=tuple(inputs),
-        outputs=tuple(node.output),
-        # `consumed_inputs` was a hint about memory in opset 1.
-        attributes={a.name: _attribute(a) for a in node.attribute if a.name != "consumed_inputs"},
-        domain=_domain(node.domain),
-        opset=opsets.get(_domain(node.domain), 1),
-        captures=tuple(_captures(node)),
-    )
-
-
-def _captures(node: onnx.NodeProto) -> Iterator[str]:
-    for graph in _subgraphs(node.attribute):
-        own = {"", *(value.name for value in graph.input), *(tensor.name for tensor in graph.initializer)}
-        own |= {tensor.values.name for tensor in graph.sparse_initializer}
-        own |= {name for inner in graph.node for name in inner.output}
-        read = [name for inner in graph.node for name in (*inner.input, *_captures(inner))]
-        yield from (name for name in (*read, *(value.name for value in graph.output)) if name not in own)
-
-
 def _attribute(attribute: AttributeProto) -> Any:
     match attribute.type:
         case AttributeProto.TENSOR:
@@ -164,23 +217,31 @@ def _attribute(attribute: AttributeProto) -> Any:
 
 def _dense(tensor: onnx.SparseTensorProto) -> HostArray:
     values, indices = numpy_helper.to_array(tensor.values), numpy_helper.to_array(tensor.indices)
-    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    dense = np.full(tuple(tensor.dims), "" if values.dtype.kind == "O" else 0, values.dtype)
     (dense.reshape(-1) if indices.ndim == 1 else dense)[indices if indices.ndim == 1 else tuple(indices.T)] = values
     return dense
 
 
-def _port(value: onnx.ValueInfoProto) -> Port:
-    if not value.type.HasField("tensor_type"):
+def _held(declared: onnx.TypeProto) -> onnx.TypeProto:
+    return declared.optional_type.elem_type if declared.HasField("optional_type") else declared
+
+
+def _require_feedable(value: onnx.ValueInfoProto) -> None:
+    if not _held(value.type).HasField("tensor_type"):
         raise Unsupported(f'The input "{value.name}" is no tensor, and nodewise can feed only tensors.')
-    tensor = value.type.tensor_type
-    if tensor.elem_type not in helper.get_all_tensor_dtypes():
+    if _held(value.type).tensor_type.elem_type not in helper.get_all_tensor_dtypes():
         raise ValueError(f'the input "{value.name}" has no known element type')
+
+
+def _port(value: onnx.ValueInfoProto) -> Port:
+    """Inside a body a type may be left out, and there float32 stands in for it."""
+    tensor = _held(value.type).tensor_type
     # Some exporters write -1 for a size that is free.
     sizes = (
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in tensor.shape.dim
     )
     return Port(
         value.name,
-        helper.tensor_dtype_to_np_dtype(tensor.elem_type),
+        helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT),
         tuple(sizes) if tensor.HasField("shape") else None,
     )

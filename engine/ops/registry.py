@@ -17,12 +17,12 @@ the type of its elements, and its bound is a scalar or has the shape of `element
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from engine.device import Array
+from engine.device import Array, Tensor
 from engine.errors import Unsupported
 from engine.graph import CNTK_DOMAIN, DType, Node
 from engine.precision import Precision
@@ -74,6 +74,11 @@ class Result:
         return [latitude for latitude in ([found] if isinstance(found, Latitude) else found) if latitude.where.any()]
 
 
+def tensor_of(result: Result) -> Tensor:
+    assert result.dtype is not None
+    return Tensor(result.value, result.dtype)
+
+
 @dataclass(frozen=True)
 class Call:
     """Given to an operator that has a keyword parameter named `call`."""
@@ -92,6 +97,7 @@ class Operator:
     keywords: frozenset[str]
     takes_any_attribute: bool
     host: bool = False
+    routes: bool = False  # See flow_op.
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = defaultdict(list)
@@ -115,6 +121,17 @@ def op(
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
         OPERATORS[domain, name].append(Operator(function, since, widen, keywords, open_ended, host))
+        return function
+
+    return register
+
+
+def flow_op(name: str, *, since: int = 1) -> Callable[[Function], Function]:
+    """Register an operator that runs bodies. It is given a `Flow` and `Tensor`s, and gives `Tensor`s back."""
+
+    def register(function: Function) -> Function:
+        op(name, since=since)(function)
+        OPERATORS["", name][-1] = replace(OPERATORS["", name][-1], routes=True)
         return function
 
     return register

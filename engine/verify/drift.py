@@ -30,7 +30,7 @@ def ideal_run(
 
     def step(node: Node, inputs: Inputs) -> Sequence[Tensor | None]:
         try:
-            results = evaluate(device, node, inputs)
+            results = evaluate(device, node, inputs, keep)
         except (Unsupported, Misfit):
             results = []
         if results and all(result.support is None for result in results):

@@ -7,9 +7,11 @@ import numpy as np
 import onnx
 from onnx.backend.test.case import node
 
+from engine.device import storable
+from engine.formats.model import Model
+from engine.formats.onnx_file import read_graph
 from engine.precision import is_float
 from engine.run import run_model
-from tests.support.models import model_of
 
 
 @functools.cache
@@ -19,22 +21,41 @@ def cases():
         return {case.name: case for case in node.collect_testcases()}
 
 
-def _array(value):
+def _value(value):
+    if value is None or isinstance(value, list):
+        return value and [_value(item) for item in value]
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
+def model_of(proto):
+    return Model("test.onnx", "onnx", "", read_graph(proto, "test.onnx", any_inputs=True), proto)
+
+
 def sample_of(model, inputs):
-    return {port.name: _array(value) for port, value in zip(model.graph.inputs, inputs, strict=True)}
+    return {port.name: _value(value) for port, value in zip(model.graph.inputs, inputs, strict=True)}
+
+
+def _assert_close(got, want, case, name):
+    assert isinstance(got, list) == isinstance(want, list), name
+    if want is None or got is None:
+        assert got is want, name
+    elif isinstance(want, list):
+        assert len(got) == len(want), name
+        for pair in zip(got, want, strict=True):
+            _assert_close(*pair, case, name)
+    elif want.dtype.kind in "OUS":
+        assert (got.dtype, got.shape, got.tolist()) == (object, want.shape, storable(want).tolist()), name
+    else:
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), name
+        if is_float(want.dtype):
+            np.testing.assert_allclose(got.astype(float), want.astype(float), case.rtol, case.atol, err_msg=name)
+        else:
+            np.testing.assert_array_equal(storable(got), storable(want), err_msg=name)
 
 
 def run_case(case, device):
     model = model_of(case.model)
     for inputs, outputs in case.data_sets:
         results = run_model(model, sample_of(model, inputs), device)
-        for name, want in zip(model.graph.outputs, map(_array, outputs), strict=True):
-            got = results[name]
-            assert (got.dtype, got.shape) == (want.dtype, want.shape), name
-            if is_float(want.dtype):
-                np.testing.assert_allclose(got.astype(float), want.astype(float), case.rtol, case.atol, err_msg=name)
-            else:
-                np.testing.assert_array_equal(got, want, err_msg=name)
+        for name, want in zip(model.graph.outputs, map(_value, outputs), strict=True):
+            _assert_close(results[name], want, case, name)

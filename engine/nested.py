@@ -1,0 +1,115 @@
+"""Evaluating a node that has a body: control flow, and calls of functions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+
+from engine.bodies import Body, Flow, FunctionNode
+from engine.device import Array, Device, Tensor
+from engine.errors import Unsupported
+from engine.graph import Node
+from engine.ops.bounds import ARITHMETIC
+from engine.ops.registry import Latitude, Result, find_operator, tensor_of
+from engine.perturb import Keep, measure_spread
+from engine.precision import Precision
+from engine.values import elements
+from engine.walk import Inputs, Misfit, walk
+
+Evaluate = Callable[[Node, Inputs, Keep], list[Result]]
+
+# A standard function is a few nodes deep and is judged by its spread alone, so it gets more draws and whole bounds.
+STANDARD_DRAWS = 4
+
+
+def route(flow: Flow, node: Node, inputs: Inputs) -> list[Tensor]:
+    """The node's outputs, with `flow` running its bodies."""
+    own = inputs[: len(inputs) - len(node.captures)]
+    try:
+        if isinstance(node, FunctionNode):
+            outputs = flow.run(node.body, own, "its body")
+        else:
+            outputs = find_operator(node).function(flow, *own, **node.attributes)
+        if any(node.outputs[len(outputs) :]):
+            raise ValueError(f"it has {len(node.outputs)} outputs, and its body gives {len(outputs)}")
+    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise Misfit(node, inputs, error) from error
+    return outputs[: len(node.outputs)]
+
+
+def inside(place: str, node: Node) -> str:
+    return f'In {place}, at "{node.name}" ({node.op}):'
+
+
+def _run(device: Device, node: Node, inputs: Inputs, evaluate: Evaluate, keep: Keep) -> list[Tensor]:
+    outer = {name: tensor for name, tensor in zip(node.inputs, inputs, strict=True) if tensor is not None}
+
+    @cache
+    def fixed(body: Body) -> Mapping[str, Tensor]:
+        constants = {name: device.upload(array) for name, array in body.graph.constants.items()}
+        return {name: outer[name] for name in body.captures} | constants
+
+    def step(place: str, inner: Node, given: Inputs) -> list[Tensor]:
+        try:
+            return [keep(result) for result in evaluate(inner, given, keep)]
+        except Unsupported as error:
+            raise Unsupported(f"{inside(place, inner)} {error}") from error
+        except Misfit as misfit:
+            raise ValueError(f"{inside(place, inner)} {misfit}") from misfit
+
+    def run(body: Body, arguments: Inputs, place: str) -> list[Tensor]:
+        values = {**fixed(body), **body.bind(arguments)}
+        for _, made in walk(device, body.graph, values, partial(step, place)):
+            values.update((name, tensor) for name, tensor in made.items() if name in body.graph.outputs)
+        return [values[name] for name in body.graph.outputs]
+
+    return route(Flow(device, run), node, inputs)
+
+
+def evaluate_nested(device: Device, node: Node, inputs: Inputs, evaluate: Evaluate, keep: Keep | None) -> list[Result]:
+    """With `keep`, the caller has had its say on each inner result, and the outputs need no bound of their own."""
+    xp, run = device.xp, partial(_run, device, node, inputs, evaluate)
+    drawn = False
+
+    def watched(result: Result) -> Tensor:
+        nonlocal drawn
+        drawn = drawn or result.support is not None
+        return (keep or tensor_of)(result)
+
+    outputs = run(watched)
+
+    def pushed_run(push: Keep) -> dict[int, Array]:
+        try:
+            tensors = outputs if push is tensor_of else run(push)
+        except (Misfit, Unsupported):  # A push has tipped an index or a size, and this draw shows nothing.
+            return {}
+        return {index: elements(xp, tensor.data) for index, tensor in enumerate(tensors)}
+
+    @cache
+    def spreads() -> dict[int, Array]:
+        if isinstance(node, FunctionNode) and node.standard:
+            return measure_spread(xp, pushed_run, STANDARD_DRAWS, sum_share=1.0)
+        return measure_spread(xp, pushed_run)
+
+    @cache
+    def open_choices() -> list[str]:
+        reasons: list[str] = []
+
+        def noted(result: Result) -> Tensor:
+            reasons.extend(latitude.reason for latitude in result.latitudes() if not latitude.quiet)
+            return tensor_of(result)
+
+        run(noted)
+        return reasons[:1]
+
+    def bound(index: int, precision: Precision) -> Array:
+        size = abs(elements(xp, outputs[index].data).astype(xp.float64))
+        return spreads()[index] + ARITHMETIC * precision.unit * xp.where(xp.isfinite(size), size, 0.0)
+
+    def latitudes() -> Sequence[Latitude]:
+        # Which elements a choice or a draw inside reaches is not known, so it may be any.
+        reasons = ["Its body draws at random."] if drawn else open_choices()
+        return [Latitude(xp.asarray(True), reason) for reason in reasons]
+
+    support = (-float("inf"), float("inf")) if drawn else None
+    if keep is not None:
+        return [Result(tensor.data, dtype=tensor.dtype, support=support) for tensor in outputs]
+    return [Result(t.data, partial(bound, index), t.dtype, latitudes, support) for index, t in enumerate(outputs)]

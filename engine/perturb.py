@@ -1,0 +1,80 @@
+"""Measuring a bound where no formula gives one, because it depends on how a graph amplifies rounding.
+
+The graph is run with every rounded result pushed up or down at random by its own bound, and the spread is watched.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from engine.device import Array, ArrayModule, Tensor
+from engine.ops.registry import Result, tensor_of
+from engine.precision import is_float, precision_of
+from engine.values import holds_numbers
+
+Keep = Callable[[Result], Tensor]  # What a run makes of each result before the next node reads it.
+Key = TypeVar("Key")
+
+# Each draw is run with both signs, so that a value on a threshold is seen on either side of it.
+DRAWS = 2
+# A sum's bound has all its roundings lean one way. Pushing every sum in a deep model that far would hide real faults.
+SUM_SHARE = 1 / 16
+RUNTIMES = 2
+
+
+def measure_spread(
+    xp: ArrayModule, run: Callable[[Keep], Mapping[Key, Array]], draws: int = DRAWS, sum_share: float = SUM_SHARE
+) -> dict[Key, Array]:
+    """How far two honest runtimes may differ in each array of numbers that `run` gives."""
+
+    def numbers(keep: Keep) -> dict[Key, Array]:
+        return {key: values.astype(xp.float64) for key, values in run(keep).items() if holds_numbers(values)}
+
+    with np.errstate(all="ignore"):
+        ideal = numbers(tensor_of)
+        spreads = {key: xp.zeros_like(values) for key, values in ideal.items()}
+        for seed in range(draws):
+            for sign in (1, -1):
+                push = partial(pushed, xp, np.random.default_rng(seed), sign, sum_share=sum_share)
+                for key, values in numbers(push).items():
+                    if key in ideal and values.shape == ideal[key].shape:
+                        spreads[key] = xp.maximum(spreads[key], _finite(xp, abs(values - ideal[key])))
+        return {key: RUNTIMES * _smoothed(xp, spreads[key], abs(_finite(xp, ideal[key]))) for key in ideal}
+
+
+def _finite(xp: ArrayModule, x: Array) -> Array:
+    return xp.where(xp.isfinite(x), x, 0.0)
+
+
+def pushed(
+    xp: ArrayModule, random: np.random.Generator, sign: int, result: Result, sum_share: float = SUM_SHARE
+) -> Tensor:
+    tensor = tensor_of(result)
+    if not holds_numbers(tensor.data):
+        return tensor
+    for latitude in result.latitudes() if sign > 0 else ():
+        if latitude.quiet and latitude.other is not None:  # A rounding boundary is seen from both sides too.
+            other = xp.where(latitude.where, latitude.other, tensor.data).astype(tensor.data.dtype)
+            tensor = Tensor(other, tensor.dtype)
+    if result.bound is None or not is_float(tensor.dtype):
+        return tensor
+    precision = precision_of(tensor.dtype)
+    push = _finite(xp, xp.asarray(result.bound(replace(precision, sum_unit=precision.sum_unit * sum_share))))
+    directions = xp.asarray(sign * (2 * random.integers(0, 2, tensor.data.shape, np.int8) - 1))
+    # Arithmetic on whole numbers is exact in any runtime, and models compute shapes with it.
+    whole = (tensor.data == xp.rint(tensor.data)).all() and (abs(tensor.data) * precision.unit <= 1).all()
+    return tensor if whole else Tensor(xp.asarray(tensor.data + directions * push), tensor.dtype)
+
+
+def _smoothed(xp: ArrayModule, spread: Array, size: Array) -> Array:
+    """A few draws can happen to cancel at one element, so each also gets the tensor's typical spread.
+
+    Typical means the median, absolute and relative: one huge or flipped element must not excuse the others.
+    """
+    live = size > 0
+    if not live.any():
+        return spread
+    return spread + xp.median(spread[live]) + size * xp.median(spread[live] / size[live])

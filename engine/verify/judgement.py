@@ -1,0 +1,85 @@
+"""Holding what onnxruntime gave for a node to the engine's results, with their bounds and latitudes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from engine.device import Array, ArrayModule, Device
+from engine.evaluate import Inputs
+from engine.graph import Node
+from engine.ops.registry import Result
+from engine.precision import is_float, precision_of
+from engine.report import LocalError, Status
+from engine.values import layout
+from engine.verify.compare import Comparison, compare, compare_result, nearer
+
+MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    status: Status
+    reason: str | None = None
+    error: LocalError | None = None
+
+    @property
+    def gravity(self) -> tuple[int, float]:
+        return MILDEST_FIRST.index(self.status), self.error.ratio if self.error else 0.0
+
+
+DRAWN = Judgement("random", "Its values are drawn at random, so they were only checked to be a possible draw.")
+
+
+def gravest(judgements: Iterable[Judgement]) -> Judgement:
+    return max(judgements, key=lambda judgement: judgement.gravity, default=Judgement("ok"))
+
+
+def judge(device: Device, node: Node, outputs: Inputs, results: Sequence[Result]) -> Judgement:
+    """Hold what onnxruntime gave for a node to the engine's results."""
+    judgements = []
+    for name, got, result in zip(node.outputs, outputs, results, strict=False):
+        if name and got is None:
+            judgements.append(Judgement("unchecked", f'onnxruntime cannot hand over "{name}".'))
+        elif got is not None and layout(got.data) != layout(result.value):
+            judgements.append(_concluded(name, compare(device.xp, got.data, result.value), Judgement("ok")))
+    if judgements:  # A latitude's `accept` counts on whole outputs of the right shapes.
+        return gravest(judgements)
+    arrays = [None if got is None else got.data for got in outputs]
+    return gravest(
+        _judge_output(device.xp, name, got, result, arrays)
+        for name, got, result in zip(node.outputs, arrays, results, strict=False)
+        if name
+    )
+
+
+def _judge_output(xp: ArrayModule, name: str, got: Array, result: Result, outputs: Sequence[Array | None]) -> Judgement:
+    if result.support is not None and result.latitude is None:
+        return _concluded(name, _within_support(xp, got, result), DRAWN)
+    mildest, excused = Judgement("ok") if result.support is None else DRAWN, None
+    for latitude in result.latitudes():
+        if not latitude.quiet and mildest.status == "ok":
+            mildest = Judgement("ambiguous", latitude.reason)
+        if latitude.accept is not None:
+            with np.errstate(all="ignore"):
+                result = replace(result, value=latitude.accept(outputs))
+        elif latitude.other is not None:
+            taken = latitude.where & nearer(xp, got, result.value, latitude.other)
+            result = replace(result, value=xp.where(taken, latitude.other, result.value))
+        else:
+            excused = latitude.where if excused is None else excused | latitude.where
+    return _concluded(name, compare_result(xp, got, result, excused), mildest)
+
+
+def _within_support(xp: ArrayModule, got: Array, result: Result) -> Comparison:
+    assert result.support is not None
+    assert result.dtype is not None
+    low, high = sorted(result.support)
+    slack = precision_of(result.dtype).unit * max(abs(low), abs(high)) if is_float(result.dtype) else 0.0
+    return compare(xp, got, xp.full(got.shape, (low + high) / 2), (high - low) / 2 + slack)
+
+
+def _concluded(name: str, comparison: Comparison, mildest: Judgement) -> Judgement:
+    if comparison.failed:
+        return Judgement("wrong", f'In "{name}", {comparison.detail}.', comparison.error)
+    return replace(mildest, error=comparison.error)

@@ -1,0 +1,77 @@
+"""A body as a model of its own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import onnx
+from onnx import helper, numpy_helper
+
+from engine.bodies import Body
+from engine.device import CPU, HostValue
+from engine.graph import Graph, Port
+
+# From this version on, a graph need not list its weights among its inputs.
+LEAST_IR_VERSION = 4
+
+
+def model_of_body(
+    outer: onnx.ModelProto,
+    body: Body,
+    values: Mapping[str, HostValue],
+    weights: Mapping[str, HostValue],
+    inputs: Mapping[str, str | None],
+) -> tuple[onnx.ModelProto, Graph]:
+    """`inputs` has the type of each input as onnxruntime writes it, where that is known.
+
+    No shape is declared, since shapes may change from one iteration to the next. Nor is an output: the trace adds all.
+    """
+    declared = {value.name: value.type for value in body.proto.input}
+    graph = onnx.GraphProto(
+        name=body.proto.name or "body",
+        node=body.proto.node,
+        initializer=[*body.proto.initializer, *(numpy_helper.from_array(w, name) for name, w in weights.items())],
+        sparse_initializer=body.proto.sparse_initializer,
+    )
+    for name, written in inputs.items():
+        found = _parsed(written) if written else _shapeless(declared.get(name, onnx.TypeProto()))
+        graph.input.append(helper.make_value_info(name, found or _type_of(values[name])))
+    proto = onnx.ModelProto(
+        ir_version=max(outer.ir_version, LEAST_IR_VERSION),
+        opset_import=[helper.make_opsetid(domain, version) for domain, version in body.opsets.items()],
+        functions=outer.functions,
+        graph=graph,
+    )
+    ports = tuple(Port(name, CPU.upload(values[name]).dtype, None) for name in inputs)
+    return proto, replace(body.graph, inputs=ports, outputs=(), constants={**body.graph.constants, **weights})
+
+
+def element_code(name: str) -> int:
+    """ONNX's number for an element type as onnxruntime writes it: `float`, `Float8E4M3FN`."""
+    return int(onnx.TensorProto.DataType.Value(name.upper()))
+
+
+def _parsed(written: str) -> onnx.TypeProto:
+    kind, _, inner = written.removesuffix(")").partition("(")
+    if kind == "map":
+        key, _, value = inner.partition(",")
+        return helper.make_map_type_proto(element_code(key), _parsed(value))
+    if kind in ("seq", "optional"):
+        return (helper.make_sequence_type_proto if kind == "seq" else helper.make_optional_type_proto)(_parsed(inner))
+    return helper.make_tensor_type_proto(element_code(inner or kind), None)
+
+
+def _shapeless(declared: onnx.TypeProto) -> onnx.TypeProto | None:
+    """None if the declaration is not complete."""
+    match declared.WhichOneof("value"):
+        case "tensor_type" if declared.tensor_type.elem_type:
+            return helper.make_tensor_type_proto(declared.tensor_type.elem_type, None)
+        case "sequence_type" if inner := _shapeless(declared.sequence_type.elem_type):
+            return helper.make_sequence_type_proto(inner)
+        case "optional_type" if inner := _shapeless(declared.optional_type.elem_type):
+            return helper.make_optional_type_proto(inner)
+    return None
+
+
+def _type_of(value: HostValue) -> onnx.TypeProto:
+    tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(CPU.upload(value).dtype), None)
+    return helper.make_sequence_type_proto(tensor) if isinstance(value, list) else tensor
