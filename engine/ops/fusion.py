@@ -1,11 +1,15 @@
 """Steps of a fused operator. Each takes results that are already inexact, and adds its own rounding to theirs."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 from engine.device import Array, ArrayModule
+from engine.graph import Node
 from engine.ops import kernels
 from engine.ops.bounds import ARITHMETIC
-from engine.ops.registry import Result
+from engine.ops.registry import NEWEST_OPSET, Call, Result, find_operator
 from engine.precision import Precision
 
 
@@ -37,30 +41,58 @@ def multiply(a: Result, b: Result) -> Result:
     return Result(y, bound)
 
 
-def through(function: Callable[[Array], Result | Array], x: Result, slope: float = 1.0) -> Result:
-    """An elementwise function of `x`, which nowhere rises or falls faster than `slope`."""
-    returned = function(x.value)
-    y = returned if isinstance(returned, Result) else Result(returned)
+def through(xp: ArrayModule, function: Callable[[Array], Result], x: Result) -> Result:
+    """An elementwise function of `x`. Across the narrow range that `x` may have, it is extreme at the ends."""
+    y = function(x.value)
     if x.bound is None:
         return y
-    return Result(y.value, lambda p: error(y, p) + slope * error(x, p), latitude=y.latitude)
+
+    def bound(p: Precision) -> Array:
+        slack = error(x, p)
+        spread = xp.maximum(*(abs(function(end).value - y.value) for end in (x.value - slack, x.value + slack)))
+        return error(y, p) + xp.where(xp.isnan(spread), math.inf, spread)
+
+    return replace(y, bound=bound)
+
+
+def standard(xp: ArrayModule, call: Call, name: str, *inputs: Array, **attributes: Any) -> Result:
+    """A standard operator as a step. Its inputs have the types of the fused operator's first ones."""
+    node = Node(call.node.name, name, call.node.inputs[: len(inputs)], call.node.outputs, attributes, "", NEWEST_OPSET)
+    operator = find_operator(node)
+    extra = {"call": replace(call, node=node)} if "call" in operator.keywords else {}
+    returned = operator.function(xp, *inputs, **attributes, **extra)
+    return returned if isinstance(returned, Result) else Result(returned)
+
+
+def swish(xp: ArrayModule, x: Result, alpha: Array = 1.0) -> Result:
+    """x * sigmoid(alpha * x)."""
+    return multiply(x, through(xp, lambda z: kernels.sigmoid(xp, z), multiply(x, Result(alpha))))
+
+
+def _whole_error(xp: ArrayModule, x: Result, p: Precision) -> Array:
+    return xp.broadcast_to(xp.asarray(error(x, p)), x.value.shape)
 
 
 def moved(xp: ArrayModule, x: Result, move: Callable[[Array], Array]) -> Result:
     """`x` after any selection or rearrangement of its elements, with its bound moved alike."""
-    if x.bound is None:
-        return Result(move(x.value))
-    return Result(move(x.value), lambda p: move(xp.broadcast_to(xp.asarray(error(x, p)), x.value.shape)))
+    return Result(move(x.value), x.bound and (lambda p: move(_whole_error(xp, x, p))))
+
+
+def joined(xp: ArrayModule, parts: Sequence[Result], axis: int) -> Result:
+    value = xp.concatenate([part.value for part in parts], axis=axis)
+    if all(part.bound is None for part in parts):
+        return Result(value)
+    return Result(value, lambda p: xp.concatenate([_whole_error(xp, part, p) for part in parts], axis=axis))
 
 
 def dot(xp: ArrayModule, a: Result, b: Result) -> Result:
-    """The product of two stacks of matrices. A bound that they have must have their whole shape."""
+    """The product of two stacks of matrices."""
     y = kernels.matmul(xp, a.value, b.value)
 
     def bound(p: Precision) -> Array:
         slack = error(y, p)
         if a.bound is not None:
-            slack = slack + xp.matmul(a.bound(p), abs(b.value))
-        return slack if b.bound is None else slack + xp.matmul(abs(a.value), b.bound(p))
+            slack = slack + xp.matmul(_whole_error(xp, a, p), abs(b.value))
+        return slack if b.bound is None else slack + xp.matmul(abs(a.value), _whole_error(xp, b, p))
 
     return Result(y.value, bound)

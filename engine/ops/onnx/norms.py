@@ -160,7 +160,7 @@ def mean_variance_normalization_1(
     axes = (0, *range(1 if across_channels else 2, x.ndim))
     if normalize_variance:
         return _standardised(xp, x, axes)
-    return fusion.add(x, fusion.through(xp.negative, Moments(xp, Result(x), axes, 0.0).mean_result()))
+    return fusion.add(x, fusion.multiply(Moments(xp, Result(x), axes, 0.0).mean_result(), Result(-1.0)))
 
 
 @op("MeanVarianceNormalization", since=9)
