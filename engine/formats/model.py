@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import onnx
 
-from engine.errors import InputError, Unsupported
-from engine.formats import cntk_dictionary, cntk_v2, onnx_file
+from engine.errors import InputError
+from engine.formats import cntk_dictionary, cntk_v1, cntk_v2, onnx_file
 from engine.graph import Graph
 from engine.report import Format
 from engine.request import Source
 
-CNTK_V1_MARK = "BCN".encode("utf-16-le")
 # Both protobuf formats open with field 1, a version number.
 PROTOBUF_MARK = b"\x08"
 
@@ -29,8 +28,8 @@ def load_model(source: Source) -> Model:
     with source.open() as file:
         data = file.read()
     digest = hashlib.sha256(data).hexdigest()
-    if data.startswith(CNTK_V1_MARK):
-        raise Unsupported(f"{source.name} is a CNTK v1 (BrainScript) model, and nodewise reads only CNTK v2.")
+    if data.startswith(cntk_v1.MARK):
+        return Model(source.name, "cntk-v1", digest, cntk_v1.read_graph(data, source.name))
     if (proto := onnx_file.parse(data, source)) is not None:
         return Model(source.name, "onnx", digest, onnx_file.read_graph(proto, source.name), proto)
     if (dictionary := cntk_dictionary.parse(data, source.name)) is not None:
