@@ -5,8 +5,9 @@ import pytest
 
 from engine.device import CPU
 from engine.errors import Unsupported
-from tests.support.lone_node import assert_tight, computed, judged
+from tests.support.engine_alone import computed
 from tests.support.models import noise
+from tests.support.single_node import assert_bound_holds, verdict
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 every_cell = pytest.mark.parametrize("op", GATES)
@@ -33,7 +34,7 @@ def test_directions_with_lengths_and_initial_states(device, op, direction, dtype
     tensors += [np.int32([5, 1, 3]), noise(count, 3, 6, seed=4, dtype=dtype)]
     if op == "LSTM":
         tensors += [noise(count, 3, 6, seed=5, dtype=dtype), noise(count, 18, seed=6, dtype=dtype)]
-    assert_tight(device, op, *tensors, direction=direction, **settings)
+    assert_bound_holds(device, op, tensors, direction=direction, **settings)
 
 
 @every_cell
@@ -46,7 +47,7 @@ def test_each_activation_takes_its_own_parameters(device, op, name):
     names = {"RNN": [name], "GRU": ["Sigmoid", name], "LSTM": ["Sigmoid", name, name]}[op]
     count = names.count(name)
     parameters = {"activation_alpha": [0.6, 0.4][:count], "activation_beta": [0.3, 0.7][:count]}
-    assert_tight(device, op, *tensors, activations=names, **parameters, **settings)
+    assert_bound_holds(device, op, tensors, activations=names, **parameters, **settings)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_each_activation_takes_its_own_parameters(device, op, name):
 )
 def test_attributes_that_change_the_cell(op, attributes):
     tensors, settings = layer(op, directions=2)
-    assert_tight(CPU, op, *tensors, direction="bidirectional", **attributes, **settings)
+    assert_bound_holds(CPU, op, tensors, direction="bidirectional", **attributes, **settings)
 
 
 @every_cell
@@ -70,26 +71,26 @@ def test_the_bound_stays_tight_over_hundreds_of_steps(op, size, batch, memory):
     tensors, settings = layer(op, steps=400, batch=batch, features=16, size=size)
     if op != "RNN":  # The gate that keeps the old state.
         tensors[3][:, 2 * size if op == "LSTM" else 0 :][:, :size] += memory
-    assert_tight(CPU, op, *tensors, **settings)
+    assert_bound_holds(CPU, op, tensors, **settings)
 
 
 def test_a_chaotic_recurrence_is_neither_blamed_nor_called_right():
     tensors, settings = layer("RNN", steps=300, batch=1, size=64, gain=4)
-    judgement = judged(CPU, "RNN", *tensors, **settings)
+    judgement = verdict(CPU, "RNN", tensors, **settings)
     assert (judgement.status, "amplifies rounding" in judgement.reason) == ("ambiguous", True)
 
 
 def test_an_empty_sequence_may_keep_or_lose_its_state(device):
     tensors, settings = layer("GRU")
-    assert_tight(device, "GRU", *tensors, np.int32([5, 0, 2]), noise(1, 3, 6), allowed=["ambiguous"], **settings)
+    assert_bound_holds(device, "GRU", [*tensors, np.int32([5, 0, 2]), noise(1, 3, 6)], status="ambiguous", **settings)
 
 
 @every_cell
 def test_batch_first_is_the_same_layer_transposed(op):
     (x, *weights), settings = layer(op, directions=2)
     settings["direction"], lengths, h = "bidirectional", np.int32([5, 1, 3]), noise(2, 3, 6)
-    plain = computed(CPU, op, x, *weights, lengths, h, **settings)
-    turned = computed(CPU, op, x.swapaxes(0, 1), *weights, lengths, h.swapaxes(0, 1), layout=1, **settings)
+    plain = computed(CPU, op, [x, *weights, lengths, h], **settings)
+    turned = computed(CPU, op, [x.swapaxes(0, 1), *weights, lengths, h.swapaxes(0, 1)], layout=1, **settings)
     for want, got in zip(plain, turned, strict=True):
         np.testing.assert_allclose(got, np.moveaxis(want, -2, 0), atol=1e-6)
 
@@ -97,16 +98,16 @@ def test_batch_first_is_the_same_layer_transposed(op):
 def test_an_unknown_activation_is_declined():
     tensors, settings = layer("RNN")
     with pytest.raises(Unsupported, match="Mish"):
-        computed(CPU, "RNN", *tensors, activations=["Mish"], **settings)
+        computed(CPU, "RNN", tensors, activations=["Mish"], **settings)
 
 
 def test_onnxruntime_is_blamed_for_leaving_the_cell_state_unclipped():
     (x, w, r, b), settings = layer("LSTM")
-    assert judged(CPU, "LSTM", x, w, r, b + 2, clip=0.8, **settings).status == "wrong"
+    assert verdict(CPU, "LSTM", [x, w, r, b + 2], clip=0.8, **settings).status == "wrong"
 
 
 @pytest.mark.parametrize("name", ["ThresholdedRelu", "Affine"])
 def test_onnxruntime_is_blamed_for_a_default_alpha_of_zero(name):
     tensors, settings = layer("RNN", gain=0.5)
-    assert judged(CPU, "RNN", *tensors, activations=[name], **settings).status == "wrong"
-    assert_tight(CPU, "RNN", *tensors, activations=[name], activation_alpha=[1.0], **settings)
+    assert verdict(CPU, "RNN", tensors, activations=[name], **settings).status == "wrong"
+    assert_bound_holds(CPU, "RNN", tensors, activations=[name], activation_alpha=[1.0], **settings)

@@ -1,0 +1,12 @@
+"""One node, computed by the engine with no onnxruntime."""
+
+from engine.evaluate import evaluate, tensor_of
+from engine.graph import Node
+
+
+def computed(device, op, inputs, *, opset=22, outputs=1, **attributes):
+    """The node's outputs on the host. An input that is left out is None."""
+    names = tuple("" if x is None else f"x{index}" for index, x in enumerate(inputs))
+    node = Node(op, op, names, tuple(f"y{index}" for index in range(outputs)), attributes, opset=opset)
+    results = evaluate(device, node, [None if x is None else device.upload(x) for x in inputs])
+    return [device.download(tensor_of(result)) for result in results]
