@@ -12,6 +12,9 @@ from engine.ops.bounds import ARITHMETIC
 from engine.ops.registry import NEWEST_OPSET, Call, Result, find_operator
 from engine.precision import Precision
 
+# An element's bound is itself several times its error's standard deviation.
+WALK = 2
+
 
 def error(step: Result, p: Precision) -> Array:
     return 0.0 if step.bound is None else step.bound(p)
@@ -89,10 +92,14 @@ def dot(xp: ArrayModule, a: Result, b: Result) -> Result:
     """The product of two stacks of matrices."""
     y = kernels.matmul(xp, a.value, b.value)
 
+    def carried(left: Array, right: Array) -> Array:
+        # Each element was rounded apart from the others, so their errors add like a random walk.
+        return WALK * xp.sqrt(xp.matmul(left * left, right * right))
+
     def bound(p: Precision) -> Array:
         slack = error(y, p)
         if a.bound is not None:
-            slack = slack + xp.matmul(_whole_error(xp, a, p), abs(b.value))
-        return slack if b.bound is None else slack + xp.matmul(abs(a.value), _whole_error(xp, b, p))
+            slack = slack + carried(_whole_error(xp, a, p), b.value)
+        return slack if b.bound is None else slack + carried(a.value, _whole_error(xp, b, p))
 
     return Result(y.value, bound)

@@ -3,13 +3,14 @@
 import numpy as np
 from onnx import helper
 
+from engine.run import run_model
 from engine.verify.local import check_node
 from tests.support.models import model_of
 from tests.support.planting import judge_planted, trace_of
 
 
-def traced(device, op, inputs, *, opset=21, outputs=1, **attributes):
-    """The node and its trace. `op` may start with a domain, and an input that is left out is None."""
+def _single_node(op, inputs, *, opset=21, outputs=1, output_type=0, **attributes):
+    """A model and its sample. `op` may start with a domain, and an input that is left out is None."""
     domain, _, name = op.rpartition(".")
     names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
     sample = {key: np.asarray(x) for key, x in zip(names, inputs, strict=True) if key}
@@ -21,10 +22,24 @@ def traced(device, op, inputs, *, opset=21, outputs=1, **attributes):
             helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for k, x in sample.items()
         ],
-        [helper.make_empty_tensor_value_info(result) for result in results],
+        [
+            helper.make_tensor_value_info(result, output_type, None)
+            if output_type
+            else helper.make_empty_tensor_value_info(result)
+            for result in results
+        ],
     )
     imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
-    model = model_of(helper.make_model(graph, ir_version=10, opset_imports=imports))
+    return model_of(helper.make_model(graph, ir_version=10, opset_imports=imports)), sample
+
+
+def computed(device, op, inputs, **settings):
+    """The engine's own outputs."""
+    return list(run_model(*_single_node(op, inputs, **settings), device).values())
+
+
+def traced(device, op, inputs, **settings):
+    model, sample = _single_node(op, inputs, **settings)
     return model.graph.nodes[0], trace_of(model, sample, device)
 
 
@@ -39,4 +54,6 @@ def assert_bound_holds(device, op, inputs, *, plant=True, status="ok", **setting
     assert honest.status == status, honest.reason
     if plant:
         share = 5e-2 if trace.arrays["y0"].dtype == np.float16 else 1e-3
-        assert judge_planted(node, trace, share).status == "wrong"
+        # The error may land on an element that the operator leaves undefined.
+        seeds = range(1 if status == "ok" else 5)
+        assert any(judge_planted(node, trace, share, seed).status == "wrong" for seed in seeds)

@@ -1,12 +1,13 @@
 """Attention and MultiHeadAttention, as onnxruntime's transformer optimiser writes them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from engine.device import Array, ArrayModule
 from engine.errors import Unsupported
 from engine.ops import attention, fusion
-from engine.ops.registry import Result, op
+from engine.ops.registry import Latitude, Result, op
 
 DOMAIN = "com.microsoft"
 
@@ -38,15 +39,22 @@ def _attend(
     """The output, and the scores that the softmax was given."""
     q, k, v = qkv
     batch, queries, keys = q.value.shape[0], q.value.shape[2], k.value.shape[2]
-    allowed = attention.visible(xp, queries, keys, past, right=0 if unidirectional else -1)
+    offset = max(past, keys - queries)
+    allowed = attention.visible(xp, queries, keys, offset, right=0 if unidirectional else -1)
     penalty = attention.as_bias(xp, allowed)
     if mask is not None:
         unpadded = _unpadded(xp, mask, batch, queries, keys)
         allowed, penalty = allowed & unpadded, penalty + attention.as_bias(xp, unpadded, mask_filter_value)
     logits = fusion.add(attention.scores(xp, q, k, scale or None), bias, penalty)
     y = attention.merge_heads(xp, attention.mix(xp, attention.softmax(xp, logits), v))
-    reason = "The mask leaves a query no key, and the operator does not define its result."
-    return attention.open_where(y, lambda: ~allowed.any(axis=-1)[:, 0, :, None], reason), logits
+    empty = Latitude(
+        ~allowed.any(axis=-1)[:, 0, :, None], "The mask leaves a query no key, so its result is undefined."
+    )
+    unaligned = Latitude(
+        xp.arange(queries)[:, None] < (queries - 1 if unidirectional and offset > past else 0),
+        "There are more new keys than queries, and the operator does not say which keys are previous to a query.",
+    )
+    return replace(y, latitude=lambda: (empty, unaligned)), logits
 
 
 def _columns(xp: ArrayModule, x: Result, widths: Sequence[int]) -> list[Result]:

@@ -7,7 +7,8 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from engine.device import Array, ArrayModule
 from engine.ops import attention, fusion
-from engine.ops.registry import Call, Result, op
+from engine.ops.bounds import ARITHMETIC
+from engine.ops.registry import Call, Latitude, Result, op
 from engine.precision import Precision, precision_of
 
 
@@ -20,6 +21,20 @@ def _mask_bias(xp: ArrayModule, mask: Array, keys: int) -> Array:
     if bias.ndim == 0 or bias.shape[-1] >= keys:
         return bias
     return xp.concatenate([bias, xp.full((*bias.shape[:-1], keys - bias.shape[-1]), -math.inf)], axis=-1)
+
+
+def _masked_scores(xp: ArrayModule, scores: Result, masked: Result, call: Call) -> Result:
+    assert call.types[0] is not None
+    lowest = -precision_of(call.types[0]).largest
+    reason = "A masked score is -inf, for which kernels add the type's lowest number. The softmax is the same."
+
+    def bound(p: Precision) -> Array:
+        instead = fusion.error(scores, p) + ARITHMETIC * p.unit * p.largest
+        return xp.where(masked.value == -math.inf, instead, fusion.error(masked, p))
+
+    return Result(
+        masked.value, bound, latitude=lambda: Latitude(masked.value == -math.inf, reason, scores.value + lowest)
+    )
 
 
 @op("Attention", since=23)
@@ -65,7 +80,8 @@ def scaled_dot_product_attention(
     y = attention.merge_heads(xp, y) if query.ndim == 3 else y
     reason = "A NaN or an infinity meets a mask, and a kernel may skip what is masked."
     y = attention.open_where(y, lambda: xp.isnan(y.value) & xp.isinf(bias).any(), reason)
-    return y, k, replace(v, dtype=call.types[2]), (raw, capped, logits, weights.result())[qk_matmul_output_mode]
+    shown = (raw, capped, _masked_scores(xp, capped, logits, call), weights.result())[qk_matmul_output_mode]
+    return y, k, replace(v, dtype=call.types[2]), shown
 
 
 @op("RotaryEmbedding", since=23)
