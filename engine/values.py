@@ -87,3 +87,11 @@ def elements(xp: ArrayModule, value: Array) -> Array:
     if not arrays:
         return xp.zeros(0)
     return (xp if holds_numbers(arrays[0]) else np).concatenate(arrays)
+
+
+def stacked(xp: ArrayModule, value: Array) -> Array:
+    """A sequence of equally shaped arrays or maps as one array, which is how a tensor file records it."""
+    arrays = arrays_in(value)
+    if not isinstance(value, Container) or value.kind != "sequence" or len({array.shape for array in arrays}) != 1:
+        return value
+    return elements(xp, value).reshape(len(arrays), *arrays[0].shape)

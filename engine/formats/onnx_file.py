@@ -91,10 +91,13 @@ def read_standard_call(node: Node, inputs: Sequence[tuple[DType, Shape] | None])
         found = standard_function(node, inputs)
         if found is None:
             return None
-        body = _Reader([]).called(*found, node.inputs, {node.domain: node.opset})
+        function, call = found
+        # A body outside the default domain need not say which opset it is written in, and then it is the newest.
+        opsets = {"": onnx.defs.onnx_opset_version(), node.domain: node.opset} | _opsets(function.opset_import)
+        body = _Reader([]).body(instantiate(function, call, call.input), opsets)
     except (ValueError, TypeError, RuntimeError):  # onnx builds no body for attributes or inputs that it refuses.
         return None
-    return FunctionNode(node.name, node.op, node.inputs, node.outputs, domain=node.domain, body=body, standard=True)
+    return FunctionNode(**vars(node), body=body, standard=True) if set(body.captures) <= set(node.captures) else None
 
 
 def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -131,7 +134,7 @@ class _Reader:
             constants=constants,
         )
 
-    def _body(self, proto: onnx.GraphProto, opsets: Mapping[str, int]) -> Body:
+    def body(self, proto: onnx.GraphProto, opsets: Mapping[str, int]) -> Body:
         graph = self.graph(proto, opsets)
         own = {*graph.constants, *graph.producers, *(port.name for port in graph.inputs)}
         read = (*(name for node in graph.nodes for name in node.reads), *graph.outputs)
@@ -139,7 +142,7 @@ class _Reader:
         _require_wired(graph, captures)
         return Body(graph, captures, tuple(_port(value) for value in proto.output), proto, opsets)
 
-    def called(
+    def _called(
         self, function: onnx.FunctionProto, call: onnx.NodeProto, inputs: Sequence[str], opsets: Mapping[str, int]
     ) -> Body:
         attributes = tuple(attribute.SerializeToString() for attribute in call.attribute)
@@ -148,7 +151,7 @@ class _Reader:
             if id(function) in self._open:
                 raise ValueError(f"the function {function.name} calls itself")
             self._open.add(id(function))
-            body = self._body(instantiate(function, call, inputs), {**opsets, **_opsets(function.opset_import)})
+            body = self.body(instantiate(function, call, inputs), {**opsets, **_opsets(function.opset_import)})
             self._open.remove(id(function))
             if body.captures:
                 raise ValueError(f'the function {function.name} reads "{body.captures[0]}", which nothing produces')
@@ -160,7 +163,7 @@ class _Reader:
         while inputs and not inputs[-1]:
             inputs.pop()
         attributes = {
-            a.name: self._body(a.g, opsets) if a.HasField("g") else _attribute(a)
+            a.name: self.body(a.g, opsets) if a.HasField("g") else _attribute(a)
             for a in node.attribute
             if a.name != "consumed_inputs"  # A hint about memory in opset 1.
         }
@@ -179,7 +182,7 @@ class _Reader:
         function = self._functions.get((domain, node.op_type, node.overload))
         if function is None or bodies:
             return plain
-        return FunctionNode(**vars(plain), body=self.called(function, node, inputs, opsets))
+        return FunctionNode(**vars(plain), body=self._called(function, node, inputs, opsets))
 
 
 def _require_wired(graph: Graph, captures: Sequence[str] = ()) -> None:

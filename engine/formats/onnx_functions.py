@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
+from engine.bodies import Body
 from engine.graph import DType, Node, Shape
 
 
@@ -51,12 +52,14 @@ def standard_function(
     if not defs.has(node.op, node.opset, node.domain):
         return None
     schema: Any = defs.get_schema(node.op, node.opset, node.domain)
-    if not set(node.attributes) <= set(schema.attributes) or node.captures:
+    if not set(node.attributes) <= set(schema.attributes):
         return None
-    call = helper.make_node(node.op, node.inputs, node.outputs, node.name, domain=node.domain)
+    inputs = inputs[: len(inputs) - len(node.captures)]
+    call = helper.make_node(node.op, node.inputs[: len(inputs)], node.outputs, node.name, domain=node.domain)
     for name, declared in schema.attributes.items():
         if name in node.attributes:
             value = node.attributes[name]
+            value = value.proto if isinstance(value, Body) else value
             value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             call.attribute.append(helper.make_attribute(name, value, attr_type=int(declared.type)))
         elif declared.default_value.name:

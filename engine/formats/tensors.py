@@ -8,11 +8,11 @@ from tokenize import TokenError
 
 import numpy as np
 
-from engine.device import storable
+from engine.device import HostValue, storable
 from engine.errors import InputError
 from engine.graph import HostArray
-from engine.precision import is_float
 from engine.request import Source
+from engine.values import holds_numbers
 
 # What numpy.savez calls an array that was given no name.
 UNNAMED = "arr_0"
@@ -35,10 +35,25 @@ def load_tensors(source: Source) -> dict[str, HostArray]:
     return {name: t.astype(t.dtype.newbyteorder("="), order="C", copy=False) for name, t in tensors.items()}
 
 
-def save_tensors(path: Path, tensors: Mapping[str, HostArray]) -> None:
+def save_tensors(path: Path, tensors: Mapping[str, HostValue]) -> None:
+    arrays = {name: _writable(path, name, tensor) for name, tensor in tensors.items()}
     # numpy.savez would add a suffix to the path, and take a tensor named "file" for its own parameter.
     with zipfile.ZipFile(path, "w") as archive:
-        for name, tensor in tensors.items():
+        for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                # The format cannot name bfloat16 or the 8-bit floats. float32 holds each of their values.
-                np.lib.format.write_array(member, storable(tensor) if is_float(tensor.dtype) else tensor)
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _writable(path: Path, name: str, value: HostValue) -> HostArray:
+    """The format cannot name bfloat16 or the types of 8 bits or fewer. Their storage types hold their values."""
+    problem = f'Cannot write "{name}" to {path.name}'
+    if value is None or isinstance(value, list | dict):
+        kind = "an empty optional" if value is None else "a sequence" if isinstance(value, list) else "a map"
+        raise InputError("not_tensors", f"{problem}: it is {kind}, and an .npz holds only tensors.")
+    array = storable(np.asarray(value))
+    if holds_numbers(array):
+        return array
+    text = array.astype(str)
+    if np.any(text.astype(object) != array):
+        raise InputError("not_tensors", f"{problem}: one of its strings ends in a null character, which NumPy drops.")
+    return text

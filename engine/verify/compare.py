@@ -10,7 +10,7 @@ from engine.device import Array, ArrayModule, on_host
 from engine.ops.registry import Result
 from engine.precision import Precision, is_float, precision_of
 from engine.report import SNR_LIMIT_DB, UNBOUNDED, Drift, LocalError
-from engine.values import Container, elements, holds_numbers, layout
+from engine.values import Container, elements, holds_numbers, layout, stacked
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ def compare(
 
     Elements where `excused` is true are not judged. With `overflow`, neither are those that outgrow that type.
     """
+    got = got if isinstance(want, Container) else stacked(xp, got)
     if isinstance(got, Container) or isinstance(want, Container):
         if layout(got) != layout(want):
             return _unlike(f"it is {layout(got):.200} where {layout(want):.200} is right")

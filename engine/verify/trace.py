@@ -1,6 +1,5 @@
 """onnxruntime runs the model as written, and hands over every tensor."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,12 +11,9 @@ from onnx import helper
 from engine.bodies import Body
 from engine.device import CPU, Device, HostValue, Tensor
 from engine.graph import Graph, HostArray, Node
+from engine.verify.handover import run_session
 from engine.verify.session import crashes, open_as_written
 from engine.verify.standalone import model_of_body
-
-READABLE_TYPE = re.compile(
-    r"((seq|optional|tensor)\(|map\(\w+,)+(float|float16|double|bool|string|u?int(8|16|32|64))\)+"
-)
 
 
 @dataclass(frozen=True)
@@ -85,8 +81,7 @@ class Tracer:
         return {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
 
     def _run(self, session: Any, sample: Mapping[str, HostArray]) -> Trace:
-        names = [output.name for output in session.get_outputs() if READABLE_TYPE.fullmatch(output.type)]
-        traced = dict(zip(names, session.run(names, dict(sample)), strict=False))
+        traced = run_session(session, sample)
         return Trace(self._device, {**self._graph.constants, **sample, **traced}, self._providers, tracer=self)
 
     @cached_property

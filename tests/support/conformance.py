@@ -48,7 +48,8 @@ def _assert_close(got, want, case, name):
     else:
         assert (got.dtype, got.shape) == (want.dtype, want.shape), name
         if is_float(want.dtype):
-            np.testing.assert_allclose(got.astype(float), want.astype(float), case.rtol, case.atol, err_msg=name)
+            rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol  # As onnx's own runner does.
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol, case.atol, err_msg=name)
         else:
             np.testing.assert_array_equal(storable(got), storable(want), err_msg=name)
 

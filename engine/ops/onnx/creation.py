@@ -1,4 +1,4 @@
-"""Operators that make a tensor, or choose its type: constants, ranges, casts and random draws."""
+"""Operators that make a tensor: constants, ranges and random draws."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,11 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule, storable
-from engine.errors import Unsupported
-from engine.graph import DType, HostArray
+from engine.device import Array, ArrayModule, storable, storage_type
+from engine.graph import HostArray
 from engine.ops.bounds import ARITHMETIC, scaled
 from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import is_float
+from engine.values import STRING
 
 # A normal draw lies farther out than this once in 10^23.
 NORMAL_REACH = 10
@@ -28,10 +27,14 @@ def constant(
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
+    value_string: str | None = None,
+    value_strings: Sequence[bytes] | None = None,
 ) -> Result:
+    texts = value_string if value_strings is None else [text.decode(errors="replace") for text in value_strings]
+    value = value if texts is None else np.array(texts, STRING)
     forms = {None: (value, sparse_value), "float32": (value_float, value_floats), "int64": (value_int, value_ints)}
     (array,) = (np.asarray(given, dtype) for dtype, pair in forms.items() for given in pair if given is not None)
-    return Result(xp.asarray(storable(array)), dtype=array.dtype)
+    return Result(storable(array), dtype=array.dtype)
 
 
 @op("ConstantOfShape", since=9)
@@ -49,35 +52,6 @@ def range_of(xp: ArrayModule, start: Array, limit: Array, delta: Array, *, stash
     y = first + steps * step
     # A kernel may add `delta` again and again, rounding each time.
     return scaled(y, lambda: (steps + 1) * xp.maximum(abs(y), abs(first)), ARITHMETIC)
-
-
-def _cast(xp: ArrayModule, x: Array, target: DType, call: Call) -> Result:
-    if target.type in (np.float16, np.float32, np.float64):
-        wide = x.astype(xp.float64)
-        # Only the nearest number will do. The 1% is for a kernel that goes through float32 and rounds twice.
-        return Result(wide if call.ideal else x.astype(target), lambda p: 1.01 * p.unit * abs(wide), target)
-    if is_float(target) or target.kind not in "biu":
-        raise Unsupported(f"The engine has no cast to {'string' if target.kind == 'O' else target.name}.")
-    if target.kind == "b" or x.dtype.kind != "f":
-        return Result(x.astype(target))
-    whole, limits = xp.trunc(x), np.iinfo(target)
-    held = (whole >= float(limits.min)) & (whole < float(limits.max + 1))
-    reason = f"A value does not fit {target.name}, and the specification leaves such a cast undefined."
-    return Result(xp.where(held, whole, 0.0).astype(target), latitude=lambda: Latitude(~held, reason))
-
-
-@op("Cast", since=6)
-def cast(xp: ArrayModule, x: Array, *, to: int, saturate: int = 1, round_mode: str = "up", call: Call) -> Result:
-    # `saturate` and `round_mode` concern only the 8-bit float targets.
-    return _cast(xp, x, tensor_dtype_to_np_dtype(to), call)
-
-
-@op("CastLike", since=15)
-def cast_like(
-    xp: ArrayModule, x: Array, like: Array, *, saturate: int = 1, round_mode: str = "up", call: Call
-) -> Result:
-    assert call.types[1] is not None
-    return _cast(xp, x, call.types[1], call)
 
 
 def _generator(seed: float | None) -> np.random.Generator:
@@ -125,3 +99,33 @@ def random_normal_like(
     xp: ArrayModule, x: Array, *, dtype: int | None = None, mean: float = 0, scale: float = 1, seed: float | None = None
 ) -> Result:
     return random_normal(xp, shape=x.shape, dtype=dtype, mean=mean, scale=scale, seed=seed)
+
+
+@op("Bernoulli", since=15)
+def bernoulli(xp: ArrayModule, p: Array, *, dtype: int | None = None, seed: float | None = None, call: Call) -> Result:
+    target = tensor_dtype_to_np_dtype(dtype) if dtype else call.types[0]
+    assert target is not None
+    ones, held = xp.asarray(_generator(seed).random(p.shape)) < p, storage_type(target)
+    either = Latitude((p != 0) & (p != 1), "Both are possible draws.", (~ones).astype(held))
+    return Result(ones.astype(held), dtype=target, latitude=lambda: either, support=(0, 1))
+
+
+@op("Multinomial", since=7, host=True)
+def multinomial(
+    xp: ArrayModule, x: HostArray, *, dtype: int = TensorProto.INT32, sample_size: int = 1, seed: float | None = None
+) -> Result:
+    """`x` has each class's log-probability, up to a constant."""
+    batch, classes = x.shape
+    shares = np.exp(x - x.max(axis=1, keepdims=True)).cumsum(axis=1)
+    draws = _generator(seed).random((batch, sample_size)) * shares[:, -1:]
+    chosen = np.array([np.searchsorted(*row, side="right") for row in zip(shares, draws, strict=True)], np.int64)
+    y = np.minimum(chosen, classes - 1).reshape(draws.shape).astype(tensor_dtype_to_np_dtype(dtype))
+
+    def accept(outputs: Sequence[Array]) -> Array:
+        inside = np.clip(outputs[0], 0, classes - 1)
+        # A row whose largest value is not finite gives no probabilities.
+        possible = (np.take_along_axis(x, inside, axis=1) > -math.inf) | np.isnan(shares[:, -1:])
+        return np.where(possible, inside, y)
+
+    any_class = Latitude(np.asarray(True), "Any class with a probability above zero may be drawn.", accept=accept)
+    return Result(y, latitude=lambda: any_class, support=(0, classes - 1))

@@ -1,0 +1,65 @@
+"""Giving values to an onnxruntime session, and taking them from it.
+
+Its interface knows only NumPy's own types. The others (bfloat16, and those of 8 bits or fewer) cross as the bytes
+in its buffers, so that no cast of onnxruntime's stands between a kernel and its check.
+"""
+
+import ctypes
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnxruntime import OrtValue
+
+from engine.device import HostValue
+from engine.graph import HostArray
+from engine.values import holds_numbers
+
+PLAIN_TYPE = re.compile(r"((seq|optional|tensor)\(|map\(\w+,)+(float|float16|double|bool|string|u?int(8|16|32|64))\)+")
+NARROW_TYPE = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)", re.IGNORECASE)
+
+
+def run_session(session: Any, sample: Mapping[str, HostValue]) -> dict[str, HostValue]:
+    """Each of the session's outputs that can be handed over.
+
+    Narrow tensors need an interface that takes no strings and gives no containers. Where a model has both, the
+    narrow tensors are left out if an input is no array of numbers, and otherwise the containers are.
+    """
+    types = {output.name: output.type for output in session.get_outputs()}
+    narrow = [name for name, written in types.items() if NARROW_TYPE.fullmatch(written)]
+    plain = [name for name, written in types.items() if PLAIN_TYPE.fullmatch(written)]
+    if narrow and all(isinstance(value, np.ndarray) and holds_numbers(value) for value in sample.values()):
+        names = narrow + [name for name in plain if types[name].startswith("tensor")]
+        values = session.run_with_ort_values(names, {name: _given(value) for name, value in sample.items()})
+        return {name: _taken(value) for name, value in zip(names, values, strict=True)}
+    feeds = {name: _given(value) if _is_narrow(value) else value for name, value in sample.items()}
+    return dict(zip(plain, session.run(plain, feeds), strict=True)) if plain else {}
+
+
+def _is_narrow(value: HostValue) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
+
+
+def _given(array: HostArray) -> Any:
+    if not _is_narrow(array):
+        return OrtValue.ortvalue_from_numpy(np.require(array, requirements="C"))
+    packed = numpy_helper.from_array(array)
+    value = OrtValue.ortvalue_from_shape_and_type(list(array.shape), packed.data_type)
+    if value.tensor_size_in_bytes() != len(packed.raw_data):
+        raise ValueError(f"onnxruntime does not pack {array.dtype} as the specification does")
+    if array.size:
+        ctypes.memmove(value.data_ptr(), packed.raw_data, len(packed.raw_data))
+    return value
+
+
+def _taken(value: Any) -> HostArray:
+    if not NARROW_TYPE.fullmatch(value.data_type()):
+        return np.asarray(value.numpy())
+    if value.device_name().lower() != "cpu":
+        raise ValueError("onnxruntime has left an output on the device")
+    size = value.tensor_size_in_bytes()
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    return numpy_helper.to_array(onnx.TensorProto(data_type=value.element_type(), dims=value.shape(), raw_data=data))
