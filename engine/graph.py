@@ -49,11 +49,11 @@ class Port:
 
 @dataclass(frozen=True)
 class Graph:
-    nodes: tuple[Node, ...]  # Producers come before consumers, except along the back edge of a CNTK loop.
+    nodes: tuple[Node, ...]  # Producers come before consumers. A CNTK loop is one node.
     inputs: tuple[Port, ...]  # An input that is also among `constants` has that value as its default.
     outputs: tuple[str, ...]
     constants: Mapping[str, HostArray]
-    # CNTK only: the user's name for a uid, its count of dynamic axes, and the input that holds a sequence's lengths.
+    # CNTK only: the user's name for a uid, its count of dynamic axes, and the tensor that holds a sequence's lengths.
     labels: Mapping[str, str] = field(default_factory=dict)
     dynamic_ranks: Mapping[str, int] = field(default_factory=dict)
     lengths: Mapping[str, str] = field(default_factory=dict)

@@ -27,10 +27,6 @@ def run_model(model: Model, sample: Sample, device: Device, *, all_nodes: bool =
 
     def step(node: Node, inputs: Inputs) -> Sequence[Tensor]:
         try:
-            if absent := [
-                n for n, tensor in zip(node.inputs, inputs, strict=True) if not tensor and n in graph.producers
-            ]:
-                raise Unsupported(f'It reads "{absent[0]}" from a recurrence, and the engine has no CNTK loops.')
             return [tensor_of(result) for result in evaluate(device, node, inputs, ideal=False)]
         except Misfit as misfit:
             raise misfit_error(model.name, misfit) from misfit
@@ -39,7 +35,10 @@ def run_model(model: Model, sample: Sample, device: Device, *, all_nodes: bool =
 
     given = {**graph.constants, **sample}
     tensors = {name: given[name] for name in graph.outputs if name in given}
+    wanted = {*graph.outputs, *graph.lengths.values()}
     for _, made in walk(device, graph, sample, step):
-        tensors |= {name: device.download(t) for name, t in made.items() if all_nodes or name in graph.outputs}
-    lengths = {lengths_key(name): sample[graph.lengths[name]] for name in tensors if name in graph.lengths}
-    return {name: without_gaps(np, graph, sample, name, array) for name, array in tensors.items()} | lengths
+        tensors |= {name: device.download(t) for name, t in made.items() if all_nodes or name in wanted}
+    known = {**sample, **tensors}
+    shown = {name: array for name, array in tensors.items() if all_nodes or name in graph.outputs}
+    lengths = {lengths_key(name): known[graph.lengths[name]] for name in shown if name in graph.lengths}
+    return {name: without_gaps(np, graph, known, name, array) for name, array in shown.items()} | lengths

@@ -6,9 +6,19 @@ from engine.device import Array, ArrayModule
 from engine.graph import Graph, HostArray
 
 
-def without_gaps(xp: ArrayModule, graph: Graph, sample: Mapping[str, HostArray], name: str, x: Array) -> Array:
-    """The value `x` of the tensor `name`, with zeros in its gaps if it is a sequence."""
-    if name not in graph.lengths:
-        return x
-    inside = xp.arange(x.shape[1]) < xp.asarray(sample[graph.lengths[name]])[:, None]
-    return xp.where(inside.reshape(*inside.shape, *[1] * (x.ndim - 2)), x, xp.zeros_like(x))
+def inside(xp: ArrayModule, lengths: Array, width: int) -> Array:
+    """[batch, width]: true at each step that is no gap."""
+    return xp.arange(width) < lengths[:, None]
+
+
+def filled(xp: ArrayModule, x: Array, lengths: Array, fill: float = 0) -> Array:
+    real = inside(xp, lengths, x.shape[1])
+    return xp.where(real.reshape(*real.shape, *[1] * (x.ndim - 2)), x, xp.full((), fill, x.dtype))
+
+
+def without_gaps(xp: ArrayModule, graph: Graph, known: Mapping[str, HostArray], name: str, x: Array) -> Array:
+    """The value `x` of the tensor `name`, with zeros in its gaps if it is a sequence.
+
+    `known` holds `graph.lengths[name]`: an input, or the output of a function that makes a new sequence axis.
+    """
+    return filled(xp, x, xp.asarray(known[graph.lengths[name]])) if name in graph.lengths else x

@@ -9,10 +9,9 @@ import numpy as np
 
 from engine.convert.builder import Region, Value, rule
 from engine.errors import Unsupported
-from engine.formats.cntk_dictionary import Axis
+from engine.formats.cntk_dictionary import SUM_OVER_SEQUENCE, Axis
 from engine.graph import Shape
 from engine.ops.cntk import axes, windows
-from engine.ops.cntk.layers import SUM_OVER_SEQUENCE
 from engine.ops.geometry import Window
 
 REDUCTIONS = {"LogSum": "ReduceLogSumExp"} | {name: f"Reduce{name}" for name in ("Sum", "Mean", "Max", "Min", "Prod")}

@@ -1,6 +1,7 @@
 """The container of a CNTK v2 file: one protobuf Dictionary, read into plain values. docs/cntk.md has the format."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +16,11 @@ from engine.graph import DType, HostArray
 # Files of 2 GB and more are this mark, a length, a Dictionary with empty tensors, and then the tensors' values.
 PREFIX = b"ktnc"
 DATA_TYPES: dict[int, DType] = {1: np.dtype("float32"), 2: np.dtype("float64"), 4: np.dtype("float16")}
+
+# The highest indices of an axis stand for a dynamic one, or for several axes at once.
+DYNAMIC_AXIS, ALL_STATIC_AXES, ALL_AXES = 2**31 - 1, 2**31 - 2, 2**31 - 5
+BATCH_AXIS = "defaultBatchAxis"
+SUM_OVER_SEQUENCE = -2  # As the inferInputRankToMap of Times.
 
 # A packed list of floats has the wire form of bytes, which NumPy reads without a Python object for each value.
 MESSAGES = {
@@ -53,6 +59,13 @@ class Axis:
 
     index: int
     name: str = ""
+
+
+def reduced_dynamic_axes(axes: Sequence[Axis], rank: int) -> set[int]:
+    """Which of `rank` dynamic axes a reduction along `axes` removes. With the batch, the sequences go too."""
+    if any(axis.index == ALL_AXES or axis == Axis(DYNAMIC_AXIS, BATCH_AXIS) for axis in axes):
+        return set(range(rank))
+    return set(range(1, rank)) if any(axis.index == DYNAMIC_AXIS for axis in axes) else set()
 
 
 @dataclass

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 from engine.errors import InputError
-from engine.formats.cntk_dictionary import DATA_TYPES
+from engine.formats.cntk_crop import with_crop_offsets
+from engine.formats.cntk_dictionary import BATCH_AXIS, DATA_TYPES
+from engine.formats.cntk_dynamic import Kind, with_dynamic_axes
+from engine.formats.cntk_loops import with_loops_folded
 from engine.graph import CNTK_DOMAIN, DType, Graph, Node, Port, lengths_key, producers_first
 
 Record = Mapping[str, Any]
@@ -30,7 +33,6 @@ NOT_FOR_INFERENCE = {
     *("blendTimeConstant", "normalizationTimeConstant", "disableRegularization", "useCuDNNEngine"),
     *("maxTempMemSizeInSamples", "dropoutRate", "rngSeed", "rngOffset", "customAttributes"),
 }
-BATCH_AXIS = "defaultBatchAxis"
 
 
 def read_graph(model: Record, file_name: str) -> Graph:
@@ -72,27 +74,32 @@ class _Reader:
                 count = 2
             case "UnpackSequence":
                 count = 1 if function["attributes"].get("sequenceUnpackSuppressMaskOutput") else 2
+            case "UserFunction":  # The file does not say how many outputs it has, so those in use are counted.
+                used = (name for other in self.functions.values() for name in other["inputs"])
+                count = 1 + max((int(n.rpartition("_")[2]) for n in used if n.startswith(f"{uid}_Output_")), default=0)
             case _:
                 count = 1
         return tuple(f"{uid}_Output_{n}" for n in range(count))
 
-    def node(self, uid: str) -> Node:
+    def nodes(self, uid: str) -> list[Node]:
         function = self.functions[uid]
-        op = _operator(function)
-        if op == "Block":  # Its inner functions do the work, and it hands on their results under its own uids.
-            inputs, attributes = self.outputs(function["block_function_composite"]["root"]), {}
-        else:
-            inputs = tuple(map(self.resolve, function["inputs"]))
-            attributes = {
-                key: value[::-1] if key in PER_AXIS_LISTS else value
-                for key, value in function.get("attributes", {}).items()
-                if key not in NOT_FOR_INFERENCE
-            }
-        return Node(function.get("name") or uid, op, inputs, self.outputs(uid), attributes, CNTK_DOMAIN)
+        op, name = _operator(function), function.get("name") or uid
+        if op == "Block":  # Its inner functions do the work, and it hands on each result under a uid of its own.
+            pairs = zip(self.outputs(function["block_function_composite"]["root"]), self.outputs(uid), strict=True)
+            return [Node(name, op, (inner,), (outer,), domain=CNTK_DOMAIN) for inner, outer in pairs]
+        attributes = {
+            key: value[::-1] if key in PER_AXIS_LISTS else value
+            for key, value in function.get("attributes", {}).items()
+            if key not in NOT_FOR_INFERENCE
+        }
+        if op == "UserFunction":
+            state = function.get("user_defined_state", {})
+            attributes = {"title": state.get("op_name") or state.get("class") or name}
+        return [Node(name, op, tuple(map(self.resolve, function["inputs"])), self.outputs(uid), attributes, CNTK_DOMAIN)]
 
     def graph(self) -> Graph:
         uids = [uid for uid, function in self.functions.items() if _operator(function) != "Combine"]
-        nodes = producers_first([self.node(uid) for uid in uids])
+        nodes = producers_first([node for uid in uids for node in self.nodes(uid)])
         made = {name for node in nodes for name in node.outputs}
         outputs = tuple(dict.fromkeys(self.outputs(self.root)))
         given = dict.fromkeys(n for n in (*(n for node in nodes for n in node.inputs), *outputs) if n not in made)
@@ -106,17 +113,20 @@ class _Reader:
         # An input that was left as a placeholder has no type (0), and CNTK then takes float32.
         types = {uid: DATA_TYPES[variable["data_type"] or 1] for uid, variable in variables.items()}
         ports = [_port(uid, v, axes[uid], types[uid]) for uid, v in variables.items() if "value" not in v]
-        nodes = tuple(_typed(node, axes, types) for node in nodes)
         sequences = [port for port in ports if len(axes[port.name]) == 2]
         owners = {axes[port.name]: lengths_key(port.name) for port in reversed(sequences)}
+        kinds = {uid: Kind(types[uid], len(axes[uid]), owners.get(axes[uid])) for uid in variables}
+        constants = {uid: variable["value"].to_array() for uid, variable in variables.items() if "value" in variable}
+        # A placeholder that refers ahead to a function's output has that output's shape.
+        stored = {uid: v["shape"] for uid, v in self.variables.items() if uid in made and min((0, *v["shape"])) == 0}
         return Graph(
-            nodes=nodes,
+            nodes=with_loops_folded(with_dynamic_axes(with_crop_offsets(nodes, constants), kinds), stored),
             inputs=(*ports, *(Port(lengths_key(port.name), np.dtype("int64"), ("batch",)) for port in sequences)),
             outputs=outputs,
-            constants={uid: variable["value"].to_array() for uid, variable in variables.items() if "value" in variable},
+            constants=constants,
             labels=labels,
-            lengths={uid: owners[names] for uid, names in axes.items() if len(names) == 2},
-            dynamic_ranks={uid: len(names) for uid, names in axes.items()},
+            lengths={uid: kind.lengths for uid, kind in kinds.items() if kind.lengths},
+            dynamic_ranks={uid: kind.rank for uid, kind in kinds.items()},
         )
 
 
@@ -132,17 +142,3 @@ def _port(uid: str, variable: Record, axes: tuple[str, ...], dtype: DType) -> Po
         raise ValueError(f"the input {uid} has the dynamic axes {', '.join(axes)}")
     static = (size if size >= 0 else "?" for size in variable["shape"])
     return Port(uid, dtype, (*("batch", "time")[: len(axes)], *static))
-
-
-def _typed(node: Node, axes: dict[str, tuple[str, ...]], types: dict[str, DType]) -> Node:
-    """Give a node the dynamic axes and the type that follow from its inputs, and record them for its outputs."""
-    known = [name for name in node.inputs if name in axes]  # Not so along the back edge of a loop.
-    leader = max(known, key=lambda name: len(axes[name]), default=None)
-    for index, name in enumerate(node.outputs):
-        origin = node.inputs[index] if node.op == "Block" and node.inputs[index] in axes else leader
-        axes[name] = axes[origin] if origin else ()
-        types[name] = types[origin] if origin else np.dtype("float32")
-        if node.op == "Cast":
-            types[name] = DATA_TYPES[node.attributes["newDataType"]]
-    ranks = tuple(len(axes.get(name, ())) for name in node.inputs)
-    return replace(node, dynamic_ranks=ranks, result_type=types[node.outputs[0]])

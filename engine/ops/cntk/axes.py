@@ -5,17 +5,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from engine.errors import Unsupported
-from engine.formats.cntk_dictionary import Axis
+from engine.formats.cntk_dictionary import ALL_AXES, ALL_STATIC_AXES, DYNAMIC_AXIS, Axis
 from engine.graph import Shape
+from engine.ops.cntk.sizes import Free, agree
 
-# The highest indices stand for a dynamic axis, or for several axes at once.
-ALL_STATIC_AXES = 2**31 - 2
 FIRST_SPECIAL_INDEX = 2**31 - 16
 PADDING_MODES = ("constant", "reflect", "symmetric")
 
 
 def with_rank(shape: Shape, rank: int) -> Shape:
     return (*[1] * (rank - len(shape)), *shape)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = []
+    for sizes in zip(*(with_rank(shape, max(map(len, shapes))) for shape in shapes), strict=True):
+        fixed = {size for size in sizes if not isinstance(size, Free)} - {1}
+        if len(fixed) > 1:
+            raise ValueError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot be broadcast")
+        result.append(fixed.pop() if fixed else max(sizes))
+    return tuple(result)
 
 
 def static_axis(axis: Axis, rank: int) -> int:
@@ -26,9 +35,10 @@ def static_axis(axis: Axis, rank: int) -> int:
 
 
 def reduced_axes(axes: Sequence[Axis], rank: int) -> tuple[int, ...]:
-    if any(axis.index == ALL_STATIC_AXES for axis in axes):
+    if any(axis.index in (ALL_STATIC_AXES, ALL_AXES) for axis in axes):
         return tuple(range(rank))
-    return tuple(sorted({position for axis in axes if (position := static_axis(axis, rank)) >= 0}))
+    positions = {static_axis(axis, rank) for axis in axes if axis.index != DYNAMIC_AXIS}
+    return tuple(sorted(position for position in positions if position >= 0))
 
 
 def reduced_shape(shape: Shape, axes: Sequence[Axis], keep: bool) -> Shape:
@@ -47,7 +57,7 @@ def reshaped(shape: Shape, new: Shape, begin: Axis | None, end: Axis | None) -> 
     first, last = 0 if end is None else boundary(end), rank if begin is None else boundary(begin)
     cells, named = math.prod(shape[first:last]), math.prod(size for size in new if size >= 0)
     new = tuple(size if size >= 0 else cells // named for size in new)
-    if math.prod(new) != cells:
+    if not agree(math.prod(new), cells):
         raise ValueError(f"{list(shape[first:last])} cannot be reshaped to {list(new)}")
     return (*shape[:first], *new, *shape[last:])
 
@@ -95,6 +105,6 @@ def contraction(a: Shape, b: Shape, output_rank: int) -> tuple[int, Shape, Shape
     """For Times: the length of the sum, the axes of `b` that stay, and the axes of `a` that stay."""
     summed, kept = a[: max(len(a) - output_rank, 0)], a[max(len(a) - output_rank, 0) :]
     mapped = b[: max(len(b) - len(summed), 0)]
-    if math.prod(b[len(mapped) :]) != math.prod(summed):
+    if not agree(math.prod(b[len(mapped) :]), math.prod(summed)):
         raise ValueError(f"{list(b)} does not end in {list(summed)}, which the left operand {list(a)} sums over")
     return math.prod(summed), mapped, kept

@@ -1,6 +1,7 @@
 """CNTK's elementwise primitives. Several are total where the mathematical function is not."""
 
 from engine.device import Array, ArrayModule
+from engine.errors import Unsupported
 from engine.ops import kernels
 from engine.ops.bounds import LIBRARY, QUOTIENT, rounded, scaled
 from engine.ops.cntk.operands import aligned, primitive
@@ -8,6 +9,7 @@ from engine.ops.registry import Call, Result
 
 # Below this CNTK's Log gives a constant, which is near the logarithm of the limit.
 LOG_LIMIT, LOG_BELOW_LIMIT = 1e-37, -85.1
+USER_FUNCTION = 'It is the user-defined function "{}", whose code is not in the file and is never run.'
 COMPARISONS = {
     "Equal": "equal",
     "NotEqual": "not_equal",
@@ -18,14 +20,20 @@ COMPARISONS = {
 }
 
 
-@primitive("Dropout", "NoOp", "Pass", "StopGradient", widen=False)
+@primitive("Block", "Dropout", "NoOp", "Pass", "StopGradient", widen=False)
 def unchanged(xp: ArrayModule, x: Array) -> Array:
     return x
 
 
-@primitive("Block", widen=False)
-def block(xp: ArrayModule, *results: Array, call: Call) -> list[Result]:
-    return [Result(y, dtype=dtype) for y, dtype in zip(results, call.types, strict=True)]
+@primitive("Assign", widen=False)
+def assign(xp: ArrayModule, parameter: Array, value: Array) -> Array:
+    """CNTK also stores the value in the parameter for later runs. Here every run starts from the file."""
+    return value.reshape(parameter.shape)
+
+
+@primitive("UserFunction")
+def user_function(xp: ArrayModule, *operands: Array, title: str) -> Array:
+    raise Unsupported(USER_FUNCTION.format(title))
 
 
 @primitive("Cast")

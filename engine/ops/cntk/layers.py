@@ -6,14 +6,17 @@ from typing import Any
 
 from engine.device import Array, ArrayModule
 from engine.errors import Unsupported
-from engine.formats.cntk_dictionary import Axis
+from engine.formats.cntk_dictionary import SUM_OVER_SEQUENCE, Axis, reduced_dynamic_axes
 from engine.graph import Shape
 from engine.ops import kernels, sliding
 from engine.ops.cntk import axes, windows
 from engine.ops.cntk.operands import primitive, split_shape, with_static
 from engine.ops.registry import Call, Result
+from engine.sequences import filled
 
-SUM_OVER_SEQUENCE = -2
+# What a reduction may be given in the gaps without noticing.
+NEUTRAL = {"Sum": 0, "Mean": 0, "Prod": 1} | dict.fromkeys(("Max", "Argmax", "LogSum"), -math.inf)
+NEUTRAL |= dict.fromkeys(("Min", "Argmin"), math.inf)
 
 
 def _reshaped(result: Result, shape: Shape) -> Result:
@@ -29,15 +32,26 @@ def _product(xp: ArrayModule, rows: Array, columns: Array, static: Shape, call: 
 
 @primitive("Times")
 def times(
-    xp: ArrayModule, a: Array, b: Array, *, outputRank: int = 1, inferInputRankToMap: int = -1, call: Call
+    xp: ArrayModule,
+    a: Array,
+    b: Array,
+    lengths: Array | None = None,
+    *,
+    outputRank: int = 1,
+    inferInputRankToMap: int = -1,
+    call: Call,
 ) -> Result:
-    if inferInputRankToMap == SUM_OVER_SEQUENCE:
-        raise Unsupported("The engine has no CNTK Times that sums over the sequence.")
     depth, mapped, kept = axes.contraction(split_shape(call, 0, a)[1], split_shape(call, 1, b)[1], outputRank)
     rows, columns = (
         with_static(call, 1, b, (math.prod(mapped), depth)),
         with_static(call, 0, a, (depth, math.prod(kept))),
     )
+    if inferInputRankToMap == SUM_OVER_SEQUENCE and lengths is not None:  # The steps lengthen the sum.
+        grid = len(lengths), max(rows.shape[1], columns.shape[1])
+        rows, columns = (filled(xp, xp.broadcast_to(x, (*grid, *x.shape[2:])), lengths) for x in (rows, columns))
+        rows = xp.swapaxes(rows, 1, 2).reshape(grid[0], -1, grid[1] * depth)
+        result = kernels.matmul(xp, rows, columns.reshape(grid[0], grid[1] * depth, -1))
+        return _reshaped(result, (grid[0], *mapped, *kept))
     return _product(xp, rows, columns, (*mapped, *kept), call)
 
 
@@ -111,6 +125,7 @@ def hardmax(xp: ArrayModule, x: Array, *, call: Call) -> Array:
 def reduce_elements(
     xp: ArrayModule,
     x: Array,
+    lengths: Array | None = None,
     *,
     reductionOpName: str,
     axis: Axis | None = None,
@@ -120,18 +135,25 @@ def reduce_elements(
 ) -> Result:
     dynamic, shape = split_shape(call, 0, x)
     named = [axis] if axis else axisVec
-    along = [len(dynamic) + position for position in axes.reduced_axes(named, len(shape))]
+    if reductionOpName not in NEUTRAL:
+        raise Unsupported(f"The engine has no CNTK reduction {reductionOpName}.")
+    across = sorted(reduced_dynamic_axes(named, len(dynamic)))
+    along = [*across, *(len(dynamic) + position for position in axes.reduced_axes(named, len(shape)))]
+    count = kernels.extent(x, along)
+    if lengths is not None:
+        x = filled(xp, x, lengths, NEUTRAL[reductionOpName])
+        steps = lengths.sum() if 0 in across else xp.repeat(lengths, x[0].size // count)
+        count = steps * kernels.extent(x, along[len(across) :])
     others = [position for position in range(x.ndim) if position not in along]
     rows = x.transpose((*others, *along)).reshape(kernels.extent(x, others), kernels.extent(x, along))
     match reductionOpName:
         case "Sum" | "Mean":
-            result = kernels.total(xp, rows, (1,), False, divisor=rows.shape[1] if reductionOpName == "Mean" else 1)
+            result = kernels.total(xp, rows, (1,), False, divisor=count if reductionOpName == "Mean" else 1)
         case "LogSum":
             result = kernels.log_sum_exp(xp, rows, (1,), False)
         case "Prod":
             result = kernels.product(xp, rows, (1,), False)
-        case "Max" | "Min" | "Argmax" | "Argmin":
-            result = Result(getattr(xp, reductionOpName.lower())(rows, axis=1).astype(x.dtype))
         case _:
-            raise Unsupported(f"The engine has no CNTK reduction {reductionOpName}.")
-    return _reshaped(result, (*dynamic, *axes.reduced_shape(shape, named, reductionKeepDimensions)))
+            result = Result(getattr(xp, reductionOpName.lower())(rows, axis=1).astype(x.dtype))
+    kept = dynamic[: len(dynamic) - len(across)]
+    return _reshaped(result, (*kept, *axes.reduced_shape(shape, named, reductionKeepDimensions)))

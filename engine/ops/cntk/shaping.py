@@ -85,9 +85,3 @@ def pad(
 @primitive("ConstantOp", widen=False)
 def constant_like(xp: ArrayModule, x: Array, *, fillValue: float) -> Result:
     return rounded(xp.full(x.shape, float(fillValue)), 1)
-
-
-@primitive("ReconcileDynamicAxis", widen=False)
-def reconcile_dynamic_axis(xp: ArrayModule, x: Array, like: Array, *, call: Call) -> Array:
-    (_, shape), (dynamic, _) = split_shape(call, 0, x), split_shape(call, 1, like)
-    return xp.broadcast_to(with_static(call, 0, x, shape), (*dynamic, *shape))

@@ -3,16 +3,30 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from engine.errors import Unsupported
 from engine.graph import Shape
 from engine.ops import geometry
 from engine.ops.geometry import Window
+from engine.ops.cntk.sizes import Free, agree
 
 Item = TypeVar("Item")
 
 MAX_POOLING = 0
+
+
+@dataclass(frozen=True)
+class OpenWindow(Window):
+    """A window over an axis of free size, with the most padding that any size needs."""
+
+    upper: int = 0
+    # Automatic padding moves the first position on by (size - 1) % stride // 2 cells.
+    drifts: bool = False
+
+    @property
+    def after(self) -> int:
+        return self.upper
 
 
 @dataclass(frozen=True)
@@ -50,12 +64,19 @@ class Sliding:
         return list(zip(kernel, strides, dilation, _per_axis(self.automatic, rank), lower, upper, strict=True))
 
     def windows(self, sizes: Shape, kernel: Shape) -> list[Window]:
-        return [
-            geometry.centred(size, taps, stride, dilation)
-            if automatic
-            else geometry.padded(size, taps, stride, dilation, lower, upper, self.ceil)
-            for size, (taps, stride, dilation, automatic, lower, upper) in zip(sizes, self._axes(kernel), strict=True)
-        ]
+        return [self._window(size, *axis) for size, axis in zip(sizes, self._axes(kernel), strict=True)]
+
+    def _window(
+        self, size: int, taps: int, stride: int, dilation: int, automatic: bool, lower: int, upper: int
+    ) -> Window:
+        if isinstance(size, Free):
+            spare = geometry.span_of(taps, dilation) - 1
+            before, after = (spare // 2, spare - spare // 2) if automatic else (lower, upper + self.ceil * (stride - 1))
+            count = size if (stride, before + after) == (1, spare) else Free()
+            return OpenWindow(size, taps, stride, dilation, before, count, after, automatic and stride > 2)
+        if automatic:
+            return geometry.centred(size, taps, stride, dilation)
+        return geometry.padded(size, taps, stride, dilation, lower, upper, self.ceil)
 
     def smallest_input(self, counts: Shape, kernel: Shape) -> Shape:
         """The sizes that a transposed convolution gives when it has no output shape."""
@@ -79,7 +100,7 @@ def pooling_layout(
     window = poolingWindowShape if min(poolingWindowShape, default=0) > 0 else shape[1:]
     sliding = Sliding(strides, autoPadding, lowerPad, upperPad, ceil=ceilOutDim)
     windows = sliding.windows(shape[len(shape) - len(window) :], window)
-    while len(windows) > 1 and windows[0].kernel == 1 and windows[0].count == windows[0].size == windows[0].reach:
+    while len(windows) > 1 and windows[0].kernel == 1 and (windows[0].stride, windows[0].before, windows[0].after) == (1, 0, 0):
         windows.pop(0)
     channels, sizes = shape[: len(shape) - len(windows)], shape[len(shape) - len(windows) :]
     return Layout((math.prod(channels), *sizes), windows, (*channels, *(w.count for w in windows)))
@@ -112,7 +133,7 @@ def _transposed(shape: Shape, weights: Shape, sliding: Sliding, output: Shape) -
         raise Unsupported("The engine has no transposed CNTK convolution that slides along its channels.")
     sizes = output[1:] if len(output) == len(shape) else sliding.smallest_input(shape[1:], kernel[1:])
     windows = sliding.windows(sizes, kernel[1:])
-    if tuple(window.count for window in windows) != shape[1:]:
+    if not all(agree(window.count, size) for window, size in zip(windows, shape[1:], strict=True)):
         raise ValueError(f"convolving the output shape {list(sizes)} does not lead back to {list(shape[1:])}")
     return Layout(shape, windows, (kernel[0], *sizes), (channels, *kernel))
 
@@ -141,3 +162,11 @@ def convolution_layout(
     if groups > 1 or not all(sharing):
         raise Unsupported("The engine has no transposed CNTK convolution with groups or unshared kernels.")
     return _transposed(shape, weights, sliding, outputShape)
+
+
+def sequence_growth(shape: Shape, weights: Shape, **attributes: Any) -> tuple[int, int]:
+    """A convolution along the sequence turns n steps into (n + extra) // stride. Time follows the channels."""
+    sample = (*shape[:1], Free(), *shape[1:])
+    layout = convolution_layout(sample, weights, **attributes | {"sequential": False})
+    window = layout.windows[-max(len(shape), 1)]
+    return window.before + window.after - window.span + window.stride, window.stride
