@@ -1,7 +1,7 @@
 """The dynamic axes and the type of every CNTK tensor, which a file stores only for its variables.
 
-The lengths of a batch of sequences become a tensor like any other, `<uid>.lengths`. A function that makes a new sequence
-axis gives them as a second output, and a function that must know where sequences end takes them as a last input.
+The lengths of a batch of sequences become a tensor like any other, `<uid>.lengths`. A function that makes a new
+sequence axis gives them as a second output, and one that must know where sequences end takes them as a last input.
 """
 
 from collections.abc import Sequence

@@ -8,7 +8,8 @@ import numpy as np
 
 from engine.errors import InputError
 from engine.formats.cntk_crop import with_crop_offsets
-from engine.formats.cntk_dictionary import BATCH_AXIS, DATA_TYPES
+from engine.formats.cntk_dictionary import BATCH_AXIS as BATCH_AXIS
+from engine.formats.cntk_dictionary import DATA_TYPES
 from engine.formats.cntk_dynamic import Kind, with_dynamic_axes
 from engine.formats.cntk_loops import with_loops_folded
 from engine.graph import CNTK_DOMAIN, DType, Graph, Node, Port, lengths_key, producers_first
@@ -95,7 +96,9 @@ class _Reader:
         if op == "UserFunction":
             state = function.get("user_defined_state", {})
             attributes = {"title": state.get("op_name") or state.get("class") or name}
-        return [Node(name, op, tuple(map(self.resolve, function["inputs"])), self.outputs(uid), attributes, CNTK_DOMAIN)]
+        return [
+            Node(name, op, tuple(map(self.resolve, function["inputs"])), self.outputs(uid), attributes, CNTK_DOMAIN)
+        ]
 
     def graph(self) -> Graph:
         uids = [uid for uid, function in self.functions.items() if _operator(function) != "Combine"]

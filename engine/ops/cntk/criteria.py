@@ -48,7 +48,7 @@ def cross_entropy_with_softmax(xp: ArrayModule, *operands: Array, call: Call) ->
 @primitive("Logistic")
 def logistic(xp: ArrayModule, *operands: Array, call: Call) -> Result:
     p, labels, *weights = _rows(xp, call, operands)
-    weight = weights[0] if weights else 1.0
+    weight = weights[0] * len(p) / weights[0].sum() if weights else 1.0  # CNTK scales the weights to a mean of 1.
     return _total(-weight * log(xp, labels * p + (1 - labels) * (1 - p)).value, abs(weight))
 
 
@@ -118,7 +118,7 @@ def _shifted(xp: ArrayModule, x: Array, by: int, fill: float) -> Array:
 
 
 def _edits(xp: ArrayModule, a: Array, b: Array, ends: tuple[Array, Array], penalties: Sequence[float]) -> Array:
-    """How many edits the cheapest path has. The table is filled by antidiagonals; cell i of diagonal d is (i, d - i)."""
+    """How many edits the cheapest path has. The table fills by antidiagonals: cell i of number d is (i, d - i)."""
     rows = xp.arange(a.shape[1] + 1)
     a = xp.concatenate([a[:, :1], a], axis=1)
     # CNTK adds the penalties in float32, which decides ties between paths.

@@ -78,9 +78,7 @@ def picked(xp: ArrayModule, wanted: Array) -> tuple[Array, Array]:
 
 
 @primitive("Where")
-def where(
-    xp: ArrayModule, flags: Array, lengths: Array | None = None, *, call: Call, **axis: Any
-) -> tuple[Array, ...]:
+def where(xp: ArrayModule, flags: Array, lengths: Array | None = None, *, call: Call, **axis: Any) -> tuple[Array, ...]:
     flags = flags.reshape(-1, 1) if lengths is None else filled(xp, flags.reshape(flags.shape[:2]), lengths)
     steps, counts = picked(xp, xp.cumsum(flags, axis=1) * where_margin(call.node.result_type or flags.dtype))
     if len(call.node.outputs) == 1:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from engine.errors import Unsupported
 from engine.graph import Shape
 from engine.ops import geometry
-from engine.ops.geometry import Window
 from engine.ops.cntk.sizes import Free, agree
+from engine.ops.geometry import Window
 
 Item = TypeVar("Item")
 
@@ -100,7 +100,11 @@ def pooling_layout(
     window = poolingWindowShape if min(poolingWindowShape, default=0) > 0 else shape[1:]
     sliding = Sliding(strides, autoPadding, lowerPad, upperPad, ceil=ceilOutDim)
     windows = sliding.windows(shape[len(shape) - len(window) :], window)
-    while len(windows) > 1 and windows[0].kernel == 1 and (windows[0].stride, windows[0].before, windows[0].after) == (1, 0, 0):
+    while (
+        len(windows) > 1
+        and windows[0].kernel == 1
+        and (windows[0].stride, windows[0].before, windows[0].after) == (1, 0, 0)
+    ):
         windows.pop(0)
     channels, sizes = shape[: len(shape) - len(windows)], shape[len(shape) - len(windows) :]
     return Layout((math.prod(channels), *sizes), windows, (*channels, *(w.count for w in windows)))
@@ -167,6 +171,7 @@ def convolution_layout(
 def sequence_growth(shape: Shape, weights: Shape, **attributes: Any) -> tuple[int, int]:
     """A convolution along the sequence turns n steps into (n + extra) // stride. Time follows the channels."""
     sample = (*shape[:1], Free(), *shape[1:])
-    layout = convolution_layout(sample, weights, **attributes | {"sequential": False})
+    attributes["sequential"] = False
+    layout = convolution_layout(sample, weights, **attributes)
     window = layout.windows[-max(len(shape), 1)]
     return window.before + window.after - window.span + window.stride, window.stride
