@@ -5,6 +5,7 @@ Constants count unit roundoffs, u. One unit in the last place is at most 2u.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,6 +57,18 @@ def unless_nan(xp: ArrayModule, y: Array, what: str) -> Result:
     if y.dtype.kind != "f":
         return Result(y)
     return Result(y, latitude=lambda: Latitude(xp.isnan(y), f"The specification does not define {what} of NaN."))
+
+
+def within_float64(xp: ArrayModule, result: Result, *operands: Array) -> Result:
+    """A sum or product of these operands. Where even float64 overflows, what comes out depends on the order."""
+
+    def latitude() -> Latitude:
+        lost = ~xp.isfinite(result.value)
+        if lost.any():
+            lost = lost & all(bool(xp.isfinite(operand).all()) for operand in operands)
+        return Latitude(lost, "A term overflows even float64, so the result depends on the order of the arithmetic.")
+
+    return replace(result, latitude=lambda: [latitude(), *result.latitudes()])
 
 
 def unless_overflow(xp: ArrayModule, y: Array, estimate: Callable[[], Array]) -> Result:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from engine.device import Array, ArrayModule
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed
+from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed, within_float64
 from engine.ops.registry import Latitude, Result
 from engine.precision import Precision
 
@@ -51,6 +51,8 @@ def elu(xp: ArrayModule, x: Array, alpha: float = 1.0, gamma: float = 1.0) -> Re
 
 
 def power(xp: ArrayModule, x: Array, exponent: Array) -> Result:
+    if xp.asarray(exponent == 0.5).any():  # NumPy then takes the root, which unlike the power is NaN at -infinity.
+        x = xp.where(xp.isinf(x) & (exponent == 0.5), math.inf, x)
     y = xp.power(x, exponent)
     # Taken as exp(exponent * log x), the rounding of that product, log |y|, becomes a relative error.
     return scaled(y, lambda: abs(y) * (1 + abs(xp.log(xp.where(y == 0, 1.0, abs(y)))) / 4), LIBRARY)
@@ -64,7 +66,8 @@ def total(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, divisor: float 
     """The sum of floats along `axes`, over `divisor`."""
     y = x.sum(axis=axes, keepdims=keepdims) / divisor
     # No partial sum exceeds the larger of the positive terms' sum and the negative terms' sum.
-    return summed(y, lambda: (abs(x).sum(axis=axes, keepdims=keepdims) / divisor + abs(y)) / 2, extent(x, axes))
+    result = summed(y, lambda: (abs(x).sum(axis=axes, keepdims=keepdims) / divisor + abs(y)) / 2, extent(x, axes))
+    return within_float64(xp, result, x)
 
 
 def floored_mean(
@@ -84,22 +87,39 @@ def floored_mean(
     return ((high // count) << 32) + rest // count, rest % count
 
 
+def product_error(xp: ArrayModule, y: Array, growth: Array, share: Array, floor: float, largest: float) -> Array:
+    """`growth` is the product of the factors above 1. It bounds every partial product, and magnifies an underflow."""
+    return xp.where(growth < largest, share * abs(y) + floor * growth, math.inf)
+
+
 def product(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
     y = x.prod(axis=axes, keepdims=keepdims, dtype=x.dtype)
     if y.dtype.kind != "f":
         return Result(y)
 
-    def bound(p: Precision) -> Array:
-        # No partial product exceeds that of the factors above 1, which also magnifies what an underflow has lost.
-        growth = xp.maximum(abs(x), 1.0).prod(axis=axes, keepdims=keepdims)
-        rounding = (extent(x, axes) * p.sum_unit + ARITHMETIC * p.unit) * abs(y) + p.sum_floor * growth
-        return xp.where(growth < p.sum_largest, rounding, math.inf)
+    def growth() -> Array:
+        return xp.maximum(abs(x), 1.0).prod(axis=axes, keepdims=keepdims)
 
-    return Result(y, bound)
+    def bound(p: Precision) -> Array:
+        return product_error(
+            xp, y, growth(), extent(x, axes) * p.sum_unit + ARITHMETIC * p.unit, p.sum_floor, p.sum_largest
+        )
+
+    return within_float64(xp, Result(y, bound), x)
 
 
 def _peak(xp: ArrayModule, x: Array, axes: Axes) -> Array:
     return x.max(axis=axes, keepdims=True) if x.size else x.sum(axis=axes, keepdims=True)
+
+
+def _beside_infinity(xp: ArrayModule, x: Array, axes: Axes, y: Array) -> Callable[[], Latitude]:
+    def latitude() -> Latitude:
+        infinite = (x == math.inf).any(axis=axes, keepdims=True)
+        infinite = infinite.reshape(y.shape) if infinite.size == y.size else infinite
+        reason = "An input is infinite, so the result depends on whether the maximum is subtracted first."
+        return Latitude(infinite & xp.isnan(y), reason)
+
+    return latitude
 
 
 def log_sum_exp(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
@@ -109,7 +129,11 @@ def log_sum_exp(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result
     peak = peak.reshape(total.shape)
     y = xp.log(total) + peak
     # The logarithm turns the sum's relative error into an absolute one.
-    return Result(y, lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y) + abs(peak)))
+    return Result(
+        y,
+        lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y) + abs(peak)),
+        latitude=_beside_infinity(xp, x, axes, y),
+    )
 
 
 def softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
@@ -123,7 +147,7 @@ def softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
         depth = xp.where(y > 0, -shifted, 0.0)
         return y * (extent(x, axes) * p.sum_unit + p.unit * (LIBRARY + QUOTIENT + ARITHMETIC * depth)) + 4 * p.floor
 
-    return Result(y, bound)
+    return Result(y, bound, latitude=_beside_infinity(xp, x, axes, y))
 
 
 def log_softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
@@ -131,7 +155,11 @@ def log_softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
     # One peak contributes exactly 1. Leaving it out of the sum keeps a log-probability near 0 from rounding to 0.
     rest = xp.where(shifted == 0, 0.0, xp.exp(shifted)).sum(axis=axes, keepdims=True)
     y = shifted - xp.log1p(rest + ((shifted == 0).sum(axis=axes, keepdims=True) - 1))
-    return Result(y, lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y)))
+    return Result(
+        y,
+        lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y)),
+        latitude=_beside_infinity(xp, x, axes, y),
+    )
 
 
 def hardmax(xp: ArrayModule, x: Array) -> Array:
@@ -152,7 +180,8 @@ def matmul(xp: ArrayModule, a: Array, b: Array) -> Result:
     if y.dtype.kind != "f":
         return Result(y)
     # By Cauchy and Schwarz, the norms bound the sum of the products' magnitudes without a second product.
-    return Result(y, dot_bound(y, lambda: norm(xp, a, -1) * norm(xp, b, -2), a.shape[-1]))
+    result = Result(y, dot_bound(y, lambda: norm(xp, a, -1) * norm(xp, b, -2), a.shape[-1]))
+    return within_float64(xp, result, a, b)
 
 
 def normalise(xp: ArrayModule, x: Array, scale: Array, bias: Array, mean: Array, variance: Array) -> Result:

@@ -9,6 +9,8 @@ from engine.ops.registry import Call, Latitude, Result, op
 from engine.precision import is_float, precision_of
 
 FLOAT32_MAX = 3.4028234663852886e38
+# The function bodies in the specification hold their constants in float32, even for a float64 input.
+BODY_CONSTANT = 2.0**-24
 
 
 @op("Relu", widen=False)
@@ -108,16 +110,16 @@ def hard_sigmoid(xp: ArrayModule, x: Array, *, alpha: float = 0.2, beta: float =
 
 @op("HardSwish", since=14)
 def hard_swish(xp: ArrayModule, x: Array) -> Result:
-    return scaled(x * xp.clip(x / 6 + 0.5, 0.0, 1.0), lambda: abs(xp.maximum(x, -3.0)), 2 * QUOTIENT)
+    y = x * xp.clip(x / 6 + 0.5, 0.0, 1.0)
+    return Result(y, lambda p: (2 * QUOTIENT * p.unit + BODY_CONSTANT) * abs(xp.maximum(x, -3.0)))
 
 
 @op("Gelu", since=20)
 def gelu(xp: ArrayModule, x: Array, *, approximate: str = "none") -> Result:
-    if approximate == "tanh":
-        gate = xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-    else:
-        gate = kernels.erf(xp, x / math.sqrt(2))
-    return scaled(x / 2 * (1 + gate), lambda: abs(x), LIBRARY)  # 1 + gate cancels for negative x.
+    if approximate != "tanh":
+        return scaled(x / 2 * (1 + kernels.erf(xp, x / math.sqrt(2))), lambda: abs(x), LIBRARY)  # The sum cancels.
+    gate = xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return Result(x / 2 * (1 + gate), lambda p: (LIBRARY * p.unit + BODY_CONSTANT) * abs(x))
 
 
 @op("Clip")

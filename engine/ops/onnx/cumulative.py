@@ -34,10 +34,9 @@ def _sums(xp: ArrayModule, x: Array) -> Result:
         return unless_overflow(xp, y, lambda: xp.cumsum(x, axis=-1, dtype=xp.float64))
 
     def bound(p: Precision) -> Array:
-        # Each addition rounds a sum of consecutive terms, which is a difference of two running sums. Kernels keep
-        # those in the output's type. One in order rounds every running sum; a parallel one, n ranges of any place.
-        peak = kernels.running(xp, xp.maximum, abs(y))
-        return (ARITHMETIC * p.unit) * peak * xp.arange(1, x.shape[-1] + 1)
+        # In order or in parallel, each addition rounds a sum of consecutive terms, which is a difference of two
+        # running sums. Kernels keep those in the output's type.
+        return (ARITHMETIC * p.unit) * xp.cumsum(kernels.running(xp, xp.maximum, abs(y)), axis=-1)
 
     return Result(y, bound)
 

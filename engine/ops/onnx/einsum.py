@@ -5,7 +5,7 @@ import string
 from collections.abc import Sequence
 
 from engine.device import Array, ArrayModule
-from engine.ops.bounds import dot_bound, summed, unless_overflow
+from engine.ops.bounds import dot_bound, summed, unless_overflow, within_float64
 from engine.ops.registry import Result, op
 
 
@@ -43,6 +43,8 @@ def einsum(xp: ArrayModule, *operands: Array, equation: str) -> Result:
     if y.dtype.kind != "f":
         return unless_overflow(xp, y, lambda: contract(*(x.astype(xp.float64) for x in operands)))
     count = _length(terms, output, operands)
-    if len(operands) == 1:
-        return Result(y) if count == 1 else summed(y, lambda: contract(abs(operands[0])), count)
-    return Result(y, dot_bound(y, lambda: contract(*map(abs, operands)), count))
+    if len(operands) > 1:
+        result = Result(y, dot_bound(y, lambda: contract(*map(abs, operands)), count))
+    else:
+        result = Result(y) if count == 1 else summed(y, lambda: contract(abs(operands[0])), count)
+    return within_float64(xp, result, *operands)

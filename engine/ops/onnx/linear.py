@@ -4,7 +4,7 @@ import math
 
 from engine.device import Array, ArrayModule
 from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, as_integers, dot_bound, unless_overflow
+from engine.ops.bounds import ARITHMETIC, as_integers, dot_bound, unless_overflow, within_float64
 from engine.ops.registry import Latitude, Result, op
 from engine.precision import Precision
 
@@ -71,7 +71,7 @@ def gemm(
     def norms() -> Array:
         return abs(alpha) * kernels.norm(xp, a, -1) * kernels.norm(xp, b, 0)[0] + abs(offset)
 
-    return Result(y, dot_bound(y, norms, a.shape[-1]))
+    return within_float64(xp, Result(y, dot_bound(y, norms, a.shape[-1])), a, b, xp.asarray(offset))
 
 
 @op("MatMulInteger", since=10)
@@ -120,4 +120,5 @@ def det(xp: ArrayModule, x: Array) -> Result:
         return moved + ARITHMETIC * p.unit * singular.prod(axis=-1)
 
     reason = "The specification does not define the determinant of a matrix that is not finite."
-    return Result(xp.linalg.det(x), bound, latitude=lambda: Latitude(~finite.all(axis=(-2, -1)), reason))
+    result = Result(xp.linalg.det(x), bound, latitude=lambda: Latitude(~finite.all(axis=(-2, -1)), reason))
+    return within_float64(xp, result, x)

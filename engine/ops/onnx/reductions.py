@@ -131,11 +131,10 @@ def reduce_log_sum(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Res
         # The sum's relative error becomes an absolute one. A sum that may reach zero, or overflow, has any logarithm.
         assert total.bound is not None
         share = (total.bound(p) + p.sum_floor) / total.value
-        return xp.where(
-            (share < 1) & (total.value < p.sum_largest), LIBRARY * p.unit * abs(y) - xp.log1p(-share), math.inf
-        )
+        held = abs(real).sum(axis=axes, keepdims=keepdims) < p.sum_largest
+        return xp.where((share < 1) & held, LIBRARY * p.unit * abs(y) - xp.log1p(-share), math.inf)
 
-    return Result(y, bound)
+    return Result(y, bound, latitude=total.latitude)
 
 
 def _of_nothing(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, lowest: bool) -> Result:

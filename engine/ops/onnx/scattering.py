@@ -8,9 +8,10 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from engine.device import Array, ArrayModule
 from engine.ops import kernels
-from engine.ops.bounds import QUOTIENT, unless_nan, unless_overflow
+from engine.ops.bounds import QUOTIENT, unless_nan, unless_overflow, within_float64
 from engine.ops.onnx.indexing import element_coordinates, positions, tuple_coordinates
 from engine.ops.registry import Latitude, Result, op
+from engine.precision import Precision
 
 Join = Callable[[Array, Array], Array]
 
@@ -75,24 +76,31 @@ def _replaced(xp: ArrayModule, writes: Writes) -> Result:
     return Result(y, latitude=lambda: Latitude(writes.counts() > 1, reason, accept=accept))
 
 
-def _accumulated(xp: ArrayModule, writes: Writes, join: Join) -> Result:
+def _accumulated(xp: ArrayModule, writes: Writes, adding: bool) -> Result:
+    join = xp.add if adding else xp.multiply
     y = writes.fold(join, lambda x: x.astype(xp.float64) if x.dtype.kind == "f" else x)
     if y.dtype.kind == "b":
         return Result(y)
     if y.dtype.kind != "f":
         return unless_overflow(xp, y, lambda: writes.fold(join, lambda x: x.astype(xp.float64)))
 
-    def magnitude() -> Array:
-        return writes.fold(join, lambda x: abs(x).astype(xp.float64))
+    def bound(p: Precision) -> Array:
+        # Each update is joined to the output where it lies, so each rounds in the output's type, however narrow.
+        share = (writes.counts() + 1) * p.unit
+        if adding:
+            error = share * writes.fold(join, lambda x: abs(x).astype(xp.float64))
+        else:
+            growth = writes.fold(join, lambda x: xp.maximum(abs(x).astype(xp.float64), 1.0))
+            error = kernels.product_error(xp, y, growth, share, p.floor, p.largest)
+        return xp.where(writes.counts() > 0, error, 0.0)
 
-    # Each update is joined to the output where it lies, so each rounds in the output's type, however narrow.
-    return Result(y, lambda p: xp.where(writes.counts() > 0, (writes.counts() + 1) * p.unit * magnitude(), 0.0))
+    return within_float64(xp, Result(y, bound), writes.data, writes.updates)
 
 
 def _mean(xp: ArrayModule, writes: Writes) -> Result:
     terms = writes.counts() + 1
     if writes.data.dtype.kind == "f":
-        total = _accumulated(xp, writes, xp.add)
+        total = _accumulated(xp, writes, adding=True)
         y, bound = total.value / terms, total.bound
         assert bound is not None
         return Result(y, lambda p: bound(p) / terms + xp.where(terms > 1, QUOTIENT * p.unit * abs(y), 0.0))
@@ -105,7 +113,7 @@ def _scatter(xp: ArrayModule, writes: Writes, reduction: str) -> Result:
         case "none":
             return _replaced(xp, writes)
         case "add" | "mul":
-            return _accumulated(xp, writes, xp.add if reduction == "add" else xp.multiply)
+            return _accumulated(xp, writes, adding=reduction == "add")
         case "max" | "min":
             return unless_nan(xp, writes.fold(getattr(xp, f"{reduction}imum")), f"the {reduction}imum")
         case "mean":

@@ -39,12 +39,22 @@ def _transform(xp: ArrayModule, x: Array, length: int, inverse: bool, onesided: 
 
     def bound(p: Precision) -> Array:
         # Every sample reaches every bin through log n butterflies, each with a rounded factor.
-        butterflies = (LIBRARY + 4 * math.log2(length)) * abs(x).sum(axis=-1, keepdims=True)
-        # Other lengths than powers of two take angles of up to n half turns, whose roundings add like a random walk.
-        angles = LIBRARY * length * kernels.norm(xp, abs(x), -1) if length & (length - 1) else 0.0
-        return (gain * p.sum_unit) * (butterflies + angles)[..., None] + ARITHMETIC * p.unit * abs(y)
+        total = abs(x).sum(axis=-1, keepdims=True)
+        units, growth = (LIBRARY + 8 * math.log2(length)) * total, 4
+        if length & (length - 1):
+            # Other lengths than powers of two go through a convolution of up to 4n points, with angles of up to n
+            # half turns. Their roundings add like a random walk, but for the last, which turns a whole bin.
+            turned = 2 * kernels.norm(xp, abs(x), -1) + kernels.norm(xp, y, -1)[..., 0] / gain
+            units, growth = units + LIBRARY * length * turned, 8 * length
+        error = xp.where(growth * total < p.sum_largest, gain * (p.sum_unit * units + length * p.sum_floor), math.inf)
+        return error[..., None] + ARITHMETIC * p.unit * abs(y)
 
-    return Result(y, bound)
+    def latitude() -> Latitude:
+        lost = ~xp.isfinite(4 * length * abs(x).sum(axis=-1))
+        reason = "Which bins an infinity or NaN reaches depends on how the transform is factored."
+        return Latitude(xp.broadcast_to(lost[..., None, None], y.shape), reason)
+
+    return Result(y, bound, latitude=latitude)
 
 
 @op("DFT", since=17)

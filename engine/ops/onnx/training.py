@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from engine.device import Array, ArrayModule
 from engine.ops import kernels
@@ -27,9 +28,13 @@ def _loss(
     def error(p: Precision) -> Array:
         return ARITHMETIC * p.unit * abs(losses) + (0.0 if scores.bound is None else abs(weighted(scores.bound(p))))
 
+    def inherited() -> list[Latitude]:
+        found = [replace(free, where=weighted(free.where) != 0) for free in scores.latitudes()]
+        return found if reduction == "none" else [replace(free, where=free.where.any()) for free in found]
+
     losses = -weighted(scores.value)
     if reduction == "none":
-        return Result(losses, error)
+        return Result(losses, error, latitude=inherited)
     if reduction not in ("sum", "mean"):
         raise ValueError(f'there is no reduction "{reduction}"')
     divisor = weight.sum() if reduction == "mean" else xp.ones(())
@@ -38,9 +43,12 @@ def _loss(
     def bound(p: Precision) -> Array:
         # The losses are summed, and so are the weights that divide them. A count of labels is exact.
         terms = abs(losses).sum() + (abs(y) * abs(weight).sum() if weights is not None and reduction == "mean" else 0.0)
-        return (error(p).sum() + losses.size * p.sum_unit * terms) / abs(divisor) + QUOTIENT * p.unit * abs(y)
+        total = error(p).sum() + losses.size * (p.sum_unit * terms + p.floor)
+        return xp.where(terms < p.sum_largest, total / abs(divisor) + QUOTIENT * p.unit * abs(y), math.inf)
 
-    return Result(y, bound, latitude=lambda: Latitude(divisor == 0, "The mean of nothing is undefined."))
+    return Result(
+        y, bound, latitude=lambda: [Latitude(divisor == 0, "The mean of nothing is undefined."), *inherited()]
+    )
 
 
 @op("NegativeLogLikelihoodLoss", since=12)
