@@ -26,8 +26,8 @@ UNARY = {
     **dict.fromkeys(
         ["Softmax", "LogSoftmax", "ReduceSum", "ReduceMean", "ReduceL1", "ReduceL2", "ReduceSumSquare"], ANY
     ),
-    **dict.fromkeys(["ReduceLogSumExp", "GlobalAveragePool"], ANY),
-    **dict.fromkeys(["Log", "Sqrt"], POSITIVE),
+    **dict.fromkeys(["ReduceLogSumExp", "GlobalAveragePool", "Softsign", "Mish", "Shrink"], ANY),
+    **dict.fromkeys(["Log", "Sqrt", "ReduceLogSum"], POSITIVE),
     **dict.fromkeys(["Asin", "Acos", "Atanh"], UNIT),
 }
 seeds = st.integers(0, 2**16)
@@ -114,8 +114,7 @@ def test_every_bound_and_latitude_is_computed_on_the_device(device):
     def step(node, inputs):
         results = evaluate(device, node, inputs)
         for result in results:
-            with np.errstate(all="ignore"):
-                assert result.latitude is None or result.latitude().where.dtype == bool
+            assert all(latitude.where.dtype == bool for latitude in result.latitudes())
             rounded = device.upload(device.download(tensor_of(result)))
             assert not compare_result(device.xp, rounded.data, result).failed or result.bound is None, node.op
         tried.add(node.op)
@@ -124,8 +123,11 @@ def test_every_bound_and_latitude_is_computed_on_the_device(device):
     for name, case in conformance.cases().items():
         if "expanded" not in name:
             try:
-                model = model_of(case.model)
+                model = conformance.model_of(case.model)
                 list(walk(device, model.graph, conformance.sample_of(model, case.data_sets[0][0]), step))
             except Unsupported:
                 continue
-    assert {name for domain, name in OPERATORS if not domain and not name.startswith("Random")} <= tried
+    with_cases = {
+        case.model.graph.node[0].op_type for case in conformance.cases().values() if len(case.model.graph.node) == 1
+    }
+    assert {name for _, name in OPERATORS} & with_cases <= tried

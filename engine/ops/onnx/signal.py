@@ -43,9 +43,10 @@ def _transform(xp: ArrayModule, x: Array, length: int, inverse: bool, onesided: 
         units, growth = (LIBRARY + 8 * math.log2(length)) * total, 4
         if length & (length - 1):
             # Other lengths than powers of two go through a convolution of up to 4n points, with angles of up to n
-            # half turns. Their roundings add like a random walk, but for the last, which turns a whole bin.
-            turned = 2 * kernels.norm(xp, abs(x), -1) + kernels.norm(xp, y, -1)[..., 0] / gain
-            units, growth = units + LIBRARY * length * turned, 8 * length
+            # half turns. Their roundings mostly add like a random walk, but the last turns a whole bin, and with a
+            # regular signal a share of the others lean one way.
+            turned = kernels.norm(xp, abs(x), -1) + kernels.norm(xp, y, -1)[..., 0] / gain
+            units, growth = units + length * (LIBRARY * turned + total), 8 * length
         error = xp.where(growth * total < p.sum_largest, gain * (p.sum_unit * units + length * p.sum_floor), math.inf)
         return error[..., None] + ARITHMETIC * p.unit * abs(y)
 
