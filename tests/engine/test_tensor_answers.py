@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.lone_node import computed, judged
 from tests.support.models import noise
+from tests.support.single_node import computed, verdict
 from tests.support.traced_node import traced
 
 array = np.array
@@ -15,28 +15,28 @@ def floats(*values):
 
 
 def test_any_duplicate_update_may_stay_but_no_other_value(device):
-    run = traced(device, "ScatterElements", floats(1, 2, 3), array([0, 2, -3, 0]), floats(5, 6, 7, 8))
+    run = traced(device, "ScatterElements", [floats(1, 2, 3), array([0, 2, -3, 0]), floats(5, 6, 7, 8)])
     assert {run.judged([first, 2, 6]).status for first in (5, 7, 8)} == {"ambiguous"}
     assert {run.judged(y).status for y in ([1, 2, 6], [6, 2, 6], [20, 2, 6], [5, 2, 3], [5, 5, 6])} == {"wrong"}
-    assert judged(device, "ScatterND", floats(1, 2, 3), array([[0], [2]]), floats(5, 6)).status == "ok"
+    assert verdict(device, "ScatterND", [floats(1, 2, 3), array([[0], [2]]), floats(5, 6)]).status == "ok"
 
 
 def test_unsorted_top_k_may_come_in_any_order_but_must_be_the_top(device):
-    run = traced(device, "TopK", floats(4, 9, 1, 7, 4), array([3]), outputs=2, sorted=0)
+    run = traced(device, "TopK", [floats(4, 9, 1, 7, 4), array([3])], outputs=2, sorted=0)
     assert run.judged().status == run.judged([4, 9, 7], [0, 1, 3]).status == "ambiguous"
     for answer in (([9, 7, 1], [1, 3, 2]), ([9, 7, 4], [3, 1, 0]), ([9, 9, 7], [1, 1, 3]), ([9, 7, 4], [1, 3, 99])):
         assert run.judged(*answer).status == "wrong"
 
 
 def test_top_k_gives_a_tie_to_the_lower_index(device):
-    run = traced(device, "TopK", array([3, -(2**63), 3, 2**63 - 1]), array([3]), outputs=2)
+    run = traced(device, "TopK", [array([3, -(2**63), 3, 2**63 - 1]), array([3])], outputs=2)
     assert run.judged().status == "ok"
     assert run.judged([2**63 - 1, 3, 3], [3, 2, 0]).status == "wrong"
 
 
 def test_suppression_may_take_equal_scores_in_either_order(device):
     boxes = floats([[0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]])
-    run = traced(device, "NonMaxSuppression", boxes, floats([[0.9, 0.9, 0.5]]), array([3]), floats(0.5))
+    run = traced(device, "NonMaxSuppression", [boxes, floats([[0.9, 0.9, 0.5]]), array([3]), floats(0.5)])
     assert run.judged().status == run.judged([[0, 0, 1], [0, 0, 2]]).status == "ambiguous"
     assert run.judged([[0, 0, 0], [0, 0, 1]]).status == run.judged([[0, 0, 2], [0, 0, 0]]).status == "wrong"
 
@@ -44,39 +44,39 @@ def test_suppression_may_take_equal_scores_in_either_order(device):
 @pytest.mark.parametrize("centred", [0, 1])
 def test_suppression_over_batches_and_classes(device, centred):
     inputs = abs(noise(2, 80, 4)), noise(2, 3, 80, seed=1), array([12]), floats(0.2), floats(0.1)
-    assert judged(device, "NonMaxSuppression", *inputs, center_point_box=centred).status == "ok"
+    assert verdict(device, "NonMaxSuppression", inputs, center_point_box=centred).status == "ok"
 
 
 def test_training_dropout_may_drop_any_element_but_must_scale_the_rest(device):
-    run = traced(device, "Dropout", floats(1, 2, 3), array(0.5, "float32"), array(True), outputs=2)
+    run = traced(device, "Dropout", [floats(1, 2, 3), array(0.5, "float32"), array(True)], outputs=2)
     assert run.judged().status == run.judged([2, 0, 6], [1, 0, 1]).status == "random"
     assert run.judged([1, 0, 3], [1, 0, 1]).status == run.judged([2, 4, 6], [1, 0, 1]).status == "wrong"
 
 
 def test_old_dropout_has_a_free_mask(device):
-    run = traced(device, "Dropout", floats(1, 2), opset=10, outputs=2)
+    run = traced(device, "Dropout", [floats(1, 2)], opset=10, outputs=2)
     assert (run.judged().status, run.judged([1, 0]).status) == ("ambiguous", "wrong")
 
 
 @pytest.mark.parametrize(("op", "x", "below"), [("ReduceMean", [-3, -4], -4), ("ReduceL2", [2, 3], 3)])
 def test_an_integer_result_may_be_rounded_either_way(device, op, x, below):
-    run = traced(device, op, array(x, "int32"))
+    run = traced(device, op, [array(x, "int32")])
     assert [run.judged([below + step]).status for step in (-1, 0, 1, 2)] == ["wrong", "ambiguous", "ambiguous", "wrong"]
 
 
 def test_integer_means_keep_their_low_bits(device):
     top = 2**63 - 1
-    assert computed(device, "ReduceMean", array([top, top - 4]))[0].tolist() == [top - 2]
+    assert computed(device, "ReduceMean", [array([top, top - 4])])[0].tolist() == [top - 2]
     inputs = array([top, -3]), array([0, 1]), array([top - 3, -4])
-    assert computed(device, "ScatterElements", *inputs, opset=29, reduction="mean")[0].tolist() == [top - 2, -4]
+    assert computed(device, "ScatterElements", inputs, opset=29, reduction="mean")[0].tolist() == [top - 2, -4]
 
 
 def test_strings_are_indexed_like_numbers(device):
     words = array([["b", "a"], ["b", "a"], ["", "c"]], object)
-    assert judged(device, "Unique", words, axis=0, sorted=0, outputs=4).status == "ok"
-    assert judged(device, "GatherND", words, array([[2, 1], [0, 0]])).status == "ok"
-    assert judged(device, "ScatterND", words, array([[2, 1]]), array(["z"], object)).status == "ok"
-    assert computed(device, "Trilu", words)[0].tolist() == [["b", "a"], ["", "a"], ["", ""]]
+    assert verdict(device, "Unique", [words], axis=0, sorted=0, outputs=4).status == "ok"
+    assert verdict(device, "GatherND", [words, array([[2, 1], [0, 0]])]).status == "ok"
+    assert verdict(device, "ScatterND", [words, array([[2, 1]]), array(["z"], object)]).status == "ok"
+    assert computed(device, "Trilu", [words])[0].tolist() == [["b", "a"], ["", "a"], ["", ""]]
 
 
 FAULTS = {
@@ -97,7 +97,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_of_onnxruntime_is_blamed(device, fault):
     op, inputs, attributes = FAULTS[fault]
-    assert judged(device, op, *inputs, **attributes).status == "wrong"
+    assert verdict(device, op, inputs, **attributes).status == "wrong"
 
 
 X = np.arange(-4, 4, dtype="float32").reshape(2, 2, 2)
@@ -128,5 +128,5 @@ UNRUN = {
 @pytest.mark.parametrize("case", UNRUN)
 def test_a_form_that_onnxruntime_lacks_is_computed(device, case):
     op, opset, inputs, attributes, want = UNRUN[case]
-    (got,) = computed(device, op, *inputs, opset=opset, **attributes)
+    (got,) = computed(device, op, inputs, opset=opset, **attributes)
     np.testing.assert_array_equal(got, array(want), strict=True)

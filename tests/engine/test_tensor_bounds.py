@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.lone_node import assert_tight, judged
 from tests.support.models import noise
+from tests.support.single_node import assert_bound_holds, verdict
 
 array = np.array
 both_types = pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -19,9 +19,9 @@ def integers(low, high, *shape):
 def test_running_sums_and_products(device, dtype, exclusive, reverse):
     x = noise(3, 2000 if dtype == "float32" else 12, 2, dtype=dtype)
     for values in (x, abs(x), np.full_like(x, 0.1)):
-        assert_tight(device, "CumSum", values, array(-2), exclusive=exclusive, reverse=reverse)
+        assert_bound_holds(device, "CumSum", [values, array(-2)], exclusive=exclusive, reverse=reverse)
     if dtype == "float32":
-        assert_tight(device, "CumProd", 1 + x / 50, array(1), opset=26, exclusive=exclusive, reverse=reverse)
+        assert_bound_holds(device, "CumProd", [1 + x / 50, array(1)], opset=26, exclusive=exclusive, reverse=reverse)
 
 
 @both_types
@@ -37,45 +37,49 @@ def test_running_sums_and_products(device, dtype, exclusive, reverse):
 )
 def test_einsum(device, dtype, equation, shapes):
     operands = [noise(*shape, seed=seed, dtype=dtype) for seed, shape in enumerate(shapes)]
-    assert_tight(device, "Einsum", *operands, equation=equation)
+    assert_bound_holds(device, "Einsum", operands, equation=equation)
 
 
 @both_types
 @pytest.mark.parametrize("length", [2, 5, 20, 63, 400, 1024])
 def test_fourier_transforms(device, dtype, length):
     x = noise(2, length, 2, dtype=dtype)
-    assert_tight(device, "DFT", x)
-    assert_tight(device, "DFT", x, inverse=1)
-    assert_tight(device, "DFT", x[..., :1], array(2 * length), onesided=1)
-    assert_tight(device, "DFT", x[:, : length // 2 + 1], inverse=1, onesided=1)
-    assert_tight(device, "STFT", noise(2, 3 * length, 1, dtype=dtype), array(length // 2), noise(length, dtype=dtype))
+    assert_bound_holds(device, "DFT", [x])
+    assert_bound_holds(device, "DFT", [x], inverse=1)
+    assert_bound_holds(device, "DFT", [x[..., :1], array(32)], onesided=1)
+    assert_bound_holds(device, "DFT", [x[:, : length // 2 + 1]], inverse=1, onesided=1)
+    assert_bound_holds(
+        device, "STFT", [noise(2, 3 * length, 1, dtype=dtype), array(length // 2), noise(length, dtype=dtype)]
+    )
 
 
 @pytest.mark.parametrize("length", [63, 1000, 4096, 16000])
 def test_regular_signals_raise_no_false_alarm(device, length):
     steps = np.arange(length)
     signals = np.stack([np.cos(steps * 0.7), np.cos(steps * np.pi), steps >= 0, steps == length - 1])
-    assert judged(device, "DFT", signals[..., None].astype("float32")).status == "ok"
+    assert verdict(device, "DFT", [signals[..., None].astype("float32")]).status == "ok"
 
 
 @pytest.mark.parametrize("op", ["HannWindow", "HammingWindow", "BlackmanWindow"])
 @pytest.mark.parametrize("periodic", [0, 1])
 def test_windows(device, op, periodic):
     for output_datatype in (1, 11):
-        assert_tight(device, op, array(400), periodic=periodic, output_datatype=output_datatype)
-    assert judged(device, op, array(9), periodic=periodic, output_datatype=6).status == "ok"
+        assert_bound_holds(device, op, [array(400)], periodic=periodic, output_datatype=output_datatype)
+    assert verdict(device, op, [array(9)], periodic=periodic, output_datatype=6).status == "ok"
 
 
 @pytest.mark.parametrize(("bands", "length", "lower"), [(8, 16, 0), (80, 400, 20), (128, 511, 125)])
 def test_mel_filters(device, bands, length, lower):
-    assert_tight(device, "MelWeightMatrix", *map(array, (bands, length, 16000)), *array([lower, 7600], "float32"))
+    assert_bound_holds(
+        device, "MelWeightMatrix", [*map(array, (bands, length, 16000)), *array([lower, 7600], "float32")]
+    )
 
 
 @pytest.mark.parametrize("size", [1, 3, 12])
 def test_determinants(device, size):
     x = noise(9, size, size)
     x[0, -1] = x[0, 0]
-    assert_tight(device, "Det", x)
+    assert_bound_holds(device, "Det", [x])
 
 
 @pytest.mark.parametrize("op", ["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"])
@@ -83,14 +87,16 @@ def test_determinants(device, size):
 def test_losses(device, op, reduction):
     for weights in ([], [abs(noise(7, seed=1))]):
         scores, labels = -abs(noise(40, 7, 3)), integers(0, 7, 40, 3)
-        assert_tight(device, op, scores, labels, *weights, reduction=reduction, ignore_index=2)
+        assert_bound_holds(device, op, [scores, labels, *weights], reduction=reduction, ignore_index=2)
 
 
 @pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
 def test_scatter_reductions(device, reduction):
     x = noise(5, 6)
-    assert_tight(device, "ScatterElements", x, integers(-5, 5, 30, 4), noise(30, 4, seed=1), reduction=reduction)
-    assert_tight(device, "ScatterND", x, integers(-5, 5, 30, 1), noise(30, 6, seed=1), reduction=reduction)
+    assert_bound_holds(
+        device, "ScatterElements", [x, integers(-5, 5, 30, 4), noise(30, 4, seed=1)], reduction=reduction
+    )
+    assert_bound_holds(device, "ScatterND", [x, integers(-5, 5, 30, 1), noise(30, 6, seed=1)], reduction=reduction)
 
 
 @pytest.mark.parametrize(
@@ -112,12 +118,12 @@ def test_scatter_reductions(device, reduction):
     ],
 )
 def test_operators_with_attributes(device, op, opset, attributes):
-    assert_tight(device, op, noise(2, 3, 8, 9), opset=opset, **attributes)
+    assert_bound_holds(device, op, [noise(2, 3, 8, 9)], opset=opset, **attributes)
 
 
 @pytest.mark.parametrize("fmod", [0, 1])
 def test_remainder_of_a_large_quotient(device, fmod):
-    assert_tight(device, "Mod", noise(99) * 1e20, noise(99, seed=1), opset=28, fmod=fmod)
+    assert_bound_holds(device, "Mod", [noise(99) * 1e20, noise(99, seed=1)], opset=28, fmod=fmod)
 
 
 def extreme(kind, dtype, *shape):
@@ -151,5 +157,5 @@ def test_extreme_values_raise_no_false_alarm(device, kind, dtype):
     if dtype != "float16":
         cases.append(("ScatterND", (x[:4], integers(0, 4, 30, 1), x), {"reduction": "mul"}))
     for op, inputs, settings in cases:
-        judgement = judged(device, op, *inputs, **settings)
+        judgement = verdict(device, op, inputs, **settings)
         assert judgement.status in ("ok", "ambiguous"), (op, judgement.reason)

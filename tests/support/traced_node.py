@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from engine.verify.local import check_node
-from tests.support import lone_node
+from tests.support import single_node
 
 
 @dataclass
@@ -26,5 +26,5 @@ class Traced:
         return check_node(self.node, replace(trace, arrays={**trace.arrays, **given}))
 
 
-def traced(device, op, *inputs, opset=21, **settings):
-    return Traced(*lone_node.traced(device, op, *inputs, opset=opset, **settings))
+def traced(device, op, inputs, **settings):
+    return Traced(*single_node.traced(device, op, inputs, **settings))
