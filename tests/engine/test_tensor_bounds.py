@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
+from engine.verify.local import check_node
+from engine.verify.trace import Trace
+from tests.support import conformance
 from tests.support.models import noise
+from tests.support.planting import judge_planted
 from tests.support.single_node import assert_bound_holds, verdict
 
 array = np.array
@@ -124,6 +128,21 @@ def test_operators_with_attributes(device, op, opset, attributes):
 @pytest.mark.parametrize("fmod", [0, 1])
 def test_remainder_of_a_large_quotient(device, fmod):
     assert_bound_holds(device, "Mod", [noise(99) * 1e20, noise(99, seed=1)], opset=28, fmod=fmod)
+
+
+@pytest.mark.parametrize("op", ["Adagrad", "Adam", "Momentum", "GroupedMatMul", "LogCumSumExp", "Expm1", "Log1p"])
+def test_conformance_values_stand_in_where_onnxruntime_has_no_kernel(device, op):
+    planted = []
+    for name, case in conformance.cases().items():
+        if [node.op_type for node in case.model.graph.node] == [op]:
+            model, (inputs, outputs) = conformance.model_of(case.model), case.data_sets[0]
+            arrays = conformance.sample_of(model, inputs) | dict(zip(model.graph.outputs, outputs, strict=True))
+            trace, (node,) = Trace(device, arrays, {}), model.graph.nodes
+            assert check_node(node, trace).status == "ok", name
+            y = outputs[0]
+            if y.dtype == np.float32 and np.isfinite(y).all() and (abs(y) > 1e-2).any():
+                planted.append(judge_planted(node, trace, 1e-3).status)
+    assert set(planted) == {"wrong"}
 
 
 def extreme(kind, dtype, *shape):
