@@ -51,6 +51,8 @@ def _members(token: str) -> str | None:
 
 
 def _rewritten(pattern: str) -> str:
+    # Python's $ also matches before a last line break. RE2's does so only with the flag m, where the two agree.
+    outside = OUTSIDE_A_CLASS | ({} if re.search(r"\(\?[isU]*m", pattern) else {"$": r"\Z"})
     parts: list[str] = []
     opened: int | None = None  # Where the members of the current class begin.
     for token in TOKEN.findall(pattern):
@@ -61,7 +63,7 @@ def _rewritten(pattern: str) -> str:
         elif token.startswith("\\x{"):
             parts.append(f"\\U{int(token[3:-1], 16):08x}")
         elif opened is None:
-            parts.append(OUTSIDE_A_CLASS.get(token, token))
+            parts.append(outside.get(token, token))
             opened = len(parts) if token == "[" else None
         elif token == "]" and parts[opened:] not in ([], ["^"]):
             parts.append(token)

@@ -107,8 +107,6 @@ def _numbers(*values: float) -> list[str]:
 
 def nearer(xp: ArrayModule, got: Array, first: Array, other: Array) -> Array:
     """Where `got` is closer to `other` than to `first`."""
-    if not holds_numbers(got):
-        return xp.asarray(got == other)
     with np.errstate(all="ignore"):
         closer = (_distance(xp, got, other) < _distance(xp, got, first)) | (xp.isfinite(got) & ~xp.isfinite(first))
     return (

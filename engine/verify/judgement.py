@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule, Device
+from engine.device import Array, ArrayModule, Device, on_host
 from engine.evaluate import Inputs
 from engine.graph import Node
-from engine.ops.registry import Result
+from engine.ops.registry import Latitude, Result
 from engine.precision import is_float, precision_of
 from engine.report import LocalError, Status
-from engine.values import layout
+from engine.values import holds_numbers, layout
 from engine.verify.compare import Comparison, compare, compare_result, nearer
 
 MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
@@ -64,11 +64,16 @@ def _judge_output(xp: ArrayModule, name: str, got: Array, result: Result, output
             with np.errstate(all="ignore"):
                 result = replace(result, value=latitude.accept(outputs))
         elif latitude.other is not None:
-            taken = latitude.where & nearer(xp, got, result.value, latitude.other)
-            result = replace(result, value=xp.where(taken, latitude.other, result.value))
+            result = replace(result, value=_nearer_answer(xp, got, result.value, latitude))
         else:
             excused = latitude.where if excused is None else excused | latitude.where
     return _concluded(name, compare_result(xp, got, result, excused), mildest)
+
+
+def _nearer_answer(xp: ArrayModule, got: Array, first: Array, latitude: Latitude) -> Array:
+    if not holds_numbers(got):
+        return np.where(on_host(latitude.where) & (got == latitude.other), got, first)
+    return xp.where(latitude.where & nearer(xp, got, first, latitude.other), latitude.other, first)
 
 
 def _within_support(xp: ArrayModule, got: Array, result: Result) -> Comparison:

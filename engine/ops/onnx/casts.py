@@ -35,7 +35,7 @@ def _to_float(xp: ArrayModule, x: Array, target: DType, call: Call) -> Result:
     return Result(value, lambda p: 1.01 * p.unit * abs(wide), target)
 
 
-def _to_small_float(xp: ArrayModule, x: Array, target: DType, saturate: bool, round_mode: str, opset: int) -> Result:
+def _to_small_float(xp: ArrayModule, x: Array, target: DType, saturate: bool, round_mode: str, call: Call) -> Result:
     """So few bits make the cast a quantiser: its rounding is the point, and is held to exactly."""
     x = x.astype(xp.float64)
     y = round_to(xp, x, target, saturate=saturate, round_mode=round_mode)
@@ -43,11 +43,13 @@ def _to_small_float(xp: ArrayModule, x: Array, target: DType, saturate: bool, ro
     def latitudes() -> list[Latitude]:
         twice = round_to(xp, x.astype(xp.float32), target, saturate=saturate, round_mode=round_mode)
         found = [Latitude(twice != y, "A kernel may go through float32, and round twice.", twice, quiet=True)]
-        if target == POWERS_OF_TWO:
+        if target == call.types[0]:
+            found.append(Latitude(xp.isinf(x), "A cast to the same type may saturate an infinity or keep it.", x))
+        elif target == POWERS_OF_TWO:
             found.append(Latitude(xp.signbit(x), f"The cast of a negative number to {target.name} is undefined."))
         elif not has_nan(target):
             found.append(Latitude(xp.isnan(x), f"The type {target.name} has no NaN."))
-        elif saturate and target.name.endswith("fnuz") and opset < SATURATES_INFINITY:
+        elif saturate and target.name.endswith("fnuz") and call.node.opset < SATURATES_INFINITY:
             reason = f"Whether an infinity saturates in {target.name} changed with opset {SATURATES_INFINITY}."
             found.append(Latitude(xp.isinf(x), reason, xp.full(x.shape, math.nan)))
         return found
@@ -144,7 +146,7 @@ def _cast(xp: ArrayModule, x: Array, target: DType, saturate: int, round_mode: s
         return _to_integer(xp, x, target)
     if _bits(target) > 8:
         return _to_float(xp, x, target, call)
-    return _to_small_float(xp, x, target, bool(saturate), round_mode, call.node.opset)
+    return _to_small_float(xp, x, target, bool(saturate), round_mode, call)
 
 
 @op("Cast")

@@ -14,8 +14,6 @@ from engine.values import Container, holds_numbers, items_of, sequence_of
 
 # A loop that waits for a rounding, or for an overflow, may end in float32 and never in float64.
 MOST_ITERATIONS = 1_000_000
-# Exporters write the largest integer for "no limit".
-NO_LIMIT = 2**31 - 1
 
 
 @flow_op("If")
@@ -48,8 +46,9 @@ def loop(
     flow: Flow, trips: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor, body: Body
 ) -> list[Tensor]:
     limit = None if trips is None else trips.data.item()
-    # With no `cond` input the specification ignores the body's condition, but a loop with no limit has no other end.
-    heeded = condition is not None or limit is None or limit >= NO_LIMIT
+    # With no `cond` input the specification ignores the body's condition. But a loop with no limit has no other end,
+    # and exporters write a huge limit for none.
+    heeded = condition is not None or limit is None or limit > MOST_ITERATIONS
     going = condition is None or bool(condition.data.item())
     counter_port, condition_port = body.graph.inputs[:2]
     flag, states, rows = _scalar(flow, np.bool_(going), condition_port), list(initial), []

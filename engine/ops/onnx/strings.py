@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from engine.device import ArrayModule
+from engine.errors import Unsupported
 from engine.graph import HostArray
 from engine.ops.bounds import ARITHMETIC
 from engine.ops.patterns import compile_re2
@@ -60,8 +61,11 @@ def _by_letter(change: Callable[[str], str], *, ascii_only: bool = False) -> Cal
     """A change of case as C's library makes it: letter for letter, so that ß stays as it is."""
 
     def letter(old: str) -> str:
+        if ascii_only and not old.isascii():
+            return old
+        # Where a letter would become several, its title case or their first one may be its single partner.
         new = change(old)
-        return new if len(new) == 1 and (old.isascii() or not ascii_only) else old
+        return next(one for one in (new, old.title() if change is str.upper else new[0], old) if len(one) == 1)
 
     return lambda text: "".join(map(letter, text))
 
@@ -78,7 +82,10 @@ def string_normalizer(
 ) -> Result:
     if x.shape[:-1] not in ((), (1,)):
         raise ValueError("it takes one row of strings")
-    fold = str if is_case_sensitive else _by_letter(str.lower)
+    if locale.startswith(("tr", "az")):
+        raise Unsupported(f"The engine does not have the case rules of the locale {locale}.")
+    ascii_only = locale in ("C", "POSIX")
+    fold = str if is_case_sensitive else _by_letter(str.lower, ascii_only=ascii_only)
     stops = set(map(fold, _decoded(stopwords)))
     kept = x[_each(lambda text: fold(text) not in stops, x).astype(bool)]
     kept = (kept if kept.size else np.array([""], STRING)).reshape(*x.shape[:-1], -1)
@@ -87,7 +94,7 @@ def string_normalizer(
     if case_change_action not in ("LOWER", "UPPER"):
         raise ValueError(f'case_change_action is "{case_change_action}", which is none of LOWER, UPPER and NONE')
     change = str.lower if case_change_action == "LOWER" else str.upper
-    y = _each(_by_letter(change), kept)
+    y = _each(_by_letter(change, ascii_only=ascii_only), kept)
 
     def latitudes() -> list[Latitude]:
         others = _each(change, kept), _each(_by_letter(change, ascii_only=True), kept)
@@ -143,9 +150,11 @@ def tf_idf_vectorizer(
         return y if x.ndim == 2 else y[0]
 
     terms = (np.minimum(counts, 1) if mode == "IDF" else counts) * scale
-    if mode != "TFIDF":
-        return Result(gathered(terms), dtype=np.dtype(np.float32))
+    y, single = gathered(terms), np.dtype(np.float32)
+    if mode == "IDF":
+        reason = "Several n-grams share one output, and the specification does not say how their weights combine."
+        return Result(y, dtype=single, latitude=lambda: Latitude(gathered(np.minimum(counts, 1)) > 1, reason))
+    if mode == "TF":
+        return Result(y, dtype=single)
     # A kernel may add the weight once for each match, and round each time.
-    return Result(
-        gathered(terms), lambda p: p.unit * gathered((counts + ARITHMETIC) * abs(terms)), np.dtype(np.float32)
-    )
+    return Result(y, lambda p: p.unit * gathered(counts + ARITHMETIC) * gathered(abs(terms)), single)
