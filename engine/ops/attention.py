@@ -96,7 +96,8 @@ def softmax(xp: ArrayModule, logits: Result, named: Precision | None = None) -> 
         slack = fusion.error(logits, p) + coarse.unit * (abs(logits.value) + ARITHMETIC * (peak - logits.value))
         slack = xp.where(xp.isfinite(logits.value), slack, 0.0)
         own = ((LIBRARY + QUOTIENT) * coarse.unit) * y + 4 * coarse.floor
-        return xp.where(abs(peak) < coarse.largest, _reach(xp, logits.value - peak, slack, y) + own, p.sum_largest)
+        fits = abs(peak) < coarse.largest * (1 - QUOTIENT * coarse.unit)  # Otherwise a whole row may be infinite.
+        return xp.where(fits, _reach(xp, logits.value - peak, slack, y) + own, p.sum_largest)
 
     return Weights(Result(y, bound))
 

@@ -8,7 +8,7 @@ from typing import Any
 from engine.device import Array, ArrayModule
 from engine.graph import Node
 from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC
+from engine.ops.bounds import ARITHMETIC, dot_bound
 from engine.ops.registry import NEWEST_OPSET, Call, Result, find_operator
 from engine.precision import Precision
 
@@ -30,6 +30,15 @@ def add(*terms: Result | Array | None) -> Result:
         return sum(error(term, p) + (len(given) * p.unit) * abs(term.value) for term in given)
 
     return Result(sum((term.value for term in given[1:]), given[0].value), bound)
+
+
+def onto(start: Array | None, products: Result, count: int) -> Result:
+    """Dot products of length `count` that are accumulated onto `start`, so that each step may round at its size."""
+    y = add(products, start)
+    if start is None:
+        return y
+    accumulation = dot_bound(0.0, lambda: abs(start), count)
+    return Result(y.value, lambda p: error(y, p) + accumulation(p))
 
 
 def multiply(a: Result, b: Result) -> Result:

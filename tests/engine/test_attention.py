@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto
 
 from tests.support.models import noise
-from tests.support.single_node import assert_bound_holds
+from tests.support.single_node import assert_bound_holds, computed, verdict
 
 both_widths = pytest.mark.parametrize("dtype", ["float32", "float16"])
 KEPT = noise(2, 5, 8, seed=7) > -0.5
@@ -51,6 +51,7 @@ def test_standard_attention_with_a_row_that_is_masked_whole(device, dtype, fill)
         [*tensors(dtype, (1, 2, 5, 8), *[(1, 2, 8, 8)] * 2), mask],
         opset=23,
         plant=fill in ("none", -np.inf),
+        status="ambiguous" if fill == "lowest" else "ok",
     )
 
 
@@ -62,6 +63,15 @@ def test_attention_over_many_keys_and_with_sharp_or_flat_weights(device, dtype, 
     for qkv in ([q * size, k * size, v], [abs(q) * size, abs(k) * size, abs(v)], [q * size, k * 0 + 0.1, v * 0 + 0.1]):
         assert_bound_holds(device, "Attention", qkv, plant=plant, opset=23, q_num_heads=1, kv_num_heads=1)
         assert_bound_holds(device, "com.microsoft.MultiHeadAttention", qkv, plant=plant, num_heads=1)
+
+
+def test_onnxruntime_is_blamed_for_letting_a_lone_query_see_later_keys(device):
+    """The query stands at the first of two new keys, so the second is in its future."""
+    zeros, values = np.zeros((1, 1, 3, 3), np.float32), np.eye(3, dtype=np.float32)[None, None]
+    inputs = [zeros[:, :, :1], zeros[:, :, 1:], values[:, :, 1:], None, zeros[:, :, :1], values[:, :, :1]]
+    settings = {"opset": 24, "outputs": 3, "is_causal": 1}
+    assert computed(device, "Attention", inputs, **settings)[0].ravel().tolist() == [0.5, 0.5, 0]
+    assert verdict(device, "Attention", inputs, **settings).status == "wrong"
 
 
 MASKS = [None, LENGTHS, np.int32([8, 6, 0, 2]), np.int32(KEPT[:, 0]), np.int32(KEPT)]

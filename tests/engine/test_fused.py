@@ -37,6 +37,11 @@ def test_convolution_adds_its_fourth_input_before_the_activation(device, activat
         assert_bound_holds(device, "com.microsoft.FusedConv", inputs[:count], **settings)
 
 
+def test_a_long_convolution_may_round_at_the_size_of_the_sum_that_it_joins(device):
+    inputs = [noise(1, 512, 5, 5), noise(8, 512, 3, 3, seed=1), None, noise(1, 8, 3, 3, seed=2) * 1e7]
+    assert_bound_holds(device, "com.microsoft.FusedConv", inputs, activation="Relu")
+
+
 @pytest.mark.parametrize(("activation", "parameters"), GEMM_ACTIVATIONS.items())
 def test_gemm_with_each_activation(device, activation, parameters):
     settings = {"activation": activation, "alpha": 0.7, "beta": -2.0, "transB": 1, **parameters}
@@ -82,3 +87,8 @@ def test_bias_softmax_broadcasts_inwards_or_outwards(device, inner, shape):
     x, bias = noise(2, 3, 4, 5), noise(*shape, seed=1)
     (y,) = computed(device, "com.microsoft.BiasSoftmax", [x, bias], axis=3, is_inner_broadcast=inner)
     np.testing.assert_allclose(y, softmax(x + bias, axis=-1), rtol=1e-5)
+
+
+def test_gates_of_linear_attention(device):
+    inputs = [noise(2, 3, 8) * 5, noise(8, seed=1), -abs(noise(8, seed=2)), noise(2, 3, 8, seed=3)]
+    assert_bound_holds(device, "com.microsoft.LinearAttentionGate", inputs, outputs=2)

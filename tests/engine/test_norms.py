@@ -85,3 +85,9 @@ def test_embeddings_with_and_without_their_optional_inputs(device, dtype):
 def test_gated_normalisation_of_each_head(device, activation):
     inputs = [noise(2, 3, 32), noise(8, seed=1), noise(2, 3, 32, seed=2)]
     assert_bound_holds(device, "com.microsoft.GatedRMSNorm", inputs, activation=activation)
+
+
+@pytest.mark.parametrize("scale", [None, noise(8), noise(24), noise(3, 8)])
+def test_each_branch_is_normalised_by_itself(device, scale):
+    assert_bound_holds(device, "com.microsoft.BranchwiseRMSNorm", [noise(2, 3, 8, seed=1), scale])
+    assert_bound_holds(device, "com.microsoft.BranchwiseRMSNorm", [noise(2, 24, seed=1), scale], num_branches=3)

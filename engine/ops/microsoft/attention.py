@@ -86,7 +86,7 @@ def projected_attention(
 ) -> list[Result]:
     if do_rotary or past_present_share_buffer:
         raise Unsupported("The engine's com.microsoft.Attention has neither do_rotary nor past_present_share_buffer.")
-    projected = fusion.add(fusion.dot(xp, Result(x), Result(weights)), bias)
+    projected = fusion.onto(bias, fusion.dot(xp, Result(x), Result(weights)), x.shape[-1])
     parts = _columns(xp, projected, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
     q, k, v = (attention.split_heads(xp, part, num_heads) for part in parts)
     if past is not None:

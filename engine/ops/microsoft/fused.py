@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.device import Array, ArrayModule
 from engine.errors import Unsupported
-from engine.ops import attention, fusion
+from engine.ops import attention, fusion, kernels
 from engine.ops.registry import Call, Result, op
 
 DOMAIN = "com.microsoft"
@@ -33,7 +33,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Result:
-    y = fusion.add(fusion.standard(xp, call, "Conv", x, w, b, **geometry), z)
+    y = fusion.onto(z, fusion.standard(xp, call, "Conv", x, w, b, **geometry), math.prod(w.shape[1:]))
     if activation == "Clip":
         return _activated(xp, call, y, activation, *(xp.asarray(limit) for limit in activation_params))
     parameters = dict(zip(PARAMETERS.get(activation, ()), activation_params, strict=False))
@@ -111,3 +111,11 @@ def bias_softmax(xp: ArrayModule, x: Array, bias: Array, *, is_inner_broadcast: 
         else (x.reshape(-1, biases, width), bias.reshape(biases, width))
     )
     return fusion.moved(xp, attention.softmax(xp, fusion.add(rows, bias)).result(), lambda y: y.reshape(x.shape))
+
+
+@op("LinearAttentionGate", domain=DOMAIN)
+def linear_attention_gate(
+    xp: ArrayModule, a: Array, bias: Array, scale: Array, b: Array | None = None, *, call: Call
+) -> list[Result]:
+    decay = fusion.multiply(_activated(xp, call, fusion.add(a, bias), "Softplus"), Result(scale))
+    return [decay] if b is None else [decay, kernels.sigmoid(xp, b)]

@@ -78,3 +78,13 @@ def gated_rms_norm(
     y = Moments(xp, Result(x.reshape(-1, scale.size)), (-1,), epsilon, centred=False).normalised(scale)
     opening = kernels.sigmoid(xp, gate) if activation == "sigmoid" else fusion.swish(xp, Result(gate))
     return fusion.multiply(fusion.moved(xp, y, lambda rows: rows.reshape(x.shape)), opening)
+
+
+@op("BranchwiseRMSNorm", domain=DOMAIN)
+def branchwise_rms_norm(
+    xp: ArrayModule, x: Array, scale: Array | None = None, *, epsilon: float = 1e-5, num_branches: int = 0
+) -> Result:
+    branches = x.reshape(*x.shape[:-1], num_branches, x.shape[-1] // num_branches) if num_branches else x
+    gains = 1.0 if scale is None else scale.reshape(-1, branches.shape[-1])
+    y = Moments(xp, Result(branches), (-1,), epsilon, centred=False).normalised(gains)
+    return fusion.moved(xp, y, lambda values: values.reshape(x.shape))

@@ -7,7 +7,6 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from engine.device import Array, ArrayModule
 from engine.ops import attention, fusion
-from engine.ops.bounds import ARITHMETIC
 from engine.ops.registry import Call, Latitude, Result, op
 from engine.precision import Precision, precision_of
 
@@ -23,18 +22,38 @@ def _mask_bias(xp: ArrayModule, mask: Array, keys: int) -> Array:
     return xp.concatenate([bias, xp.full((*bias.shape[:-1], keys - bias.shape[-1]), -math.inf)], axis=-1)
 
 
-def _masked_scores(xp: ArrayModule, scores: Result, masked: Result, call: Call) -> Result:
-    assert call.types[0] is not None
-    lowest = -precision_of(call.types[0]).largest
+def _masked_scores(xp: ArrayModule, scores: Result, lowest: float) -> Result:
+    y = scores.value
     reason = "A masked score is -inf, for which kernels add the type's lowest number. The softmax is the same."
 
-    def bound(p: Precision) -> Array:
-        instead = fusion.error(scores, p) + ARITHMETIC * p.unit * p.largest
-        return xp.where(masked.value == -math.inf, instead, fusion.error(masked, p))
+    def bound(p: Precision) -> Array:  # The score and a float mask are added to that number too.
+        return xp.where(y == -math.inf, p.largest / 2, fusion.error(scores, p))
 
-    return Result(
-        masked.value, bound, latitude=lambda: Latitude(masked.value == -math.inf, reason, scores.value + lowest)
-    )
+    return Result(y, bound, latitude=lambda: Latitude(y == -math.inf, reason, xp.asarray(lowest)))
+
+
+def _laid_out(xp: ArrayModule, heads: Result, bias: Array, rank: int, lowest: float) -> Result:
+    """The output in the queries' layout, with what a mask leaves open."""
+
+    def lay(x: Result) -> Result:
+        return attention.merge_heads(xp, x) if rank == 3 else x
+
+    y = lay(heads)
+
+    def latitudes() -> list[Latitude]:
+        buried = (bias <= lowest).all(axis=-1, keepdims=True) & (bias == lowest).any(axis=-1, keepdims=True)
+        return [
+            Latitude(
+                lay(Result(xp.broadcast_to(buried, heads.value.shape))).value,
+                "The mask adds the type's lowest number to a whole row of scores, of which rounding leaves nothing.",
+            ),
+            Latitude(
+                xp.isnan(y.value) & xp.isinf(bias).any(),
+                "A NaN or an infinity meets a mask, and a kernel may skip what is masked.",
+            ),
+        ]
+
+    return replace(y, latitude=latitudes)
 
 
 @op("Attention", since=23)
@@ -72,15 +91,15 @@ def scaled_dot_product_attention(
     if mask is not None:  # Until opset 24 a short last axis is broadcast, not padded.
         bias = bias + _mask_bias(xp, mask, keys if call.node.opset >= 24 or mask.shape[-1:] != (1,) else 1)
 
+    assert call.types[0] is not None
+    lowest = -precision_of(call.types[0]).largest
     raw = attention.scores(xp, q, k, scale)
     capped = attention.capped(xp, raw, softcap)
     logits = fusion.add(capped, bias)
     weights = attention.softmax(xp, logits, _named_precision(softmax_precision))
     y = attention.mix(xp, weights, v)
-    y = attention.merge_heads(xp, y) if query.ndim == 3 else y
-    reason = "A NaN or an infinity meets a mask, and a kernel may skip what is masked."
-    y = attention.open_where(y, lambda: xp.isnan(y.value) & xp.isinf(bias).any(), reason)
-    shown = (raw, capped, _masked_scores(xp, capped, logits, call), weights.result())[qk_matmul_output_mode]
+    y = _laid_out(xp, y, bias, query.ndim, lowest)
+    shown = (raw, capped, _masked_scores(xp, logits, lowest), weights.result())[qk_matmul_output_mode]
     return y, k, replace(v, dtype=call.types[2]), shown
 
 
