@@ -146,3 +146,33 @@ def test_gathering_from_quantised_blocks(device, zeros, dtype, bits, gather_axis
     node, trace = traced(device, MICROSOFT, "GatherBlockQuantized", *inputs, **settings)
     assert check_node(node, trace).status == "ok"
     assert status_with(node, trace, trace.arrays["y0"] * np.float32(1.001)) == "wrong"
+
+
+@pytest.mark.parametrize("columns", [(), (48,)])
+@pytest.mark.parametrize("unidirectional", [0, 1])
+def test_quantised_attention(device, columns, unidirectional):
+    x, x_scale, x_zero = tensor("uint8", 2, 7, 16)
+    inputs = x, weights(16, 48), noise(48), x_scale, scales(*columns, size=0.004), np.array([7, 4], np.int32), x_zero
+    w_zero = codes("int8", *columns, bits=3)
+    assert_tight(device, MICROSOFT, "QAttention", *inputs, w_zero, num_heads=2, unidirectional=unidirectional)
+
+
+@in_each_byte_type
+def test_quantised_embeddings(device, dtype):
+    shapes = [(16, 24), (9, 24), (2, 24), (24,), (24,)]
+    tables, sizes, zeros = zip(*(tensor(dtype, *shape, seed=n) for n, shape in enumerate(shapes)), strict=True)
+    ids, segments = (codes("uint8", 3, 9, bits=bits).astype(np.int32) for bits in (4, 1))
+    inputs = ids, segments, *tables, np.ones_like(ids), *sizes, *zeros
+    assert_tight(device, MICROSOFT, "QEmbedLayerNormalization", *inputs, outputs=2)
+
+
+@pytest.mark.parametrize("lengths", [None, np.array([9, 3, 7], np.int32)])
+@pytest.mark.parametrize("columns", [(), (64,)])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+def test_a_quantised_lstm_is_checked_to_within_its_noise(device, lengths, columns, direction):
+    count = 1 + (direction == "bidirectional")
+    grids = [scales(count, *columns, size=0.006), np.zeros((count, *columns), np.int8)] * 2
+    state = np.tanh(noise(count, 3, 16))
+    inputs = noise(12, 3, 10), weights(count, 10, 64), weights(count, 16, 64), noise(count, 128), lengths, state, state
+    settings = {"hidden_size": 16, "direction": direction, "outputs": 3, "allowed": ("ambiguous",), "share": 5e-2}
+    assert_tight(device, MICROSOFT, "DynamicQuantizeLSTM", *inputs, None, *grids, **settings)
