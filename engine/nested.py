@@ -1,16 +1,18 @@
 """Evaluating a node that has a body: control flow, and calls of functions."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache, cached_property, partial
 
 from engine.bodies import Body, Flow, FunctionNode
-from engine.device import Array, Device, Tensor
+from engine.device import Array, ArrayModule, Device, Tensor
 from engine.errors import Unsupported
 from engine.graph import Node
 from engine.ops.bounds import ARITHMETIC
 from engine.ops.registry import Latitude, Result, find_operator, tensor_of
 from engine.perturb import Keep, measure_spread
-from engine.precision import Precision
+from engine.precision import Precision, is_float
 from engine.values import elements
 from engine.walk import Inputs, Misfit, walk
 
@@ -64,10 +66,53 @@ def _run(device: Device, node: Node, inputs: Inputs, evaluate: Evaluate, keep: K
     return route(Flow(device, run), node, inputs)
 
 
+class _Leeway:
+    """How far a node's outputs may be from the engine's. It takes further runs, so it is found only when asked for."""
+
+    def __init__(self, xp: ArrayModule, node: Node, run: Callable[[Keep], list[Tensor]], outputs: list[Tensor]) -> None:
+        self._xp, self._node, self._run, self._outputs = xp, node, run, outputs
+
+    def _pushed_run(self, push: Keep) -> dict[int, Array]:
+        try:
+            tensors = self._outputs if push is tensor_of else self._run(push)
+        except (Misfit, Unsupported):  # A push has tipped an index or a size, and this draw shows nothing.
+            return {}
+        return {index: elements(self._xp, tensor.data) for index, tensor in enumerate(tensors)}
+
+    @cached_property
+    def _spreads(self) -> dict[int, Array]:
+        if isinstance(self._node, FunctionNode) and self._node.standard:
+            return measure_spread(self._xp, self._pushed_run, STANDARD_DRAWS, sum_share=1.0)
+        return measure_spread(self._xp, self._pushed_run)
+
+    @cached_property
+    def _open_choice(self) -> str | None:
+        reasons: list[str] = []
+
+        def noted(result: Result) -> Tensor:
+            reasons.extend(latitude.reason for latitude in result.latitudes() if not latitude.quiet)
+            return tensor_of(result)
+
+        self._run(noted)
+        return reasons[0] if reasons else None
+
+    def bound(self, index: int, precision: Precision) -> Array:
+        xp = self._xp
+        size = abs(elements(xp, self._outputs[index].data).astype(xp.float64))
+        return self._spreads[index] + ARITHMETIC * precision.unit * xp.where(xp.isfinite(size), size, 0.0)
+
+    def latitudes(self, index: int, drawn: bool) -> list[Latitude]:
+        # Which elements a choice or a draw inside reaches is not known, so it may be any.
+        if reason := "Its body draws at random." if drawn else self._open_choice:
+            return [Latitude(self._xp.asarray(True), reason)]
+        if is_float(self._outputs[index].dtype) or index not in self._spreads:
+            return []
+        return [Latitude(self._spreads[index] > 0, "A rounding inside its body can tip this value.", quiet=True)]
+
+
 def evaluate_nested(device: Device, node: Node, inputs: Inputs, evaluate: Evaluate, keep: Keep | None) -> list[Result]:
     """With `keep`, the caller has had its say on each inner result, and the outputs need no bound of their own."""
-    xp, run = device.xp, partial(_run, device, node, inputs, evaluate)
-    drawn = False
+    run, drawn = partial(_run, device, node, inputs, evaluate), False
 
     def watched(result: Result) -> Tensor:
         nonlocal drawn
@@ -75,41 +120,11 @@ def evaluate_nested(device: Device, node: Node, inputs: Inputs, evaluate: Evalua
         return (keep or tensor_of)(result)
 
     outputs = run(watched)
-
-    def pushed_run(push: Keep) -> dict[int, Array]:
-        try:
-            tensors = outputs if push is tensor_of else run(push)
-        except (Misfit, Unsupported):  # A push has tipped an index or a size, and this draw shows nothing.
-            return {}
-        return {index: elements(xp, tensor.data) for index, tensor in enumerate(tensors)}
-
-    @cache
-    def spreads() -> dict[int, Array]:
-        if isinstance(node, FunctionNode) and node.standard:
-            return measure_spread(xp, pushed_run, STANDARD_DRAWS, sum_share=1.0)
-        return measure_spread(xp, pushed_run)
-
-    @cache
-    def open_choices() -> list[str]:
-        reasons: list[str] = []
-
-        def noted(result: Result) -> Tensor:
-            reasons.extend(latitude.reason for latitude in result.latitudes() if not latitude.quiet)
-            return tensor_of(result)
-
-        run(noted)
-        return reasons[:1]
-
-    def bound(index: int, precision: Precision) -> Array:
-        size = abs(elements(xp, outputs[index].data).astype(xp.float64))
-        return spreads()[index] + ARITHMETIC * precision.unit * xp.where(xp.isfinite(size), size, 0.0)
-
-    def latitudes() -> Sequence[Latitude]:
-        # Which elements a choice or a draw inside reaches is not known, so it may be any.
-        reasons = ["Its body draws at random."] if drawn else open_choices()
-        return [Latitude(xp.asarray(True), reason) for reason in reasons]
-
-    support = (-float("inf"), float("inf")) if drawn else None
+    results = [Result(t.data, dtype=t.dtype, support=(-math.inf, math.inf) if drawn else None) for t in outputs]
     if keep is not None:
-        return [Result(tensor.data, dtype=tensor.dtype, support=support) for tensor in outputs]
-    return [Result(t.data, partial(bound, index), t.dtype, latitudes, support) for index, t in enumerate(outputs)]
+        return results
+    leeway = _Leeway(device.xp, node, run, outputs)
+    return [
+        replace(result, bound=partial(leeway.bound, index), latitude=partial(leeway.latitudes, index, drawn))
+        for index, result in enumerate(results)
+    ]

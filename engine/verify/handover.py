@@ -25,18 +25,27 @@ NARROW_TYPE = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)", re.IG
 def run_session(session: Any, sample: Mapping[str, HostValue]) -> dict[str, HostValue]:
     """Each of the session's outputs that can be handed over.
 
-    Narrow tensors need an interface that takes no strings and gives no containers. Where a model has both, the
-    narrow tensors are left out if an input is no array of numbers, and otherwise the containers are.
+    Narrow tensors need an interface that takes only arrays of numbers, so with other inputs they are left out.
     """
     types = {output.name: output.type for output in session.get_outputs()}
     narrow = [name for name, written in types.items() if NARROW_TYPE.fullmatch(written)]
     plain = [name for name, written in types.items() if PLAIN_TYPE.fullmatch(written)]
-    if narrow and all(isinstance(value, np.ndarray) and holds_numbers(value) for value in sample.values()):
-        names = narrow + [name for name in plain if types[name].startswith("tensor")]
-        values = session.run_with_ort_values(names, {name: _given(value) for name, value in sample.items()})
-        return {name: _taken(value) for name, value in zip(names, values, strict=True)}
+    if not narrow or not all(isinstance(value, np.ndarray) and holds_numbers(value) for value in sample.values()):
+        return _run_plain(session, plain, sample)
+    tensors = [name for name in plain if types[name].startswith("tensor")]
+    values = session.run_with_ort_values(narrow + tensors, {name: _given(value) for name, value in sample.items()})
+    taken = {name: _taken(value) for name, value in zip(narrow + tensors, values, strict=True)}
+    if len(tensors) == len(plain):
+        return taken
+    # That interface gives no containers. A second run does, and they belong with the first if nothing was drawn anew.
+    again = _run_plain(session, plain, sample)
+    repeated = all(np.array_equal(again[name], taken[name], again[name].dtype.kind == "f") for name in tensors)
+    return again | taken if repeated else taken
+
+
+def _run_plain(session: Any, names: list[str], sample: Mapping[str, HostValue]) -> dict[str, HostValue]:
     feeds = {name: _given(value) if _is_narrow(value) else value for name, value in sample.items()}
-    return dict(zip(plain, session.run(plain, feeds), strict=True)) if plain else {}
+    return dict(zip(names, session.run(names, feeds), strict=True)) if names else {}
 
 
 def _is_narrow(value: HostValue) -> bool:

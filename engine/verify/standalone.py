@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 
 from engine.bodies import Body
 from engine.device import CPU, HostValue
+from engine.formats.onnx_functions import subgraphs
 from engine.graph import Graph, Port
 
 # From this version on, a graph need not list its weights among its inputs.
@@ -38,14 +39,28 @@ def model_of_body(
     proto = onnx.ModelProto(
         ir_version=max(outer.ir_version, LEAST_IR_VERSION),
         opset_import=[helper.make_opsetid(domain, version) for domain, version in body.opsets.items()],
-        functions=outer.functions,
+        functions=_called(outer, body),
         graph=graph,
     )
     ports = tuple(Port(name, CPU.upload(values[name]).dtype, None) for name in inputs)
     return proto, replace(body.graph, inputs=ports, outputs=(), constants={**body.graph.constants, **weights})
 
 
-def element_code(name: str) -> int:
+def _called(outer: onnx.ModelProto, body: Body) -> list[onnx.FunctionProto]:
+    """The functions that the body needs. An export can have hundreds, and each call of one gets a model."""
+    needed, pending = set(), list(body.proto.node)
+    while pending:
+        node = pending.pop()
+        pending += (inner for graph in subgraphs(node.attribute) for inner in graph.node)
+        if node.op_type not in needed:
+            needed.add(node.op_type)
+            pending += (
+                inner for function in outer.functions if function.name == node.op_type for inner in function.node
+            )
+    return [function for function in outer.functions if function.name in needed]
+
+
+def _element_code(name: str) -> int:
     """ONNX's number for an element type as onnxruntime writes it: `float`, `Float8E4M3FN`."""
     return int(onnx.TensorProto.DataType.Value(name.upper()))
 
@@ -54,10 +69,10 @@ def _parsed(written: str) -> onnx.TypeProto:
     kind, _, inner = written.removesuffix(")").partition("(")
     if kind == "map":
         key, _, value = inner.partition(",")
-        return helper.make_map_type_proto(element_code(key), _parsed(value))
+        return helper.make_map_type_proto(_element_code(key), _parsed(value))
     if kind in ("seq", "optional"):
         return (helper.make_sequence_type_proto if kind == "seq" else helper.make_optional_type_proto)(_parsed(inner))
-    return helper.make_tensor_type_proto(element_code(inner or kind), None)
+    return helper.make_tensor_type_proto(_element_code(inner or kind), None)
 
 
 def _shapeless(declared: onnx.TypeProto) -> onnx.TypeProto | None:

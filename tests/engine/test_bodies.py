@@ -162,11 +162,12 @@ def test_functions_take_attributes_defaults_and_optional_inputs(device):
 
 def test_a_fault_inside_a_function_is_reported_under_its_call():
     proto = with_functions(
-        "(int64[2] x) => (int64[1] y) { [call] y = own.Total (x) }", ["Total (a) => (b) { [total] b = ReduceSum (a) }"]
+        "(int64[2] x) => (int64[1] y) { [call] y = own.Outer (x) }",
+        ["Outer (a) => (b) { [inner] b = own.Total (a) }", "Total (a) => (b) { [total] b = ReduceSum (a) }"],
     )
     judgement = judged(proto, {"x": np.array([2**60 + 1, 2])})["call"]
     assert judgement.status == "wrong"
-    assert judgement.reason.startswith('In its body, at "total" (ReduceSum)')
+    assert judgement.reason.startswith('In its body, at "inner" (Total): In its body, at "total"')
 
 
 def test_a_function_that_calls_itself_is_refused():
@@ -185,3 +186,18 @@ def test_the_standard_body_stands_in_for_a_missing_operator(monkeypatch, device,
     assert (result.value.dtype, result.dtype) == (np.float64, dtype)
     assert check_node(node, trace).status == "ok"
     assert judge_planted(node, trace, 1e-3 if dtype == "float32" else 0.3).status == "wrong"
+
+
+@pytest.mark.parametrize(("flipped", "status"), [(0, "ok"), (1, "wrong")])
+def test_without_a_replay_only_a_comparison_that_rounding_can_tip_may_differ(device, flipped, status):
+    model = model_of(
+        parse("""(bool c, float[3] x) => (bool[3] y) { y = If (c) <
+        then_branch = a () => (bool[3] t) {
+            e = Exp (x)  l = Log (e)  k = Constant <value_float = 0.3> ()  t = Less (l, k)
+        },
+        else_branch = b () => (bool[3] f) { f = IsNaN (x) }>
+    }""")
+    )
+    trace = trace_of(model, {"c": np.array(True), "x": np.float32([0.3, 0.1, 0.7])}, device)
+    changed = {**trace.arrays, "y": trace.arrays["y"] ^ (np.arange(3) == flipped)}
+    assert check_node(model.graph.nodes[0], replace(trace, arrays=changed, tracer=None)).status == status

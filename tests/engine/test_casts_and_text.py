@@ -67,6 +67,14 @@ def test_onnxruntime_is_blamed_for_its_casts_at_the_edges_of_float8(x, target, s
     assert judged(CPU, "Cast", 25, x, to=code(target), saturate=saturate).status == "wrong"
 
 
+def test_a_model_with_both_bfloat16_and_sequences_is_checked_throughout(tmp_path):
+    proto = parse("""(bfloat16[4, 2] x) => (float[4, 2] y) {
+        same = Identity (x)  wide = Cast <to = 1> (same)  rows = SplitToSequence (wide)
+        y = ConcatFromSequence <axis = 0> (rows)
+    }""")
+    assert report_on(*write_case(tmp_path, proto, x=noise(4, 2))).verdict == "pass"
+
+
 def test_the_first_cast_names_its_type():
     x = np.float32([1.5, -2])
     assert run_model(one_node("Cast", 1, x, to="INT32"), {"x": x}, CPU)["y0"].tolist() == [1, -2]
