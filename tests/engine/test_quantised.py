@@ -66,6 +66,13 @@ def test_an_exact_tie_must_go_to_the_even_step(device, layout, dtype):
     assert status_with(node, trace, (np.ceil(4 * x) + 3).astype(dtype)) == "wrong"
 
 
+@pytest.mark.parametrize(("name", "value"), [("float8_e4m3fn", 490), ("float8_e5m2", 62000)])
+def test_onnxruntime_is_blamed_for_eight_bit_floats_just_out_of_range_without_saturation(device, name, value):
+    inputs = np.float32([value]), np.float32(1), np.zeros((), getattr(ml_dtypes, name))
+    assert check_node(*traced(device, STANDARD, "QuantizeLinear", *inputs, saturate=0)).status == "wrong"
+    assert check_node(*traced(device, STANDARD, "QuantizeLinear", *inputs)).status == "ok"
+
+
 def test_nan_may_become_any_code_while_infinity_must_saturate(device):
     x = np.array([np.nan, np.inf, -np.inf, 1e30], np.float32)
     node, trace = traced(device, STANDARD, "QuantizeLinear", x, scales())

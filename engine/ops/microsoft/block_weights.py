@@ -1,6 +1,5 @@
 """onnxruntime's operators on weights of a few bits, quantised in blocks."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -35,7 +34,7 @@ def _product(
 ) -> Result:
     """`a` times the transpose of dequantised `weights`. `sizes` bounds the terms that each weight is made of."""
     offset = 0.0 if bias is None else bias
-    y = xp.matmul(a.reshape(math.prod(a.shape[:-1]), a.shape[-1]), weights.T).reshape(*a.shape[:-1], -1) + offset
+    y = kernels.matmul(xp, a, weights.T).value + offset
     summing = dot_bound(
         y, lambda: kernels.norm(xp, a, -1) * kernels.norm(xp, sizes(), 1)[:, 0] + abs(offset), a.shape[-1]
     )
