@@ -93,7 +93,9 @@ def softmax(xp: ArrayModule, logits: Result, named: Precision | None = None) -> 
     def bound(p: Precision) -> Array:
         coarse = named if named is not None and named.unit > p.unit else p
         # The scores are stored, and their distance from the peak is rounded before the exponential.
-        slack = fusion.error(logits, p) + coarse.unit * (abs(logits.value) + ARITHMETIC * (peak - logits.value))
+        # Under a large mask these roundings are the whole error, and equal keys share them: `mix` must not thin them.
+        stored = (fusion.LEAN / 2) * coarse.unit * (abs(logits.value) + peak - logits.value)
+        slack = fusion.error(logits, p) + stored
         slack = xp.where(xp.isfinite(logits.value), slack, 0.0)
         own = ((LIBRARY + QUOTIENT) * coarse.unit) * y + 4 * coarse.floor
         fits = abs(peak) < coarse.largest * (1 - QUOTIENT * coarse.unit)  # Otherwise a whole row may be infinite.
@@ -122,11 +124,10 @@ def mix(xp: ArrayModule, weights: Weights, v: Result) -> Result:
     y, count = xp.matmul(w.value, v.value), v.value.shape[2]
 
     def bound(p: Precision) -> Array:
-        sizes = abs(v.value)
         # Most weights may be near 0, so the terms' magnitudes are summed: the norms would be far larger.
-        own = dot_bound(y, lambda: xp.matmul(abs(w.value), sizes), count)(p) + (count * p.sum_unit) * abs(y)
-        carried = 0.0 if v.bound is None else xp.matmul(abs(w.value), v.bound(p))
-        return own + carried + xp.matmul(fusion.error(w, p), sizes)
+        own = dot_bound(y, lambda: xp.matmul(w.value, abs(v.value)), count)(p) + (count * p.sum_unit) * abs(y)
+        carried = 0.0 if v.bound is None else fusion.carried(xp, w.value, v.bound(p))
+        return own + carried + fusion.carried(xp, fusion.error(w, p), v.value)
 
     return Result(y, bound)
 

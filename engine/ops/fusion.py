@@ -14,6 +14,8 @@ from engine.precision import Precision
 
 # An element's bound is itself several times its error's standard deviation.
 WALK = 2
+# A bound is a worst case over several roundings, which do not all reach their worst at once.
+LEAN = 8
 
 
 def error(step: Result, p: Precision) -> Array:
@@ -97,18 +99,24 @@ def joined(xp: ArrayModule, parts: Sequence[Result], axis: int) -> Result:
     return Result(value, lambda p: xp.concatenate([_whole_error(xp, part, p) for part in parts], axis=axis))
 
 
+def carried(xp: ArrayModule, left: Array, right: Array) -> Array:
+    """What a matrix product makes of the errors in one factor, whose bounds stand in that factor's place.
+
+    Elements that were rounded apart have errors that add like a random walk. Equal elements round alike, but then
+    the sum of their bounds is still many times the sum of their errors.
+    """
+    walk = WALK * xp.sqrt(xp.matmul(left * left, right * right))
+    return xp.maximum(walk, xp.matmul(abs(left), abs(right)) / LEAN)
+
+
 def dot(xp: ArrayModule, a: Result, b: Result) -> Result:
     """The product of two stacks of matrices."""
     y = kernels.matmul(xp, a.value, b.value)
 
-    def carried(left: Array, right: Array) -> Array:
-        # Each element was rounded apart from the others, so their errors add like a random walk.
-        return WALK * xp.sqrt(xp.matmul(left * left, right * right))
-
     def bound(p: Precision) -> Array:
         slack = error(y, p)
         if a.bound is not None:
-            slack = slack + carried(_whole_error(xp, a, p), b.value)
-        return slack if b.bound is None else slack + carried(a.value, _whole_error(xp, b, p))
+            slack = slack + carried(xp, _whole_error(xp, a, p), b.value)
+        return slack if b.bound is None else slack + carried(xp, a.value, _whole_error(xp, b, p))
 
     return Result(y.value, bound)

@@ -90,8 +90,10 @@ def test_projected_attention_with_each_form_of_mask(device, dtype, mask, setting
 
 
 def test_projected_attention_at_the_width_of_a_real_model(device):
-    x, w, b = tensors("float32", (1, 32, 768), (768, 320), (320,))
-    assert_bound_holds(device, "com.microsoft.Attention", [x, w / 28, b], num_heads=2, qkv_hidden_sizes=[128, 128, 64])
+    x, w, b = tensors("float32", (1, 512, 768), (768, 320), (320,))
+    assert_bound_holds(
+        device, "com.microsoft.Attention", [x, w / 28, b / 100], num_heads=2, qkv_hidden_sizes=[128, 128, 64]
+    )
 
 
 @pytest.mark.parametrize("size", [0.1, 0.3, 1, 3])
@@ -99,6 +101,14 @@ def test_projections_whose_roundings_all_lean_one_way_raise_no_alarm(device, siz
     x = np.repeat(1 + noise(1, 16, 1) / 10, 1024, axis=2)
     inputs = [x, np.full((1024, 384), size / 1000, np.float32), np.zeros(384, np.float32)]
     assert_bound_holds(device, "com.microsoft.Attention", inputs, plant=False, num_heads=1)
+
+
+@both_widths
+@pytest.mark.parametrize("offset", [0, -130, -16400])
+def test_repeated_keys_that_round_alike_raise_no_alarm(device, dtype, offset):
+    q, k = tensors(dtype, (1, 1, 200, 4), (1, 1, 2, 4))
+    k, v = np.repeat(k, 1000, axis=2), np.repeat(np.array([[[[1], [-1]]]], dtype), 1000, axis=2)
+    assert_bound_holds(device, "Attention", [q, k, v, np.full((200, 2000), offset, dtype)], plant=False, opset=23)
 
 
 def test_a_query_that_the_mask_leaves_no_key_is_ambiguous(device):
