@@ -1,6 +1,6 @@
 """Where a sliding window stands along one axis. ONNX and CNTK differ only in how they arrive at it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,12 @@ def same(size: int, kernel: int, stride: int, dilation: int, upper: bool) -> Win
     count = -(-size // stride)
     padding = max((count - 1) * stride + span_of(kernel, dilation) - size, 0)
     return Window(size, kernel, stride, dilation, padding // 2 if upper else padding - padding // 2, count)
+
+
+def skipping(window: Window, upper: bool) -> Window:
+    """A SAME window whose stride leaves cells to spare, with half of them skipped at the start as negative padding."""
+    spare = max(-window.after, 0)
+    return replace(window, before=-((spare if upper else spare - 1) // 2)) if spare else window
 
 
 def centred(size: int, kernel: int, stride: int, dilation: int) -> Window:

@@ -2,13 +2,43 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
 
 from engine.device import Array, ArrayModule
+from engine.graph import DType
 from engine.ops.bounds import dot_bound, summed
 from engine.ops.geometry import Window
 from engine.ops.kernels import norm
 from engine.ops.registry import Result
+
+Element = tuple[int, ...]  # One cell of a kernel.
+
+# The most values that a temporary array holds. A GPU has the memory for more, and needs more to be kept busy.
+HOST_BLOCK, DEVICE_BLOCK = 1 << 21, 1 << 26
+
+
+def block_size(xp: ArrayModule, each: int) -> int:
+    """How many items of `each` values to take at once."""
+    return max((HOST_BLOCK if xp is np else DEVICE_BLOCK) // max(each, 1), 1)
+
+
+def _blocks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
+    """Cut an index space into boxes of at most `most` cells, leaving the last axes whole as far as possible."""
+    cuts: list[list[slice]] = []
+    for size in reversed(shape):
+        cuts.insert(0, [slice(start, start + most) for start in range(0, size, most)])
+        most = max(most // max(size, 1), 1)
+    return itertools.product(*cuts)
+
+
+def elements(windows: Sequence[Window]) -> Iterator[Element]:
+    return itertools.product(*(range(window.kernel) for window in windows))
+
+
+def _met_by(windows: Sequence[Window], element: Element) -> tuple[slice, ...]:
+    return tuple(window.tap(index) for window, index in zip(windows, element, strict=True))
 
 
 def resize_ends(xp: ArrayModule, x: Array, ends: Sequence[tuple[int, int]], fill: float = 0) -> Array:
@@ -40,14 +70,52 @@ def max_pool(xp: ArrayModule, x: Array, windows: Sequence[Window]) -> Array:
     return _fold(xp, x, windows, xp.maximum, -math.inf if x.dtype.kind == "f" else xp.iinfo(x.dtype).min)
 
 
+def window_sums(xp: ArrayModule, x: Array, windows: Sequence[Window]) -> Array:
+    return _fold(xp, x, windows, xp.add, 0)
+
+
+def maxima(xp: ArrayModule, x: Array, y: Array, cells: Array, windows: Sequence[Window]) -> Iterator[Array]:
+    """For each kernel element: the number, from `cells`, of the cell that it meets if that holds `y`, and else -1."""
+    ends = [(window.before, window.after) for window in windows]
+    x, cells = resize_ends(xp, x, ends), resize_ends(xp, cells, ends, -1)
+    for element in elements(windows):
+        met = _met_by(windows, element)
+        yield xp.where(x[..., *met] == y, cells[..., *met], -1)
+
+
 def cells_inside(xp: ArrayModule, windows: Sequence[Window]) -> Array:
     """How many cells of the data each position covers."""
-    return _fold(xp, xp.ones([w.size for w in windows]), windows, xp.add, 0)
+    return window_sums(xp, xp.ones([w.size for w in windows]), windows)
 
 
 def average_pool(xp: ArrayModule, x: Array, windows: Sequence[Window], divisor: Array) -> Result:
-    y = _fold(xp, x, windows, xp.add, 0) / divisor
-    return summed(y, lambda: _fold(xp, abs(x), windows, xp.add, 0) / divisor, math.prod(w.kernel for w in windows))
+    y = window_sums(xp, x, windows) / divisor
+    return summed(y, lambda: window_sums(xp, abs(x), windows) / divisor, math.prod(w.kernel for w in windows))
+
+
+def _filtered(xp: ArrayModule, x: Array, filters: Array, windows: Sequence[Window]) -> Array:
+    """`filters` is [groups, maps / groups, depth]. The patches are a view, which is copied one block at a time."""
+    groups, share, depth = filters.shape
+    spatial = tuple(range(2, x.ndim))
+    cells = resize_ends(xp, x, [(window.before, window.after) for window in windows])
+    views = xp.lib.stride_tricks.sliding_window_view(cells, tuple(window.span for window in windows), spatial)
+    views = views[
+        ..., *(slice(None, None, w.stride) for w in windows), *(slice(None, None, w.dilation) for w in windows)
+    ]
+    patches = views.transpose(0, 1, *(axis + len(windows) for axis in spatial), *spatial)
+
+    def product(block: Array) -> Array:
+        counts = block.shape[x.ndim :]
+        columns = block.reshape(len(block), groups, depth, math.prod(counts))
+        return xp.matmul(filters, columns).reshape(len(block), groups * share, *counts)
+
+    positions, most = (len(x), *patches.shape[x.ndim :]), block_size(xp, groups * depth)
+    if math.prod(positions) <= most:
+        return product(patches)
+    y = xp.empty((len(x), groups * share, *positions[1:]), xp.promote_types(x.dtype, filters.dtype))
+    for samples, *box in _blocks(positions, most):
+        y[samples, :, *box] = product(patches[samples, ..., *box])
+    return y
 
 
 def convolve(xp: ArrayModule, x: Array, w: Array, bias: Array | None, windows: Sequence[Window], groups: int) -> Result:
@@ -57,25 +125,28 @@ def convolve(xp: ArrayModule, x: Array, w: Array, bias: Array | None, windows: S
         raise ValueError(f"the input has {channels} channels, but the weights expect {w.shape[1] * groups}")
     counts = [window.count for window in windows]
     depth = math.prod(w.shape[1:])
-    cells = resize_ends(xp, x, [(window.before, window.after) for window in windows])
-    spatial = tuple(range(2, 2 + rank))
-    views = xp.lib.stride_tricks.sliding_window_view(cells, tuple(window.span for window in windows), spatial)
-    views = views[
-        ..., *(slice(None, None, w.stride) for w in windows), *(slice(None, None, w.dilation) for w in windows)
-    ]
-    patches = views.transpose(0, 1, *(axis + rank for axis in spatial), *spatial)
     filters = w.reshape(groups, maps // groups, depth)
-    y = xp.matmul(filters, patches.reshape(batch, groups, depth, math.prod(counts))).reshape(batch, maps, *counts)
+    y = _filtered(xp, x, filters, windows)
     offset = 0.0 if bias is None else bias.reshape(maps, *[1] * rank)
     if bias is not None:
         y += offset
 
     def norms() -> Array:
         energy = (x * x).reshape(batch, groups, channels // groups, *x.shape[2:]).sum(axis=2)
-        patch_norms = xp.sqrt(_fold(xp, energy, windows, xp.add, 0)).reshape(batch, groups, 1, math.prod(counts))
+        patch_norms = xp.sqrt(window_sums(xp, energy, windows)).reshape(batch, groups, 1, math.prod(counts))
         return (norm(xp, filters, -1) * patch_norms).reshape(y.shape) + abs(offset)
 
     return Result(y, dot_bound(y, norms, depth))
+
+
+def overlap_add(
+    xp: ArrayModule, leading: Sequence[int], shares: Iterable[Array], windows: Sequence[Window], dtype: DType
+) -> Array:
+    """Add each kernel element's share, which has a value for every position, to the cells that the element meets."""
+    y = xp.zeros((*leading, *(window.reach for window in windows)), dtype)
+    for element, share in zip(elements(windows), shares, strict=True):
+        y[..., *_met_by(windows, element)] += share
+    return resize_ends(xp, y, [(-window.before, -window.after) for window in windows])
 
 
 def convolve_transposed(
@@ -86,14 +157,18 @@ def convolve_transposed(
     if channels != w.shape[0] or channels % groups:
         raise ValueError(f"the input has {channels} channels, but the weights expect {w.shape[0]}")
 
+    def shares(x: Array, w: Array) -> Iterator[Array]:
+        taps, positions = math.prod(w.shape[2:]), math.prod(x.shape[2:])
+        columns = x.reshape(batch, groups, channels // groups, positions)
+        filters = w.reshape(groups, channels // groups, maps // groups, taps).transpose(0, 2, 3, 1)
+        most = block_size(xp, batch * maps * positions)
+        for some in (filters[:, :, start : start + most] for start in range(0, taps, most)):
+            count = some.shape[2]
+            block = xp.matmul(some.reshape(groups, maps // groups * count, channels // groups), columns)
+            yield from (block.reshape(batch, maps, count, *x.shape[2:])[:, :, index] for index in range(count))
+
     def scatter(x: Array, w: Array) -> Array:
-        columns = x.reshape(batch, groups, channels // groups, math.prod(x.shape[2:]))
-        filters = w.reshape(groups, channels // groups, math.prod(w.shape[1:])).transpose(0, 2, 1)
-        shares = xp.matmul(filters, columns).reshape(batch, maps, *w.shape[2:], *x.shape[2:])
-        y = xp.zeros((batch, maps, *(window.reach for window in windows)))
-        for element in itertools.product(*(range(window.kernel) for window in windows)):
-            y[..., *(window.tap(i) for window, i in zip(windows, element, strict=True))] += shares[:, :, *element]
-        return resize_ends(xp, y, [(-window.before, -window.after) for window in windows])
+        return overlap_add(xp, (batch, maps), shares(x, w), windows, xp.float64)
 
     offset = 0.0 if bias is None else bias.reshape(maps, *[1] * len(windows))
     y = scatter(x, w) + offset

@@ -1,7 +1,5 @@
 """Resize and Upsample against onnxruntime: ties, both readings of the scale, and the bound both ways."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +7,7 @@ from hypothesis import strategies as st
 
 from engine.device import CPU
 from engine.verify.local import check_node
-from tests.support.engine_alone import computed
+from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
 from tests.support.single_node import assert_bound_holds, traced, verdict
 
@@ -22,10 +20,6 @@ FILTERS = [
 ]
 filters, transformations = st.sampled_from(FILTERS), st.sampled_from(TRANSFORMATIONS)
 scales = st.sampled_from([1, 2, 3, 0.5, 0.6, 1.5, 1 / 3, 0.7, 2.5])
-
-
-def status_with(y, node, trace):
-    return check_node(node, replace(trace, arrays={**trace.arrays, "y0": y})).status
 
 
 @given(filters, transformations, scales, scales, st.integers(4, 200), st.sampled_from(["float32", "float16"]))
@@ -62,13 +56,13 @@ def test_versions_before_coordinate_transformations(device, mode):
 def test_a_tie_that_float32_cannot_blur_has_one_right_answer():
     inputs, settings = [noise(1, 8), None, np.float32([1, 2])], {"coordinate_transformation_mode": "asymmetric"}
     (other,) = computed(CPU, "Resize", inputs, nearest_mode="round_prefer_ceil", **settings)
-    assert status_with(other, *traced(CPU, "Resize", inputs, **settings)) == "wrong"
+    assert status_with(*traced(CPU, "Resize", inputs, **settings), y0=other) == "wrong"
 
 
 def test_a_tie_behind_an_inexact_scale_goes_either_way_and_no_further():
     inputs = [np.arange(14, dtype=np.float32)[None], None, None, np.int64([1, 3])]  # The middle point is at 6.5.
     node, trace = traced(CPU, "Resize", inputs)
-    found = [status_with(np.float32([[2, middle, 11]]), node, trace) for middle in (5, 6, 6.5, 7, 8)]
+    found = [status_with(node, trace, y0=np.float32([[2, middle, 11]])) for middle in (5, 6, 6.5, 7, 8)]
     assert found == ["wrong", "ok", "wrong", "ok", "wrong"]
 
 
@@ -95,7 +89,7 @@ def test_an_interpolated_integer_may_be_rounded_either_way(device, dtype):
     x = np.random.default_rng(0).integers(0, 200, (1, 2, 5, 6)).astype(dtype)
     node, trace = traced(device, "Resize", [x, None, np.float32([1, 1, 1.6, 2.5])], mode="linear")
     assert check_node(node, trace).status == "ok"
-    assert status_with(trace.arrays["y0"] + 3, node, trace) == "wrong"
+    assert status_with(node, trace, y0=trace.arrays["y0"] + 3) == "wrong"
 
 
 def test_nearest_keeps_every_bit_of_an_integer(device):
@@ -110,7 +104,7 @@ def test_an_infinity_spoils_only_its_neighbours(device):
     assert check_node(node, trace).status == "ok"
     y = trace.arrays["y0"].copy()
     y[0, 0, 5, 17] = np.nan
-    assert status_with(y, node, trace) == "wrong"
+    assert status_with(node, trace, y0=y) == "wrong"
 
 
 @pytest.mark.parametrize("width", [5, 3])

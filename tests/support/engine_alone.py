@@ -1,7 +1,10 @@
-"""One node, computed by the engine with no onnxruntime."""
+"""One node, computed by the engine with no onnxruntime, or judged on results that onnxruntime did not give."""
+
+from dataclasses import replace
 
 from engine.evaluate import evaluate, tensor_of
 from engine.graph import Node
+from engine.verify.local import check_node
 
 
 def computed(device, op, inputs, *, opset=22, outputs=1, **attributes):
@@ -10,3 +13,9 @@ def computed(device, op, inputs, *, opset=22, outputs=1, **attributes):
     node = Node(op, op, names, tuple(f"y{index}" for index in range(outputs)), attributes, opset=opset)
     results = evaluate(device, node, [None if x is None else device.upload(x) for x in inputs])
     return [device.download(tensor_of(result)) for result in results]
+
+
+def status_with(node, trace, **arrays):
+    """The node's status, had onnxruntime given these tensors."""
+    trace = trace.rounded or trace
+    return check_node(node, replace(trace, arrays={**trace.arrays, **arrays})).status

@@ -12,6 +12,7 @@ from engine.device import Array, ArrayModule
 from engine.errors import Unsupported
 from engine.ops import interpolation
 from engine.ops.interpolation import SINGLE_UNIT, Filter
+from engine.ops.readings import nearest_whole
 from engine.ops.registry import Latitude, Result, op
 from engine.ops.resampling import ROUNDINGS, Line, Resampling
 from engine.precision import precision_of
@@ -127,13 +128,7 @@ def _resized(
 
 
 def _nearest_reading(xp: ArrayModule, readings: Sequence[Resampling], got: Array) -> Array:
-    """A kernel takes one reading for the whole tensor."""
-
-    def distance(answer: Array) -> float:
-        apart = abs(interpolation.finite_part(xp, got - answer)) if readings[0].kernel else got != answer
-        return float(apart.sum())
-
-    return min((reading.nearest_to(got) for reading in readings), key=distance)
+    return nearest_whole(xp, got, (reading.nearest_to(got) for reading in readings))
 
 
 def _latitudes(xp: ArrayModule, readings: Sequence[Resampling], stays: bool) -> list[Latitude]:
