@@ -165,5 +165,7 @@ def test_onnxruntime_is_blamed_for_dilated_col2im_outside_two_dimensions():
 
 
 def test_onnxruntime_is_blamed_for_a_finite_maximum_of_minus_infinity():
-    x = np.float32([[[[-np.inf, -np.inf, 1, 2]]]])
-    assert verdict(CPU, "MaxPool", [x], kernel_shape=[1, 2], strides=[1, 2]).status == "wrong"
+    x = np.full((1, 1, 4), -np.inf, "f")
+    assert verdict(CPU, "MaxPool", [x], kernel_shape=[2]).status == "wrong"
+    assert verdict(CPU, "GlobalMaxPool", [x]).status == "wrong"
+    assert verdict(CPU, "MaxRoiPool", [x[None], np.float32([[0, 0, 0, 3, 0]])], pooled_shape=[1, 1]).status == "wrong"
