@@ -3,11 +3,13 @@
 import numpy as np
 from onnx import helper
 
-from engine.convert.builder import Region, Value, rule
-from engine.ops.cntk.elementwise import LOG_BELOW_LIMIT, LOG_LIMIT
+from engine.convert.builder import FLOAT64, Region, Value, rule
+from engine.errors import Unsupported
+from engine.ops.cntk.elementwise import LOG_BELOW_LIMIT, LOG_LIMIT, USER_FUNCTION
 
 SAME_NAME = "Abs Floor Exp Tanh Sigmoid Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Atanh".split()  # noqa: SIM905
 UNARY = {"Negate": "Neg", "ReLU": "Relu", "ELU": "Elu", "StableSigmoid": "Sigmoid"} | {op: op for op in SAME_NAME}
+ONLY_FLOAT32 = ("Tan", "Sinh", "Cosh", "Asin", "Acos", "Atan", "Asinh", "Atanh")
 BINARY = {"Plus": "Add", "Minus": "Sub", "ElementTimes": "Mul", "Pow": "Pow"}
 COMPARISONS = {
     "Equal": "Equal",
@@ -19,9 +21,20 @@ COMPARISONS = {
 }
 
 
-@rule("Dropout", "NoOp", "Pass", "StopGradient", "Block")
-def unchanged(region: Region, *results: Value) -> tuple[Value, ...]:
-    return results
+@rule("Block", "Dropout", "NoOp", "Pass", "StopGradient", "LabelsToGraph")
+def unchanged(region: Region, x: Value) -> Value:
+    return x
+
+
+@rule("Assign")
+def assign(region: Region, parameter: Value, value: Value) -> Value:
+    region.costs.append("the value is passed on, but an ONNX model cannot keep it in the parameter for later runs")
+    return region.reshape(value, parameter.shape)
+
+
+@rule("UserFunction")
+def user_function(region: Region, *operands: Value, title: str) -> Value:
+    raise Unsupported(USER_FUNCTION.format(title))
 
 
 @rule("Cast")
@@ -32,7 +45,13 @@ def cast(region: Region, x: Value, *, newDataType: int) -> Value:
 
 @rule(*UNARY)
 def unary(region: Region, x: Value) -> Value:
-    return x.become(region.emit(UNARY[region.source.op], x))
+    op = UNARY[region.source.op]
+    if op == "Elu" and x.dtype == FLOAT64:  # onnxruntime has none in float64.
+        zero, one = (region.constant(value, x.dtype) for value in (0, 1))
+        below = region.emit("Sub", region.emit("Exp", region.emit("Min", x, zero)), one)
+        return x.become(region.emit("Add", region.emit("Relu", x), below))
+    operand = region.narrowed(x, op) if op in ONLY_FLOAT32 else x
+    return region.cast(operand.become(region.emit(op, operand)), x.dtype)
 
 
 @rule("Log")

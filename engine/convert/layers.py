@@ -1,18 +1,18 @@
-"""Conversion rules for products, windows, normalisation and reductions."""
+"""Conversion rules for products, normalisation and reductions."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from engine.convert.builder import Region, Value, rule
+from engine.convert.builder import FLOAT64, INT64, Region, Value, rule
+from engine.convert.indexing import marked
 from engine.errors import Unsupported
-from engine.formats.cntk_dictionary import SUM_OVER_SEQUENCE, Axis
+from engine.formats.cntk_dictionary import Axis, reduced_dynamic_axes
 from engine.graph import Shape
-from engine.ops.cntk import axes, windows
-from engine.ops.geometry import Window
+from engine.ops.cntk import axes
+from engine.ops.cntk.layers import NEUTRAL
 
 REDUCTIONS = {"LogSum": "ReduceLogSumExp"} | {name: f"Reduce{name}" for name in ("Sum", "Mean", "Max", "Min", "Prod")}
 POSITIONS = {"Argmax": "ArgMax", "Argmin": "ArgMin"}
@@ -30,11 +30,19 @@ def _product(region: Region, b: Value, columns: Value, mapped: Shape, kept: Shap
 
 
 @rule("Times")
-def times(region: Region, a: Value, b: Value, *, outputRank: int = 1, inferInputRankToMap: int = -1) -> Value:
-    if inferInputRankToMap == SUM_OVER_SEQUENCE:
-        raise Unsupported("The converter has no Times that sums over the sequence.")
+def times(
+    region: Region,
+    a: Value,
+    b: Value,
+    lengths: Value | None = None,
+    *,
+    outputRank: int = 1,
+    inferInputRankToMap: int = -1,
+) -> Value:
+    """It has `lengths` if it also sums over the sequence."""
     depth, mapped, kept = axes.contraction(a.shape, b.shape, outputRank)
-    return _product(region, b, region.reshape(a, (depth, math.prod(kept))), mapped, kept)
+    y = _product(region, b, region.reshape(a, (depth, math.prod(kept))), mapped, kept)
+    return y if lengths is None else replace(y, name=region.reduce("ReduceSum", region.filled(y, lengths), [1]), lead=1)
 
 
 @rule("TransposeTimes")
@@ -43,64 +51,6 @@ def transpose_times(region: Region, a: Value, b: Value, *, outputRank: int = 1) 
     a = region.reshape(a, (width, depth))
     columns = a.become(region.emit("Transpose", a, perm=[*range(a.lead), a.lead + 1, a.lead]), (depth, width))
     return _product(region, b, columns, b.shape[:-1], (width,))
-
-
-def _placement(placed: Sequence[Window]) -> dict[str, list[int]]:
-    """The ONNX attributes of these windows. Pads are always explicit, and never negative."""
-    return {
-        "kernel_shape": [w.kernel for w in placed],
-        "strides": [w.stride for w in placed],
-        "pads": [*(max(w.before, 0) for w in placed), *(max(w.after, 0) for w in placed)],
-    }
-
-
-def _skip_leading(region: Region, x: Value, placed: Sequence[Window]) -> Value:
-    """Cut off the leading cells that CNTK's windows never read. Unread trailing cells need no cutting."""
-    skipped = {axis - len(placed): -w.before for axis, w in enumerate(placed) if w.before < 0}
-    if not skipped:
-        return x
-    starts, ends = list(skipped.values()), [x.shape[axis] for axis in skipped]
-    return x.become(region.emit("Slice", x, *map(region.constant, (starts, ends, list(skipped)))))
-
-
-def _require_kernel(x: Value, op: str) -> None:
-    if x.dtype == np.float64:
-        raise Unsupported(f"The converter has no float64 form of it: onnxruntime's CPU provider lacks such a {op}.")
-
-
-@rule("Convolution")
-def convolution(region: Region, w: Value, x: Value, **attributes: Any) -> Value:
-    if w.lead:
-        raise Unsupported("The converter has no convolution whose kernel differs from sample to sample.")
-    _require_kernel(x, "Conv")
-    layout = windows.convolution_layout(x.shape, w.shape, **attributes)
-    placed = layout.windows
-    samples, kernel = region.as_batch(x, layout.sample), region.reshape(w, layout.kernel)
-    settings = _placement(placed) | {"dilations": [window.dilation for window in placed]}
-    if attributes.get("transpose"):
-        name = region.emit("ConvTranspose", samples, kernel, **settings)
-        reached = [w.size + min(w.before, 0) + min(w.after, 0) for w in placed]
-        y = samples.become(name, (layout.kernel[1], *reached))
-        y = region.pad(y, [(max(-w.before, 0), max(-w.after, 0)) for w in placed])
-    else:
-        name = region.emit("Conv", _skip_leading(region, samples, placed), kernel, group=layout.groups, **settings)
-        y = samples.become(name, (layout.kernel[0], *(window.count for window in placed)))
-    return region.from_batch(y, x, layout.result)
-
-
-@rule("Pooling")
-def pooling(region: Region, x: Value, *, poolingType: int, includePad: bool = False, **attributes: Any) -> Value:
-    layout = windows.pooling_layout(x.shape, **attributes)
-    placed = layout.windows
-    if len(placed) > 3 or any(max(w.before, w.after) >= w.kernel for w in placed):
-        raise Unsupported("onnxruntime pools over at most three axes, with less padding than the window is wide.")
-    samples = _skip_leading(region, region.as_batch(x, layout.sample), placed)
-    if poolingType == windows.MAX_POOLING:
-        name = region.emit("MaxPool", samples, **_placement(placed))
-    else:
-        _require_kernel(x, "AveragePool")
-        name = region.emit("AveragePool", samples, count_include_pad=int(includePad), **_placement(placed))
-    return region.from_batch(samples.become(name, (layout.sample[0], *(w.count for w in placed))), x, layout.result)
 
 
 @rule("BatchNormalization")
@@ -118,13 +68,18 @@ def batch_normalization(region: Region, x: Value, *statistics: Value, spatial: b
 @rule("Softmax", "LogSoftmax", "Hardmax")
 def over_all_static_axes(region: Region, x: Value) -> Value:
     vectors = region.reshape(x, (math.prod(x.shape),))
-    return region.reshape(vectors.become(region.emit(region.source.op, vectors, axis=-1)), x.shape)
+    if region.source.op == "Hardmax" and x.dtype == FLOAT64:  # onnxruntime has none in float64.
+        name = marked(region, region.emit("ArgMax", vectors, axis=-1, keepdims=0), region.size(vectors, -1), x.dtype)
+    else:
+        name = region.emit(region.source.op, vectors, axis=-1)
+    return region.reshape(vectors.become(name), x.shape)
 
 
 @rule("ReduceElements")
 def reduce_elements(
     region: Region,
     x: Value,
+    lengths: Value | None = None,
     *,
     reductionOpName: str,
     axis: Axis | None = None,
@@ -132,18 +87,37 @@ def reduce_elements(
     reductionKeepDimensions: bool = True,
 ) -> Value:
     named = [axis] if axis else axisVec
-    along = axes.reduced_axes(named, len(x.shape))
-    shape = axes.reduced_shape(x.shape, named, reductionKeepDimensions)
-    if reductionOpName in REDUCTIONS:
-        if not along:
-            return x
-        positions = region.constant([x.lead + position for position in along])
-        name = region.emit(REDUCTIONS[reductionOpName], x, positions, keepdims=int(reductionKeepDimensions))
-        return x.become(name, shape)
-    if reductionOpName not in POSITIONS or 1 < len(along) < len(x.shape):
-        raise Unsupported(f"The converter has no {reductionOpName} over these axes.")
-    rows = x if len(along) == 1 else region.reshape(x, (math.prod(x.shape),))
-    position = along[0] if len(along) == 1 else 0
-    name = region.emit(POSITIONS[reductionOpName], rows, axis=x.lead + position, keepdims=0)
-    index = replace(rows, name=name, shape=rows.shape[:position] + rows.shape[position + 1 :], dtype=np.dtype("int64"))
-    return region.reshape(region.cast(index, x.dtype), shape)
+    if reductionOpName not in NEUTRAL:
+        raise Unsupported(f"The converter has no reduction {reductionOpName}.")
+    across = sorted(reduced_dynamic_axes(named, x.lead))
+    along = [*across, *(x.lead + position for position in axes.reduced_axes(named, len(x.shape)))]
+    y = Value("", x.lead - len(across), axes.reduced_shape(x.shape, named, reductionKeepDimensions), x.dtype)
+    if lengths is not None:
+        x = region.filled(x, lengths, NEUTRAL[reductionOpName])
+    if reductionOpName in POSITIONS:
+        index = y.become(
+            _position(region, x, POSITIONS[reductionOpName], along), axes.reduced_shape(x.shape, named, False)
+        )
+        return region.reshape(region.cast(replace(index, dtype=INT64), x.dtype), y.shape)
+    if not along:
+        return x
+    among_gaps = lengths is not None and reductionOpName == "Mean"
+    name = region.reduce("ReduceSum" if among_gaps else REDUCTIONS[reductionOpName], x, along, reductionKeepDimensions)
+    if across and reductionKeepDimensions:  # A dynamic axis is never kept.
+        name = region.emit("Squeeze", name, across)
+    if lengths is None or not among_gaps:
+        return y.become(name)
+    steps = region.line_up(lengths, 1, len(y.shape)).name if y.lead else region.reduce("ReduceSum", lengths, [0])
+    for position in along[len(across) :]:
+        steps = region.emit("Mul", steps, region.size(x, position))
+    return y.become(region.emit("Div", name, region.as_type(steps, x.dtype)))
+
+
+def _position(region: Region, x: Value, op: str, along: Sequence[int]) -> str:
+    """Over several axes, a position counts their cells in C order."""
+    if len(along) == 1:
+        return region.emit(op, x, axis=along[0], keepdims=0)
+    others = [position for position in range(x.lead + len(x.shape)) if position not in along]
+    order = [*others, *along]
+    moved = x.name if order == sorted(order) else region.emit("Transpose", x, perm=order)
+    return region.emit(op, region.emit("Reshape", moved, [*[0] * len(others), -1]), axis=-1, keepdims=0)

@@ -10,8 +10,9 @@ from engine.convert.builder import Region, Value, rule
 from engine.formats.cntk_dictionary import Axis
 from engine.graph import Shape
 from engine.ops.cntk import axes
+from engine.ops.cntk.sizes import Free
 
-BEFORE_THE_START = np.iinfo(np.int64).min
+BEFORE_THE_START, AFTER_THE_END = np.iinfo(np.int64).min, np.iinfo(np.int64).max
 
 
 @rule("Reshape")
@@ -43,22 +44,26 @@ def transpose_axes(
 
 @rule("Slice")
 def slice_of(region: Region, x: Value, **attributes: Any) -> Value:
-    ranges = axes.sliced_ranges(x.shape, attributes)
-    starts, steps = [cells.start for cells in ranges.values()], [cells.step for cells in ranges.values()]
-    ends = [cells.stop if cells.stop >= 0 else BEFORE_THE_START for cells in ranges.values()]
-    name = region.emit("Slice", x, *map(region.constant, (starts, ends, [x.lead + p for p in ranges], steps)))
-    return x.become(name, tuple(len(ranges.get(position, range(size))) for position, size in enumerate(x.shape)))
+    cuts, shape = axes.cuts(len(x.shape), attributes), list(x.shape)
+    for position, (begin, end, stride) in cuts.items():
+        size = len(range(x.shape[position])[begin:end][::stride])
+        # From both ends of a free axis, a cut is free too.
+        shape[position] = Free() if isinstance(x.shape[position], Free) and size > AFTER_THE_END**0.5 else size
+    starts, ends = [cut[0] for cut in cuts.values()], [cut[1] or AFTER_THE_END for cut in cuts.values()]
+    strides = {x.lead + position: cut[2] for position, cut in cuts.items()}
+    name = region.emit("Slice", x, starts, ends, list(strides), [max(stride, 1) for stride in strides.values()])
+    if back := {axis: stride for axis, stride in strides.items() if stride < 0}:
+        name = region.emit(
+            "Slice", name, [-1] * len(back), [BEFORE_THE_START] * len(back), list(back), [*back.values()]
+        )
+    return x.become(name, tuple(shape))
 
 
 @rule("Splice")
 def splice(region: Region, *parts: Value, axis: Axis) -> Value:
     position, targets = axes.spliced([part.shape for part in parts], axis)
     leader = max(parts, key=lambda part: part.lead)
-    names = []
-    for part, target in zip(parts, targets, strict=True):
-        lined_up = region.line_up(part, leader.lead, len(target))
-        whole = part.lead == leader.lead and lined_up.shape == target
-        names.append(lined_up.name if whole else region.emit("Expand", lined_up, region.shape_of(leader, target)))
+    names = [region.expand(part, leader, target) for part, target in zip(parts, targets, strict=True)]
     shape = (*targets[0][:position], sum(target[position] for target in targets), *targets[0][position + 1 :])
     return leader.become(region.emit("Concat", *names, axis=leader.lead + position), shape)
 
@@ -81,9 +86,12 @@ def pad(
         return region.pad(x, ends, mode=mode)
     for position, pair in enumerate(ends):  # ONNX has no symmetric padding, so the cells are listed.
         if any(pair):
-            cells = np.pad(np.arange(x.shape[position]), pair, mode="symmetric")
-            name = region.emit("Gather", x, region.constant(cells), axis=x.lead + position)
-            x = x.become(name, (*x.shape[:position], len(cells), *x.shape[position + 1 :]))
+            size = region.size(x, x.lead + position)
+            places = region.emit("Range", -pair[0], region.emit("Add", size, pair[1]), 1)
+            before, after = region.emit("Sub", -1, places), region.emit("Sub", region.emit("Mul", size, 2), places)
+            cells = region.emit("Min", region.emit("Max", places, before), region.emit("Sub", after, 1))
+            name = region.emit("Gather", x, cells, axis=x.lead + position)
+            x = x.become(name, (*x.shape[:position], x.shape[position] + sum(pair), *x.shape[position + 1 :]))
     return x
 
 
@@ -91,11 +99,3 @@ def pad(
 def constant_like(region: Region, x: Value, *, fillValue: float) -> Value:
     fill = numpy_helper.from_array(np.full(1, fillValue, x.dtype))
     return x.become(region.emit("ConstantOfShape", region.emit("Shape", x), value=fill))
-
-
-@rule("ReconcileDynamicAxis")
-def reconcile_dynamic_axis(region: Region, x: Value, like: Value) -> Value:
-    if x.lead == like.lead:
-        return x
-    x = region.line_up(x, like.lead, len(x.shape))
-    return x.become(region.emit("Expand", x, region.shape_of(like, x.shape)))

@@ -73,17 +73,20 @@ def permutation(rank: int, axis1: Axis | None, axis2: Axis | None, order: Sequen
     return [{first: second, second: first}.get(position, position) for position in range(rank)]
 
 
-def sliced_ranges(shape: Shape, attributes: Mapping[str, Any]) -> dict[int, range]:
-    """The cells that Slice keeps, for each axis that it cuts. An end of 0 is the end of the axis."""
+def cuts(rank: int, attributes: Mapping[str, Any]) -> dict[int, tuple[int, int | None, int]]:
+    """For each axis that Slice cuts: x[begin:end][::stride]. A stored end of 0 is the end of the axis."""
     if "axis" in attributes:  # One axis is stored plainly, and several as lists.
         attributes = {f"{key}Vec": [value] for key, value in attributes.items()}
     named, begins, ends = (attributes[key] for key in ("axisVec", "beginIndexVec", "endIndexVec"))
     strides = attributes.get("sliceStridesVec") or [1] * len(named)
-    ranges = {}
-    for axis, begin, end, stride in zip(named, begins, ends, strides, strict=True):
-        position = static_axis(axis, len(shape))
-        ranges[position] = range(shape[position])[begin : end or None][::stride]
-    return ranges
+    parts = zip(named, begins, ends, strides, strict=True)
+    return {static_axis(axis, rank): (begin, end or None, stride) for axis, begin, end, stride in parts}
+
+
+def sliced_ranges(shape: Shape, attributes: Mapping[str, Any]) -> dict[int, range]:
+    """The cells that Slice keeps, for each axis that it cuts."""
+    parts = cuts(len(shape), attributes).items()
+    return {position: range(shape[position])[begin:end][::stride] for position, (begin, end, stride) in parts}
 
 
 def squeezed(shape: Shape, axes: Sequence[Axis] | None) -> Shape:
@@ -97,7 +100,7 @@ def spliced(shapes: Sequence[Shape], axis: Axis) -> tuple[int, list[Shape]]:
     rank -= min(static_axis(axis, rank), 0)
     position = static_axis(axis, rank)
     padded = [with_rank(shape, rank) for shape in shapes]
-    widest = [max(sizes) for sizes in zip(*padded, strict=True)]
+    widest = broadcast(*((*shape[:position], 1, *shape[position + 1 :]) for shape in padded))
     return position, [(*widest[:position], shape[position], *widest[position + 1 :]) for shape in padded]
 
 
