@@ -7,6 +7,8 @@ from typing import BinaryIO, Literal
 from engine.errors import InputError
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
+# The opsets that a CNTK model converts to. onnx's own default is newer than onnxruntime accepts.
+OPSET, OPSETS = 18, range(13, 29)
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Options:
     atol: float | None = None
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     seed: int = 0
+    outputs: tuple[str, ...] = ()  # With none, those of the file.
+    opset: int = OPSET
 
 
 @dataclass(frozen=True)

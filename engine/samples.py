@@ -10,7 +10,7 @@ import numpy as np
 from engine.errors import InputError
 from engine.formats.model import Model
 from engine.formats.tensors import UNNAMED, load_tensors
-from engine.graph import Graph, HostArray, Port, describe, lengths_key
+from engine.graph import CNTK_DOMAIN, Graph, HostArray, Port, describe, lengths_key
 from engine.precision import is_float
 from engine.request import Options, Source
 
@@ -122,7 +122,9 @@ def _fit(model: Model, port: Port, given: Given, remarks: list[str]) -> HostArra
     if port.dtype.kind == "O" and array.dtype.kind == "U":
         return array.astype(object)
     floats = is_float(array.dtype) and is_float(port.dtype)
-    if not floats and not (array.dtype.kind in "iu" and port.dtype.kind in "iu"):
+    # CNTK holds indices and flags as floats.
+    whole = array.dtype.kind in "iu" and (port.dtype.kind in "iu" or port.name in model.graph.dynamic_ranks)
+    if not floats and not whole:
         raise InputError("wrong_type", f"{mismatch}: the type is wrong.")
     with np.errstate(over="ignore"):
         converted = array.astype(port.dtype)
@@ -167,6 +169,7 @@ def generate_sample(model: Model, options: Options, remarks: list[str]) -> Sampl
     for port in ports:
         if port.name in shapes and port.shape is not None:
             chosen |= {size: n for size, n in zip(port.shape, shapes[port.name], strict=False) if size != "?"}
+    indices = {n.inputs[0] for n in graph.nodes if n.domain == CNTK_DOMAIN and n.op in ("Gather", "OneHot", "Where")}
     random, given = np.random.default_rng(options.seed), {}
     for port in ports:
         if port.dtype.kind == "O" or (port.shape is None and port.name not in shapes):
@@ -179,7 +182,11 @@ def generate_sample(model: Model, options: Options, remarks: list[str]) -> Sampl
             for axis, size in enumerate(port.shape or ())
         ]
         # Integers are often indices or masks, and 0 and 1 suit both.
-        values = random.standard_normal(shape) if is_float(port.dtype) else random.integers(0, 2, shape)
+        values = (
+            random.standard_normal(shape)
+            if is_float(port.dtype) and port.name not in indices
+            else random.integers(0, 2, shape)
+        )
         given[port.name] = Given(np.asarray(values).astype(port.dtype), "the shape given")
     if given:
         listed = ", ".join(f"{_title(graph, n)} {describe(g.array.dtype, g.array.shape)}" for n, g in given.items())

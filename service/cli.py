@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from engine import __version__
 from engine.errors import InputError, Unsupported, unexpected
-from engine.request import DeviceChoice, Options, Request, Source
+from engine.request import OPSET, OPSETS, DeviceChoice, Options, Request, Source
 from service.terminal import printable, report_text
 
 if TYPE_CHECKING:
@@ -24,9 +24,11 @@ PASS, FAIL, WRONG_INPUT, NO_VERDICT = range(4)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or CNTK v2 model.")]
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or CNTK model.")]
 InputPaths = Annotated[list[Path] | None, Argument(metavar="[INPUTS]...", help=".npz files, keyed by input name.")]
 DeviceOption = Annotated[DeviceChoice, Option(help="Where to compute. cuda never falls back to the CPU.")]
+OutputsOption = Annotated[list[str] | None, Option(metavar="NAME...", help="Tensors to take as the model's outputs.")]
+OpsetOption = Annotated[int, Option(min=OPSETS[0], max=OPSETS[-1], help="The opset that a CNTK model converts to.")]
 DataOption = Annotated[Path | None, Option(metavar="DIR", help="The data folder. [default: nodewise-data]")]
 
 
@@ -77,6 +79,8 @@ def check(
     atol: Annotated[float | None, Option(min=0, help="Your absolute budget for each output element.")] = None,
     shape: Annotated[list[str] | None, Option(metavar="NAME=2x3", help="The shape of a generated input.")] = None,
     seed: Annotated[int, Option(min=0, help="The seed of generated inputs.")] = 0,
+    outputs: OutputsOption = None,
+    opset: OpsetOption = OPSET,
     device: DeviceOption = "auto",
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -85,7 +89,7 @@ def check(
     _require_writable([json_path, html_path], [model, *(inputs or ()), expected])
     if not all(math.isfinite(budget or 0) for budget in (rtol, atol)):
         raise InputError("wrong_options", "--rtol and --atol must be finite numbers.")
-    options = Options(device, rtol, atol, dict(map(_parse_shape, shape or ())), seed)
+    options = Options(device, rtol, atol, dict(map(_parse_shape, shape or ())), seed, tuple(outputs or ()), opset)
     recorded = Source.local(expected) if expected else None
     from engine.verify.check import check as verify
 
@@ -106,6 +110,7 @@ def run(
     output: Annotated[Path, Option(metavar="OUT.npz", help="Where to write the tensors.")],
     inputs: InputPaths = None,
     all_nodes: Annotated[bool, Option("--all-nodes", help="Write every node's result, not only the outputs.")] = False,
+    outputs: OutputsOption = None,
     device: DeviceOption = "auto",
 ) -> None:
     """Run a model in the engine alone."""
@@ -113,10 +118,11 @@ def run(
     from engine.device import choose_device
     from engine.formats.model import load_model
     from engine.formats.tensors import save_tensors
+    from engine.outputs import with_outputs
     from engine.run import run_model
     from engine.samples import read_samples
 
-    chosen, loaded = choose_device(device), load_model(Source.local(model))
+    chosen, loaded = choose_device(device), with_outputs(load_model(Source.local(model)), outputs or ())
     remarks = list(loaded.graph.remarks)
     samples = read_samples(loaded, [Source.local(path) for path in inputs or ()], remarks)
     if len(samples) > 1:
@@ -134,19 +140,37 @@ def run(
 def convert(
     model: Annotated[Path, Argument(metavar="CNTK_MODEL")],
     output: Annotated[Path, Argument(metavar="OUT.onnx")],
+    inputs: InputPaths = None,
     names: Annotated[Path | None, Option(metavar="NAMES.json", help="Write each CNTK uid's ONNX name.")] = None,
+    outputs: OutputsOption = None,
+    opset: OpsetOption = OPSET,
+    test_data: Annotated[Path | None, Option(metavar="DIR", help="Write test_data_set folders from INPUTS.")] = None,
 ) -> None:
     """Convert a CNTK model to ONNX. `check` on the CNTK model proves the same conversion."""
-    _require_writable([output, names], [model])
+    _require_writable([output, names], [model, *(inputs or ())])
+    if inputs and not test_data:
+        raise InputError("wrong_options", "convert reads INPUTS only to write test data. Add --test-data DIR.")
     from engine.convert.model import convert as convert_model
+    from engine.convert.saving import require_empty, save_model, save_test_data
     from engine.formats.model import load_model
+    from engine.outputs import with_outputs
+    from engine.samples import generate_sample, read_samples
 
-    conversion = convert_model(load_model(Source.local(model)))
-    output.write_bytes(conversion.proto.SerializeToString())
+    loaded = with_outputs(load_model(Source.local(model)), outputs or ())
+    conversion = convert_model(loaded, opset)
+    remarks = [*loaded.graph.remarks, *conversion.remarks]
+    if test_data:
+        require_empty(test_data)
+        sources = list(map(Source.local, inputs or ()))
+        samples = read_samples(loaded, sources, remarks) if sources else [generate_sample(loaded, Options(), remarks)]
+        save_test_data(loaded, conversion, samples, test_data)
+        remarks.append(f"Wrote test data. To run it: python {test_data / 'run.py'}")
+    save_model(conversion.proto, output)
     if names:
         listing = json.dumps([asdict(name) for name in conversion.names], indent=1, ensure_ascii=False)
         names.write_text(listing + "\n", encoding="utf-8")
-    print(printable(f"Wrote {output}. To prove the conversion on your data: nodewise check {model} INPUTS"))
+    for line in [*remarks, f"Wrote {output}. To prove the conversion on your data: nodewise check {model} INPUTS"]:
+        print(printable(line))
 
 
 def _settings(data: Path | None) -> "Settings":
@@ -198,10 +222,19 @@ def _stop(status: int, message: str) -> NoReturn:
     sys.exit(status)
 
 
+def _with_outputs_repeated(words: list[str]) -> list[str]:
+    """The parser gives an option one value. After --outputs, each word up to the next option or file is another."""
+    spelled: list[str] = []
+    for word in words:
+        is_name = not (word.startswith("-") or word.endswith((".npz", ".npy", ".onnx")) or os.path.isfile(word))  # noqa: PTH113
+        spelled += ["--outputs", word] if is_name and spelled[-2:-1] == ["--outputs"] else [word]
+    return spelled
+
+
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="nodewise")
+        app(_with_outputs_repeated(sys.argv[1:]), prog_name="nodewise")
     except InputError as error:
         _stop(WRONG_INPUT, str(error))
     except OSError as error:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from engine.report import Verdict
-from engine.request import DeviceChoice, Options
+from engine.request import OPSET, OPSETS, DeviceChoice, Options
 
 State = Literal["queued", "running", "done", "error", "cancelled"]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -22,9 +22,19 @@ class JobOptions(BaseModel):
     atol: Tolerance | None = None
     shape: dict[str, tuple[NonNegativeInt, ...]] = {}
     seed: NonNegativeInt = 0
+    outputs: tuple[str, ...] = ()
+    opset: Annotated[int, Field(ge=OPSETS[0], le=OPSETS[-1])] = OPSET
 
     def for_engine(self) -> Options:
-        return Options(device=self.device, rtol=self.rtol, atol=self.atol, shapes=self.shape, seed=self.seed)
+        return Options(
+            device=self.device,
+            rtol=self.rtol,
+            atol=self.atol,
+            shapes=self.shape,
+            seed=self.seed,
+            outputs=self.outputs,
+            opset=self.opset,
+        )
 
 
 class Upload(BaseModel):

@@ -17,12 +17,10 @@ from engine.formats.model import Model
 from engine.graph import Graph, Node, Port, lengths_key
 from engine.ops.cntk.sizes import Free
 from engine.report import Name
+from engine.request import OPSET, OPSETS
 
 for _family in ("criteria", "draws", "elementwise", "indexing", "layers", "loops", "sequences", "shaping", "windows"):
     importlib.import_module(f"engine.convert.{_family}")
-
-# onnx's own default is newer than onnxruntime accepts.
-OPSET, OPSETS = 18, range(13, 29)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from engine import __version__
 from engine.device import Device, choose_device
 from engine.errors import InputError, Unsupported
 from engine.formats.model import Model, load_model
+from engine.outputs import with_outputs
 from engine.report import Environment, Finding, ModelReport, Name, NodeReport, OutputReport, RecordedReport, Report
 from engine.request import Request
 from engine.run import run_model
@@ -35,7 +36,7 @@ class Outcome:
 
 def check(request: Request, progress: Progress = lambda done, total: None, device: Device | None = None) -> Outcome:
     device = device or choose_device(request.options.device)
-    model = load_model(request.model)
+    model = with_outputs(load_model(request.model), request.options.outputs)
     remarks = list(model.graph.remarks)
     if request.inputs:
         if request.options.shapes:
@@ -44,9 +45,10 @@ def check(request: Request, progress: Progress = lambda done, total: None, devic
     else:
         samples = [generate_sample(model, request.options, remarks)]
     try:
-        subject = Subject.of(model)
+        subject = Subject.of(model, request.options.opset)
     except Unsupported as error:
         return Outcome(_unconverted(model, device, str(error), remarks))
+    remarks += subject.conversion.remarks if subject.conversion else []
     recording = read_recording(model, request.expected) if request.expected else None
     if recording and (len(samples) > 1 or (samples[0] and not request.inputs)):
         given = f"{len(samples)} samples were" if request.inputs else "no inputs were"

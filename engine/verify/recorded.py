@@ -15,11 +15,12 @@ from engine.precision import is_float, precision_of
 from engine.report import Finding, RecordedReport
 from engine.request import Options, Source
 from engine.samples import key_table, suggestion
-from engine.sequences import without_gaps
+from engine.sequences import filled
 from engine.verify.compare import Comparison, compare
 from engine.verify.observe import Observation
 from engine.verify.spread import measure_tolerances
 from engine.verify.subject import Subject
+from engine.verify.unconverted import unconverted_tensors
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,11 @@ def check_recording(
     lengths = {lengths_key(name): holder for name, holder in original.lengths.items()}
     targets = {name: subject.target(lengths.get(name, name)) for name in recording.tensors}
     tolerances = measure_tolerances(subject.graph, subject.feeds(seen.sample), seen.trace, set(targets.values()))
+    inner, spreads = unconverted_tensors(subject, seen, {lengths.get(name, name) for name in targets}, remarks)
+    tolerances |= spreads
     reports, departed = [], []
     for name, array in recording.tensors.items():
-        got, want = seen.trace.tensor(targets[name]), device.upload(array)
+        got, want = seen.trace.tensor(targets[name]) or inner.get(targets[name]), device.upload(array)
         if got is None:
             reports.append(RecordedReport(name, None))
             continue
@@ -105,8 +108,9 @@ def _measured(got: Tensor, want: Tensor, tolerance: Array | None) -> Array | Non
 
 def _compare(subject: Subject, seen: Observation, name: str, got: Array, want: Array, bound: Array) -> Comparison:
     xp = seen.trace.device.xp
-    if got.shape == want.shape:
-        got, want = (without_gaps(xp, subject.model.graph, seen.sample, name, x) for x in (got, want))
+    holder = subject.model.graph.lengths.get(name)
+    if holder and got.shape == want.shape and (lengths := seen.trace.tensor(subject.target(holder))):
+        got, want = (filled(xp, x, lengths.data) for x in (got, want))
     return compare(xp, got, want, bound)
 
 

@@ -9,6 +9,7 @@ from engine.convert.model import Conversion, convert
 from engine.formats.model import Model
 from engine.formats.onnx_file import read_graph
 from engine.graph import Graph
+from engine.request import OPSET
 from engine.samples import Sample
 
 
@@ -20,10 +21,10 @@ class Subject:
     conversion: Conversion | None = None
 
     @classmethod
-    def of(cls, model: Model) -> "Subject":
+    def of(cls, model: Model, opset: int = OPSET) -> "Subject":
         if model.proto is not None:
             return cls(model, model.proto, model.graph)
-        conversion = convert(model)
+        conversion = convert(model, opset)
         return cls(model, conversion.proto, read_graph(conversion.proto, model.name), conversion)
 
     @cached_property
