@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 
@@ -58,6 +58,8 @@ def taps_around(xp: ArrayModule, points: Array, kernel: Filter, stretch: float =
 
 def weighted(xp: ArrayModule, values: Array, weights: Array, finite: bool) -> Array:
     """A cell of no weight does not count, even if it is infinite."""
+    if weights.dtype.kind != "f":  # A choice among cells, which keeps every bit.
+        return xp.where(weights == 0, xp.zeros((), values.dtype), values)
     return values * weights if finite else xp.where(weights == 0, 0.0, values * weights)
 
 
@@ -109,11 +111,13 @@ def as_integers(
 
     def accept(outputs: Sequence[Array]) -> Array:
         centre, bound = slack(outputs[0])
-        return xp.clip(outputs[0], stored(xp.floor(centre - bound)), stored(xp.ceil(centre + bound)))
+        allowed = (outputs[0] >= stored(xp.floor(centre - bound))) & (outputs[0] <= stored(xp.ceil(centre + bound)))
+        return xp.where(allowed, outputs[0], stored(xp.rint(centre)))
 
     reason = "The specification does not say how an interpolated integer is rounded."
-    everywhere = partial(xp.ones, real.shape, bool)
-    return Result(stored(xp.rint(real)), latitude=lambda: Latitude(everywhere(), reason, quiet=True, accept=accept))
+    return Result(
+        stored(xp.rint(real)), latitude=lambda: Latitude(xp.ones(real.shape, bool), reason, quiet=True, accept=accept)
+    )
 
 
 def weight_unit(p: Precision) -> float:

@@ -5,9 +5,9 @@ import pytest
 
 from engine.device import CPU
 from engine.errors import Unsupported
-from tests.support.engine_alone import computed
+from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
-from tests.support.single_node import assert_bound_holds, verdict
+from tests.support.single_node import assert_bound_holds, traced, verdict
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 every_cell = pytest.mark.parametrize("op", GATES)
@@ -93,6 +93,17 @@ def test_batch_first_is_the_same_layer_transposed(op):
     turned = computed(CPU, op, [x.swapaxes(0, 1), *weights, lengths, h.swapaxes(0, 1)], layout=1, **settings)
     for want, got in zip(plain, turned, strict=True):
         np.testing.assert_allclose(got, np.moveaxis(want, -2, 0), atol=1e-6)
+
+
+@every_cell
+def test_nan_excuses_only_the_sequence_that_holds_it(op):
+    tensors, settings = layer(op)
+    tensors[0][2, 1, 0] = np.nan
+    node, trace = traced(CPU, op, tensors, **settings)
+    y = trace.arrays["y0"].copy()
+    assert status_with(node, trace, y0=y) == "ambiguous"
+    y[4, 0, 0, 0] += 1e-3
+    assert status_with(node, trace, y0=y) == "wrong"
 
 
 def test_an_unknown_activation_is_declined():

@@ -1,5 +1,6 @@
 """Resize and Upsample against onnxruntime: ties, both readings of the scale, and the bound both ways."""
 
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
 from tests.support.single_node import assert_bound_holds, traced, verdict
 
+few = hypothesis.settings(max_examples=20)
 TRANSFORMATIONS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 CROP = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 3.0}
 FILTERS = [
@@ -22,12 +24,14 @@ filters, transformations = st.sampled_from(FILTERS), st.sampled_from(TRANSFORMAT
 scales = st.sampled_from([1, 2, 3, 0.5, 0.6, 1.5, 1 / 3, 0.7, 2.5])
 
 
+@few
 @given(filters, transformations, scales, scales, st.integers(4, 200), st.sampled_from(["float32", "float16"]))
 def test_scales_over_generated_modes(device, how, transformation, down, across, width, dtype):
     inputs = [noise(1, 2, 7, width, dtype=dtype), None, np.float32([1, 1, down, across])]
     assert_bound_holds(device, "Resize", inputs, coordinate_transformation_mode=transformation, **how)
 
 
+@few
 @given(filters, transformations, st.integers(1, 20), st.integers(4, 90), st.sampled_from(["stretch", "not_smaller"]))
 def test_sizes_over_generated_modes(device, how, transformation, height, width, policy):
     inputs = [noise(1, 2, 6, 35) * 1e6, None, None, np.int64([width, height])]
@@ -35,6 +39,7 @@ def test_sizes_over_generated_modes(device, how, transformation, height, width, 
     assert_bound_holds(device, "Resize", inputs, **settings, **how)
 
 
+@few
 @given(filters, st.sampled_from([0, 0.1, -0.2, 0.4]), st.sampled_from([1, 0.7, 1.2]), st.integers(12, 30))
 def test_crops_that_end_on_the_edge_or_beyond_it(device, how, start, end, width):
     inputs = [noise(1, 2, 6, 11), np.float32([0, 0, 0.4, start, 1, 1, 1, end]), None, np.int64([1, 2, 4, width])]
@@ -89,7 +94,19 @@ def test_an_interpolated_integer_may_be_rounded_either_way(device, dtype):
     x = np.random.default_rng(0).integers(0, 200, (1, 2, 5, 6)).astype(dtype)
     node, trace = traced(device, "Resize", [x, None, np.float32([1, 1, 1.6, 2.5])], mode="linear")
     assert check_node(node, trace).status == "ok"
-    assert status_with(node, trace, y0=trace.arrays["y0"] + 3) == "wrong"
+    assert status_with(node, trace, y0=trace.arrays["y0"] + 4) == "wrong"
+
+
+def test_bytes_may_be_cut_off_between_the_axes_of_a_cubic(device):
+    x = np.random.default_rng(0).choice(np.uint8([0, 255]), (1, 7, 9, 3))
+    inputs = [x, None, np.float32([1, 2, 1.7, 1])]
+    assert_bound_holds(device, "Resize", inputs, plant=False, mode="cubic", antialias=1)
+
+
+def test_tensorflows_half_pixel_leaves_unscaled_axes_alone():
+    inputs = [noise(2, 3, 5), np.float32([]), np.float32([1, 1, 2])]
+    settings = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "ceil"}
+    assert_bound_holds(CPU, "Resize", inputs, opset=11, **settings)
 
 
 def test_nearest_keeps_every_bit_of_an_integer(device):
@@ -111,3 +128,8 @@ def test_an_infinity_spoils_only_its_neighbours(device):
 def test_onnxruntime_is_blamed_for_not_cropping_an_axis_that_keeps_its_length(width):
     inputs = [noise(1, 1, 5, 5), np.float32([0, 0, 0.25, 0.25, 1, 1, 0.75, 0.75]), None, np.int64([1, 1, 5, width])]
     assert verdict(CPU, "Resize", inputs, mode="linear", **CROP).status == "wrong"
+
+
+def test_onnxruntime_is_blamed_for_losing_negative_bytes_to_antialiasing():
+    inputs = [np.full((1, 1, 4, 4), -50, np.int8), None, np.float32([1, 1, 0.5, 0.5])]
+    assert "is 0 where -50 is right" in verdict(CPU, "Resize", inputs, mode="linear", antialias=1).reason

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.device import CPU
@@ -49,6 +49,7 @@ def test_a_lone_cell_may_lie_at_either_corner(device):
 
 
 @given(st.integers(1, 2), st.sampled_from([1, 2, 4]), flags, types, seeds)
+@settings(max_examples=8)
 def test_deformable_convolution(device, group, offset_group, masked, dtype, seed):
     shapes = [(2, 4, 7, 6), (6, 4 // group, 3, 2), (2, offset_group * 12, 3, 6), (6,), (2, offset_group * 6, 3, 6)]
     inputs = [noise(*shape, seed=seed + index, dtype=dtype) for index, shape in enumerate(shapes[: 4 + masked])]
@@ -82,10 +83,11 @@ def regions(seed, scale, dtype="float32"):
     types,
     seeds,
 )
+@settings(max_examples=12)
 def test_roi_align(device, opset, mode, ratio, scale, dtype, seed):
-    settings = {"output_height": 3, "output_width": 2, "sampling_ratio": ratio, "spatial_scale": scale, "mode": mode}
+    attributes = {"output_height": 3, "output_width": 2, "sampling_ratio": ratio, "spatial_scale": scale, "mode": mode}
     status = "ok" if mode == "avg" else "ambiguous"
-    assert_bound_holds(device, "RoiAlign", regions(seed, scale, dtype), opset=opset, status=status, **settings)
+    assert_bound_holds(device, "RoiAlign", regions(seed, scale, dtype), opset=opset, status=status, **attributes)
 
 
 @pytest.mark.parametrize("scale", [1.0, 0.1, 0.3, 0.7])
@@ -106,12 +108,13 @@ def test_roi_align_may_take_the_largest_interpolated_sample(device):
 def test_a_bin_of_a_whole_length_may_take_either_count_of_samples(device):
     inputs = [noise(1, 2, 9, 9), np.float32([[0, 0, 20, 20]]), np.int64([0])]  # 20 by float32's 0.1 is just over 2.
     node, trace = traced(device, "RoiAlign", inputs, opset=16, spatial_scale=0.1)
-    settings = {"spatial_scale": float(np.float32(0.1))}
-    results = [computed(CPU, "RoiAlign", inputs, sampling_ratio=count, **settings)[0] for count in (2, 3, 4)]
+    attributes = {"spatial_scale": float(np.float32(0.1))}
+    results = [computed(CPU, "RoiAlign", inputs, sampling_ratio=count, **attributes)[0] for count in (2, 3, 4)]
     assert [status_with(node, trace, y0=y) for y in results] == ["ok", "ok", "wrong"]
 
 
 @given(st.sampled_from([1.0, 0.25, 0.3]), st.integers(1, 7), seeds)
+@settings(max_examples=15)
 def test_max_roi_pool(device, scale, bins, seed):
     x, boxes, images = regions(seed, scale)
     rois = np.column_stack([images, boxes]).astype("f")

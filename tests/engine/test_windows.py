@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import hypothesis
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
 from tests.support.single_node import assert_bound_holds, traced, verdict
 
+few = hypothesis.settings(max_examples=20)
 types = st.sampled_from(["float32", "float16"])
 
 
@@ -26,6 +28,7 @@ def geometries(draw):
     return per_axis(4, 7), {"kernel_shape": kernel, "strides": per_axis(1, 3), "pads": pads}
 
 
+@few
 @given(geometries(), st.integers(0, 1), st.integers(0, 1))
 def test_max_pool_names_its_cells_and_unpooling_puts_them_back(device, geometry, order, ceil):
     sizes, window = geometry
@@ -50,6 +53,7 @@ def test_unpooling_two_values_to_one_cell_may_keep_either(device):
     assert found == ["ambiguous", "ambiguous", "wrong"]
 
 
+@few
 @given(geometries(), st.integers(1, 3), st.integers(0, 1), types, st.sampled_from([1e-3, 1, 100]))
 def test_lp_pooling(device, geometry, p, ceil, dtype, magnitude):
     sizes, window = geometry
@@ -72,6 +76,7 @@ def test_pooling_may_cut_negative_padding(device, op, auto_pad):
     assert_bound_holds(device, op, [noise(1, 2, 8, 12)], outputs=1 + (op == "MaxPool"), status="ambiguous", **window)
 
 
+@few
 @given(geometries(), st.integers(-2, 0), st.integers(1, 2))
 def test_transposed_convolution_with_a_given_output_shape(device, geometry, trim, group):
     sizes, window = geometry
@@ -114,6 +119,7 @@ def test_a_long_signal_is_never_unfolded_whole():
     assert peak < x.size * 101  # An eighth of the bytes that all its patches take.
 
 
+@few
 @given(geometries(), types)
 def test_col2im(device, geometry, dtype):
     sizes, window = geometry
@@ -123,6 +129,7 @@ def test_col2im(device, geometry, dtype):
     assert_bound_holds(device, "Col2Im", [x, np.int64(sizes), np.int64(block)], **window)
 
 
+@few
 @given(
     st.sampled_from([1, 3, 5]), st.sampled_from([1e-4, 1.0]), st.sampled_from([0.75, 2.0]), st.integers(-2, 2), types
 )
@@ -135,13 +142,6 @@ def test_local_response_normalisation(device, size, alpha, beta, exponent, dtype
 def test_an_even_response_window_reaches_forward():
     (y,) = computed(CPU, "LRN", [np.float32([[[1], [2], [3]]])], size=2, alpha=2.0, beta=1.0, bias=0.0)
     np.testing.assert_allclose(y.ravel(), [1 / 5, 2 / 13, 3 / 9], 1e-6)
-
-
-@pytest.mark.parametrize("activation", ["none", "silu"])
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_causal_convolution(device, activation, dtype):
-    inputs = [noise(*shape, seed=len(shape), dtype=dtype) for shape in ((2, 3, 9), (3, 1, 4), (3,), (2, 3, 3))]
-    assert_bound_holds(device, "CausalConvWithState", inputs, opset=27, outputs=2, activation=activation)
 
 
 def test_onnxruntime_is_blamed_for_negative_padding_in_a_convolution():

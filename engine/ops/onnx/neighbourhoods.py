@@ -4,8 +4,7 @@ import math
 from dataclasses import replace
 
 from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import geometry, kernels, sliding
+from engine.ops import geometry, sliding
 from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, summed
 from engine.ops.onnx.scattering import scatter_elements
 from engine.ops.onnx.windows import Ints, read_windows
@@ -93,35 +92,3 @@ def lrn(
         return xp.where(xp.cumsum(x * x, axis=1)[:, ahead] < p.sum_largest / max(abs(alpha), 1), rounding, math.inf)
 
     return Result(y, bound)
-
-
-@op("CausalConvWithState", since=27)
-def causal_conv_with_state(
-    xp: ArrayModule,
-    x: Array,
-    w: Array,
-    bias: Array | None = None,
-    past: Array | None = None,
-    *,
-    activation: str = "none",
-    dilation: int = 1,
-) -> tuple[Result, Array]:
-    if activation not in ("none", "silu", "swish"):
-        raise Unsupported(f"The engine's CausalConvWithState has no activation {activation}.")
-    batch, channels, length = x.shape
-    history = (batch, channels, (w.shape[2] - 1) * dilation)
-    if past is not None and past.shape != history:
-        raise ValueError(f"the past state must have the shape {list(history)}")
-    signal = xp.concatenate([xp.zeros(history) if past is None else past, x], axis=2)
-    if not length:
-        return Result(x), signal
-    window = geometry.padded(signal.shape[2], w.shape[2], 1, dilation, 0, 0)
-    result = sliding.convolve(xp, signal, w, bias, [window], channels)
-    return result if activation == "none" else _silu(xp, result), signal[:, :, length:]
-
-
-def _silu(xp: ArrayModule, result: Result) -> Result:
-    z, inner = result.value, result.bound
-    assert inner is not None
-    # Its slope is at most 1.1, and the sigmoid's error is absolute.
-    return Result(z * kernels.sigmoid(xp, z).value, lambda p: 1.1 * inner(p) + (LIBRARY * p.unit) * abs(z))

@@ -19,8 +19,12 @@ from engine.precision import Precision, precision_of
 CellMaker = Callable[[int, Array, Array, Sequence[Activation]], Cell]
 
 BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-# Past this share of the largest result, the bound no longer tells a wrong kernel from an honest one.
-CHAOTIC = 0.1
+# A bound beyond this many roots of the unit roundoff, 0.4% for float32, says little about a kernel.
+CHAOTIC = 16
+
+AMPLIFIED = "The recurrence amplifies rounding so much that honest kernels differ widely, and little was checked."
+SATURATED = "NaN reaches an activation, and the specification does not say whether one that saturates keeps it."
+EMPTY = "A sequence is empty, and the specification does not say whether its initial state is kept."
 
 
 @dataclass(frozen=True)
@@ -135,19 +139,18 @@ def _results(xp: ArrayModule, directions: Sequence[Recurrence], batch_first: boo
     def bound(index: int, p: Precision) -> Array:
         return p.sum_unit * sensitivities(p.unit / p.sum_unit)[index] + (ARITHMETIC * p.unit) * abs(values[index])
 
-    def latitude(index: int) -> Latitude:
+    def latitudes(index: int) -> list[Latitude]:
         y = values[index]
+        size = max(float(xp.where(xp.isfinite(y), abs(y), 0.0).max()), 1.0) if y.size else 1.0
+        chaotic = xp.isfinite(y) & (bound(index, own) > CHAOTIC * own.unit**0.5 * size)
+        found = [Latitude(chaotic, AMPLIFIED, y), Latitude(xp.isnan(y), SATURATED)]
         if index and live is not None:
             empty = ~live.any(axis=0)
-            where = (empty[:, None] if batch_first else empty) & (y != 0)
-            if where.any():
-                reason = "A sequence is empty, and the specification does not say whether its initial state is kept."
-                return Latitude(where, reason, xp.zeros_like(y))
-        reason = "The recurrence amplifies rounding so much that honest kernels differ widely, and little was checked."
-        return Latitude(bound(index, own) > (CHAOTIC * abs(y).max() if y.size else 0), reason, y)
+            found.append(Latitude((empty[:, None] if batch_first else empty) & (y != 0), EMPTY, xp.zeros_like(y)))
+        return found
 
     return [
-        Result(y, functools.partial(bound, index), latitude=functools.partial(latitude, index))
+        Result(y, functools.partial(bound, index), latitude=functools.partial(latitudes, index))
         for index, y in enumerate(values)
     ]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from engine.device import Array, ArrayModule
 from engine.errors import Unsupported
+from engine.graph import DType
 from engine.ops import interpolation
 from engine.ops.interpolation import SINGLE_UNIT, Filter
 from engine.ops.readings import nearest_whole
@@ -42,6 +43,8 @@ def _line(extent: Extent, transformation: str) -> Line:
         case "half_pixel_symmetric":
             offset = (extent.size - extent.count / scale) / 2 - 0.5
             return replace(line, lead=0.5, under=scale, offset=offset, spread=extent.size / 2)
+        case "tf_half_pixel_for_nn" if scale == 1:  # The formula alone would shift the batch and the channels too.
+            return line
         case "tf_half_pixel_for_nn":
             return replace(line, lead=0.5, under=scale)
         case "asymmetric":
@@ -144,12 +147,22 @@ def _latitudes(xp: ArrayModule, readings: Sequence[Resampling], stays: bool) -> 
     return found
 
 
-def _integers(xp: ArrayModule, readings: Sequence[Resampling], dtype: np.dtype[np.integer]) -> Result:
+def _between_axes(xp: ArrayModule, reading: Resampling, dtype: DType) -> Array:
+    """A kernel may store integers after each axis. That rounds them, and cuts off what a cubic overshoots."""
+    assert reading.kernel is not None
+    # A cubic's weights sum to less than 1.5 in magnitude.
+    limits, cost = np.iinfo(dtype), max(len(reading.lines) - 1, 0) * (1.5 if reading.kernel.radius > 1 else 1)
+    for line in reading.lines if len(reading.lines) > 1 else ():
+        first = replace(reading, lines=[line], fill=None).value
+        lost, rest = first - xp.clip(first, limits.min, limits.max), [other for other in reading.lines if other != line]
+        cost = cost + abs(replace(reading, x=lost, lines=rest, fill=None).value)
+    return cost
+
+
+def _integers(xp: ArrayModule, readings: Sequence[Resampling], dtype: DType) -> Result:
     def held_to(got: Array) -> tuple[Array, Array]:
         bound = functools.reduce(xp.maximum, (one.bound(precision_of(np.dtype(np.float32))) for one in readings))
-        # Kernels for bytes use fixed-point weights, and may round after each axis.
-        passes = max(len(readings[0].lines) - 1, 0) if dtype.itemsize == 1 else 0
-        return _nearest_reading(xp, readings, got.astype(xp.float64)), bound + passes / 2
+        return _nearest_reading(xp, readings, got.astype(xp.float64)), bound + _between_axes(xp, readings[0], dtype)
 
     return interpolation.as_integers(xp, readings[0].value, dtype, held_to)
 
