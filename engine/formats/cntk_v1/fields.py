@@ -270,11 +270,14 @@ def _plain(**codes: str) -> Reader:
 
 
 def _ignored(codes: str) -> Reader:
-    """For fields that say nothing of a node's value. `T` is a text."""
+    """For fields that say nothing of a node's value. `T` is a text, and `S` a text of single bytes."""
 
     def read(r: Record) -> Fields:
         for code in codes:
-            r.stream.text() if code == "T" else r.stream.number(code)
+            if code in "TS":
+                r.stream.text(wide=code == "T")
+            else:
+                r.stream.number(code)
         return {}
 
     return read
@@ -286,5 +289,5 @@ READERS |= {
     "ForwardBackward": _plain(delay="i", blank="Q"),
     "LatticeSequenceWithSoftmax": _ignored("TTTTTdddddd??"),
     "RowRepeat": _plain(repeats="Q"),
-    "Trace": _ignored("TQQ??T??TTTTTTTTQQ"),
+    "Trace": _ignored("TQQ??T??SSSSSSSSQQ"),
 }

@@ -185,8 +185,13 @@ def batch_normalization(
     if b.network.version < 13:
         variance = _variance(b, variance, epsilon)
     # CNTK goes by the sizes: each statistic covers one run of neighbouring cells.
-    maps, spatial = scale.size, scale.size != x.size
+    maps, flagged, spatial = scale.size, spatial, scale.size != x.size
     runs = b.view(x, (x.size // maps, maps)) if spatial and x.dims[-1:] != (maps,) else x
+    if flagged and x.dims[-1:] != (maps,):
+        b.remark(
+            "BatchNormalization {} has its maps on another axis than the last. CNTK 2.7 differs on a CPU, "
+            "where it takes the last axis for the maps all the same."
+        )
     statistics = [b.view(values, (maps,) if spatial else x.dims) for values in (scale, bias, mean, variance)]
     y = b.apply("BatchNormalization", [runs, *statistics], runs.dims, spatial=spatial, epsilon=epsilon)
     return b.view(y, x.dims)

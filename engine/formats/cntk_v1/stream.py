@@ -13,6 +13,7 @@ MAX_RANK = 12  # CNTK's own limit.
 MAX_TEXT = 2**16
 # UTF-16 code units up to the first that is zero.
 TEXT = re.compile(rb"(?:[^\0].|\0[^\0]){0,%d}+\0\0" % MAX_TEXT, re.DOTALL)
+NARROW_TEXT = re.compile(rb"[^\0]{0,%d}+\0" % MAX_TEXT)
 FLOATS: dict[int, DType] = {size: np.dtype(f"float{8 * size}") for size in (2, 4, 8)}
 
 
@@ -43,8 +44,10 @@ class Stream:
     def number(self, code: str) -> Any:
         return self.numbers(code)[0]
 
-    def array(self, dtype: DType | str, count: int) -> HostArray:
-        stored = np.dtype(dtype).newbyteorder("<")
+    def array(self, dtype: DType, count: int) -> HostArray:
+        if dtype == np.float16:  # Its bits are stored as an integer of 32.
+            return self.array(np.dtype("int32"), count).astype(np.int16).view(dtype)
+        stored = dtype.newbyteorder("<")
         return np.frombuffer(self.take(count * stored.itemsize), stored).astype(dtype)
 
     def count(self, code: str, least_bytes: int) -> int:
@@ -54,10 +57,12 @@ class Stream:
             raise Damage(f"it declares {count:,} items at byte {start:,}, which it cannot hold, so it may be cut off")
         return count
 
-    def text(self) -> str:
-        if (found := TEXT.match(self.data, self.position)) is None:
+    def text(self, wide: bool = True) -> str:
+        if (found := (TEXT if wide else NARROW_TEXT).match(self.data, self.position)) is None:
             raise Damage(f"the text at byte {self.position:,} has no end, so it may be cut off")
-        return str(self.take(found.end() - self.position)[:-2], "utf-16-le", "replace")
+        return str(self.take(found.end() - self.position), "utf-16-le" if wide else "utf-8", "replace").removesuffix(
+            "\0"
+        )
 
     def texts(self) -> tuple[str, ...]:
         return tuple(self.text() for _ in range(self.count("Q", 2)))
@@ -74,7 +79,7 @@ class Stream:
     def expect(self, marker: str) -> None:
         start = self.position
         if self.take(len(encoded(marker))) != encoded(marker):
-            raise Damage(f"the marker {marker} is missing at byte {start:,}")
+            raise Damage(f"the marker {marker} is missing at byte {start:,}, so it may be cut off")
 
     def flags(self) -> tuple[bool, ...]:
         return self.numbers(f"{self._rank('Q')}?")
