@@ -146,7 +146,7 @@ def test_a_node_that_cannot_be_computed_is_named_and_spares_the_others(tmp_path,
     file.node("Exp", file.node(kind, "x", fields=fields, name="loss"))
     file.node("Tanh", "x", name="y")
     model, inputs, _ = save(tmp_path, file, {})
-    with pytest.raises(Unsupported, match=f'"loss" \\({kind}'):
+    with pytest.raises(Unsupported, match=f'"loss" \\(v1.{kind}'):
         run(model, inputs)
     assert report_on(model, inputs).verdict == "incomplete"
     assert [node.op for node in read(model.read_bytes()).upstream(["y"])] == ["Tanh"]

@@ -55,6 +55,14 @@ def normalisation_by_stored_statistics(f):
     }
 
 
+@case(1)
+def scores_less_a_prior(f):
+    """The labels, and so their mean, are a vector in the shape of an image."""
+    x, _, prior = f.input("x", 4), f.input("labels", 1, 1, 4), f.draw(1, 4, low=0.1)
+    mean = f.node("Mean", "labels", fields=(b"\1", f.matrix(prior)))
+    return {f.node("Minus", "x", f.node("Log", mean)): x - np.log(prior)}
+
+
 @case(2, 31)
 def products(f):
     x, z, table, diagonal, w = f.input("x", 6), f.input("z", 2), f.draw(3, 4), f.draw(1, 6), f.draw(5, 6)

@@ -18,7 +18,7 @@ from engine.graph import HostArray, Shape
 STATIC, BATCH, SEQUENCE = 0, 1, 2  # How many dynamic axes a value has.
 FREE = -1  # The size of a sequence axis that was made static.
 MAX_ELEMENTS = 2**31
-INPUT_KIND, CONSTANT_KIND = 0, 3
+INPUT_KIND, CONSTANT_KIND, PLACEHOLDER_KIND = 0, 3, 4
 DYNAMIC_INDEX = 2**31 - 1
 DEFAULT_AXIS, NO_SEQUENCE_AXIS = "defaultDynamicAxis", "__noSequenceAxis"
 PYTHON_UID, PYTHON_NAME = "__v2libuid__", "__v2libname__"
@@ -159,6 +159,11 @@ class Builder:
         axes = dynamic_axes(axis)
         self._variable(self.node.name, INPUT_KIND, _sound(dims), axes, data_type=TYPE_CODES[self.node.dtype])
         return Value(self.node.name, dims, len(axes))
+
+    def refer_ahead(self, x: Value) -> None:
+        """State the shape of a result that may close a loop, as a v2 file does."""
+        if self.network.nodes[x.uid].inputs and FREE not in x.dims:
+            self._variables.setdefault(x.uid, {"uid": x.uid, "kind": PLACEHOLDER_KIND, "shape": x.dims[::-1]})
 
     def model(self) -> dict[str, Any]:
         root = self._fresh("outputs")

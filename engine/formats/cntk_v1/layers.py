@@ -13,8 +13,9 @@ from engine.graph import HostArray, Shape
 
 SUM_OVER_SEQUENCE = -2
 UNARY = """
-    Abs Acos Asin Asinh Atan Atanh Cosh Cosine Dropout Exp ExponentialLinearUnit Floor LabelsToGraph Log Negate Pass
-    Reciprocal RectifiedLinear Sigmoid Sin Sinh Sqrt StableSigmoid StopGradient StraightThrough Tan Tanh Trace
+    Abs Acos Asin Asinh Atan Atanh Cosh Cosine Dropout Exp ExponentialLinearUnit EyeLikeOp Floor LabelsToGraph Log
+    Negate Pass Reciprocal RectifiedLinear Sigmoid Sin Sinh Sqrt StableSigmoid StopGradient StraightThrough Tan
+    Tanh Trace
 """.split()  # noqa: SIM905
 BINARY = "ElementTimes Equal Greater GreaterEqual Less LessEqual LogPlus Minus NotEqual Plus Pow".split()  # noqa: SIM905
 V2_NAMES = {"Cosine": "Cos", "ExponentialLinearUnit": "ELU", "RectifiedLinear": "ReLU", "Trace": "NoOp"}
@@ -56,6 +57,11 @@ def cast(b: Builder, x: Value) -> Value:
 
 @rule(*BINARY)
 def binary(b: Builder, left: Value, right: Value) -> Value:
+    # Version 1 computed with columns, and declared a vector as [1, 1, n] as readily as [n, 1].
+    vectors = b.network.version == 1 and all(max(x.dims, default=1) == x.size == left.size for x in (left, right))
+    if vectors and left.dims[:1] != right.dims[:1]:
+        b.remark("In {}, two vectors meet element by element. CNTK 2.7 differs: it broadcasts one across the other.")
+        left, right = (b.view(x, (right if right.dynamic > left.dynamic else left).dims) for x in (left, right))
     return b.elementwise(b.node.kind, left, right)
 
 

@@ -17,6 +17,7 @@ def delay(b: Builder, x: Value, state: Value | None = None, *, steps: int, dims:
         state = b.scalar(initial)
     elif set(state.dims[len(x.dims) :]) == {1}:
         state = b.view(state, state.dims[: len(x.dims)])
+    b.refer_ahead(x)
     return b.apply(b.node.kind, [x, state], x.dims, offset=steps)
 
 

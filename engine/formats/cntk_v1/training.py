@@ -36,13 +36,8 @@ def ranking(b: Builder, gains: Value, scores: Value, queries: Value) -> Value:
 
 @rule("ClassificationError")
 def classification_error(b: Builder, labels: Value, prediction: Value, top: Value | None = None) -> Value:
-    if top is None or (top.values is not None and top.values[0] == 1):
-        return _criterion(b, labels, prediction)
-    # A sample is wrong if at least `top` classes score higher than its own.
-    scores, own = flat(b, prediction), b.elementwise("Hardmax", b.view(labels, (prediction.size,)))
-    own_score = b.total(b.elementwise("ElementTimes", own, scores), [0])
-    higher = b.total(b.elementwise("Greater", scores, own_score), [0])
-    return sum_all(b, b.elementwise("GreaterEqual", higher, b.view(top, ())))
+    operands = [prediction, b.view(labels, prediction.dims), *([] if top is None else [b.view(top, ())])]
+    return b.apply("ClassificationError", operands, (), STATIC)
 
 
 @rule("CrossEntropy")

@@ -90,7 +90,7 @@ def _with_reasons(builder: Builder) -> Builder:
 
 def with_declined_nodes(graph: Graph, builder: Builder) -> Graph:
     """Give each stand-in the v1 type that it stands for, so that a refusal names that."""
-    kinds = {(name,): f"{builder.network.nodes[name].kind} of CNTK v1" for name in builder.declined}
+    kinds = {(name,): f"v1.{builder.network.nodes[name].kind}" for name in builder.declined}
     return replace(
         graph, nodes=tuple(replace(n, op=kinds[n.outputs]) if n.outputs in kinds else n for n in graph.nodes)
     )
