@@ -149,7 +149,7 @@ def test_a_node_that_cannot_be_computed_is_named_and_spares_the_others(tmp_path,
     with pytest.raises(Unsupported, match=f'"loss" \\(v1.{kind}'):
         run(model, inputs)
     assert report_on(model, inputs).verdict == "incomplete"
-    assert [node.op for node in read(model.read_bytes()).upstream(["y"])] == ["Tanh"]
+    assert report_on(model, inputs, outputs=("y",)).verdict == "pass"
 
 
 def test_every_rule_has_a_reader():
