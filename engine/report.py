@@ -4,6 +4,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from engine.deployment import Deployment
+
 Verdict = Literal["pass", "fail", "incomplete"]
 Status = Literal["ok", "wrong", "ambiguous", "random", "unchecked"]
 Format = Literal["onnx", "cntk-v2", "cntk-v1"]
@@ -88,19 +90,26 @@ class Environment:
     nodewise: str
 
 
+@dataclass(frozen=True)
+class DeploymentReport(Deployment):
+    nodes: int | None = None  # In the graph that onnxruntime really ran.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     schema: int = 1
     verdict: Verdict
     summary: str
     model: ModelReport
+    against: ModelReport | None = None
     environment: Environment
-    remarks: list[str]
-    findings: list[Finding]
-    nodes: list[NodeReport]
-    outputs: list[OutputReport]
-    expected: list[RecordedReport]
-    names: list[Name]
+    deployment: DeploymentReport | None = None
+    remarks: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    nodes: list[NodeReport] = field(default_factory=list)
+    outputs: list[OutputReport] = field(default_factory=list)
+    expected: list[RecordedReport] = field(default_factory=list)
+    names: list[Name] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), allow_nan=False)

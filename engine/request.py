@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from engine.deployment import Deployment
 from engine.errors import InputError
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
@@ -33,10 +34,23 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Options:
-    device: DeviceChoice = "auto"
+class Budget:
+    """How far the user lets the outputs be from the right ones. Without one, only faults fail a run."""
+
     rtol: float | None = None
     atol: float | None = None
+    min_snr: float | None = None
+    top_k: int | None = None
+
+    def __bool__(self) -> bool:
+        return self != Budget()
+
+
+@dataclass(frozen=True)
+class Options:
+    device: DeviceChoice = "auto"
+    budget: Budget = field(default_factory=Budget)
+    deployment: Deployment = field(default_factory=Deployment)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     seed: int = 0
     outputs: tuple[str, ...] = ()  # With none, those of the file.
@@ -49,3 +63,4 @@ class Request:
     inputs: tuple[Source, ...] = ()
     expected: Source | None = None
     options: Options = field(default_factory=Options)
+    against: Source | None = None

@@ -13,7 +13,8 @@ from pydantic import TypeAdapter, ValidationError
 from engine.report import Report
 from workers import broker, outbound
 from workers.files import FileStore, chunks_of
-from workers.jobs import Job, JobOptions, Order, Upload
+from workers.jobs import Job, Order, Upload
+from workers.options import JobOptions, first_problem
 from workers.settings import Settings
 from workers.store import JobStore, KeyReused
 
@@ -22,8 +23,9 @@ REPORT = TypeAdapter(Report)
 
 @dataclass
 class JobForm:
-    model: Annotated[UploadFile, File(description="A CNTK v2 or ONNX model.")]
+    model: Annotated[UploadFile, File(description="A CNTK or ONNX model.")]
     inputs: Annotated[list[UploadFile] | None, File(description=".npz files. With none, inputs are generated.")] = None
+    against: Annotated[UploadFile | None, File(description="The model that `model` was derived from.")] = None
     expected: Annotated[UploadFile | None, File(description="An .npz of tensors recorded elsewhere.")] = None
     options: Annotated[str, Form(description="A JSON object of the options of `nodewise check`.")] = ""
     label: Annotated[str, Form(max_length=200)] = ""
@@ -34,9 +36,8 @@ def _parse_options(text: str) -> JobOptions:
     try:
         return JobOptions.model_validate_json(text.strip() or "{}")
     except ValidationError as error:
-        problem = error.errors()[0]
-        message = "There is no such option" if problem["type"] == "extra_forbidden" else problem["msg"]
-        raise HTTPException(422, f"{'.'.join(map(str, ('options', *problem['loc'])))}: {message}.") from error
+        place, problem = first_problem(error)
+        raise HTTPException(422, f"{f'options.{place}' if place else 'options'}: {problem}.") from error
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Backend:
         order = Order(
             model=model,
             inputs=[upload for file in form.inputs or () if (upload := self._keep(file))],
+            against=self._keep(form.against),
             expected=self._keep(form.expected),
             options=options,
             label=form.label or None,

@@ -1,7 +1,6 @@
 """The `nodewise` command. Each command imports what it needs only when it runs, so `--help` answers at once."""
 
 import json
-import math
 import os
 import sys
 import traceback
@@ -18,6 +17,7 @@ from engine.request import OPSET, OPSETS, DeviceChoice, Options, Request, Source
 from service.terminal import printable, report_text
 
 if TYPE_CHECKING:
+    from workers.options import JobOptions
     from workers.settings import Settings
 
 PASS, FAIL, WRONG_INPUT, NO_VERDICT = range(4)
@@ -62,38 +62,80 @@ def _require_writable(outputs: list[Path | None], inputs: list[Path | None]) -> 
         taken.add(path.resolve())
 
 
-def _parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    parts = sizes.split("x") if sizes else []
-    if not name or not all(part.isdecimal() for part in parts):
-        raise InputError("wrong_options", f"--shape {text} is not of the form NAME=2x3.")
-    return name, tuple(map(int, parts))
+def _pairs(option: str, form: str, texts: list[str] | None) -> dict[str, str]:
+    pairs = [text.rpartition("=") for text in texts or ()]
+    if wrong := [value for name, _, value in pairs if not name]:
+        raise InputError("wrong_options", f"{option} {wrong[0]} is not of the form {form}.")
+    return {name: value for name, _, value in pairs}
+
+
+def _shapes(texts: list[str] | None) -> dict[str, list[str]]:
+    shapes = {name: sizes.split("x") if sizes else [] for name, sizes in _pairs("--shape", "NAME=2x3", texts).items()}
+    if wrong := [name for name, sizes in shapes.items() if not all(map(str.isdecimal, sizes))]:
+        raise InputError("wrong_options", f"The --shape of {wrong[0]} is not of the form NAME=2x3.")
+    return shapes
+
+
+def _job_options(**given: object) -> "JobOptions":
+    from pydantic import ValidationError
+
+    from workers.options import JobOptions, first_problem
+
+    try:
+        return JobOptions.model_validate({name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        name, problem = first_problem(error)
+        raise InputError("wrong_options", f"--{name.replace('_', '-')}: {problem}.") from None
 
 
 @app.command()
 def check(
     model: ModelPath,
     inputs: InputPaths = None,
+    against: Annotated[Path | None, Option(metavar="ORIGINAL", help="The model that MODEL was derived from.")] = None,
     expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
-    rtol: Annotated[float | None, Option(min=0, help="Your relative budget for each output element.")] = None,
-    atol: Annotated[float | None, Option(min=0, help="Your absolute budget for each output element.")] = None,
+    rtol: Annotated[float | None, Option(help="Your relative budget for each output element.")] = None,
+    atol: Annotated[float | None, Option(help="Your absolute budget for each output element.")] = None,
+    min_snr: Annotated[float | None, Option(metavar="DB", help="Your budget as signal to noise.")] = None,
+    top_k: Annotated[int | None, Option(metavar="K", help="Your budget as the same K best classes.")] = None,
+    optimization_level: Annotated[str, Option(metavar="LEVEL", help="none, basic, extended, layout or all.")] = "all",
+    disable_optimizer: Annotated[list[str] | None, Option(metavar="NAME", help="A pass that you turn off.")] = None,
+    session_config: Annotated[list[str] | None, Option(metavar="K=V", help="A session entry that you set.")] = None,
+    provider_option: Annotated[list[str] | None, Option(metavar="K=V", help="A CUDA option that you set.")] = None,
+    memory_reuse: Annotated[bool, Option(help="Your session's enable_mem_reuse.")] = True,
     shape: Annotated[list[str] | None, Option(metavar="NAME=2x3", help="The shape of a generated input.")] = None,
-    seed: Annotated[int, Option(min=0, help="The seed of generated inputs.")] = 0,
+    seed: Annotated[int, Option(help="The seed of generated inputs.")] = 0,
     outputs: OutputsOption = None,
     opset: OpsetOption = OPSET,
     device: DeviceOption = "auto",
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
+    bundle: Annotated[Path | None, Option(metavar="DIR", help="Write a reproduction of each fault.")] = None,
 ) -> None:
-    """Verify a model in this process. With no INPUTS, inputs are generated."""
-    _require_writable([json_path, html_path], [model, *(inputs or ()), expected])
-    if not all(math.isfinite(budget or 0) for budget in (rtol, atol)):
-        raise InputError("wrong_options", "--rtol and --atol must be finite numbers.")
-    options = Options(device, rtol, atol, dict(map(_parse_shape, shape or ())), seed, tuple(outputs or ()), opset)
-    recorded = Source.local(expected) if expected else None
+    """Verify a model, as written and as you deploy it. With no INPUTS, inputs are generated."""
+    _require_writable([json_path, html_path], [model, *(inputs or ()), expected, against])
+    options = _job_options(
+        rtol=rtol,
+        atol=atol,
+        min_snr=min_snr,
+        top_k=top_k,
+        optimization_level=optimization_level,
+        disable_optimizer=disable_optimizer,
+        session_config=_pairs("--session-config", "K=V", session_config),
+        provider_option=_pairs("--provider-option", "K=V", provider_option),
+        memory_reuse=memory_reuse,
+        shape=_shapes(shape),
+        seed=seed,
+        outputs=outputs,
+        opset=opset,
+        device=device,
+    )
+    recorded, original = (Source.local(path) if path else None for path in (expected, against))
     from engine.verify.check import check as verify
 
-    report = verify(Request(Source.local(model), tuple(map(Source.local, inputs or ())), recorded, options)).report
+    sources = tuple(map(Source.local, inputs or ()))
+    outcome = verify(Request(Source.local(model), sources, recorded, options.for_engine(), original))
+    report = outcome.report
     print(report_text(report))
     if json_path:
         json_path.write_text(report.to_json() + "\n", encoding="utf-8")
@@ -101,6 +143,8 @@ def check(
         from service.html import standalone_report
 
         html_path.write_text(standalone_report(report), encoding="utf-8", errors="backslashreplace")
+    for folder in outcome.bundle.write(bundle) if bundle and outcome.bundle else ():
+        print(printable(f"  reproduction: python {folder / 'reproduce.py'}"))
     raise typer.Exit({"pass": PASS, "fail": FAIL, "incomplete": NO_VERDICT}[report.verdict])
 
 
@@ -115,19 +159,18 @@ def run(
 ) -> None:
     """Run a model in the engine alone."""
     _require_writable([output], [model, *(inputs or ())])
+    from engine.batches import read_batches, run_batch
     from engine.device import choose_device
     from engine.formats.model import load_model
     from engine.formats.tensors import save_tensors
     from engine.outputs import with_outputs
-    from engine.run import run_model
-    from engine.samples import read_samples
 
     chosen, loaded = choose_device(device), with_outputs(load_model(Source.local(model)), outputs or ())
     remarks = list(loaded.graph.remarks)
-    samples = read_samples(loaded, [Source.local(path) for path in inputs or ()], remarks)
+    samples = read_batches(loaded, [Source.local(path) for path in inputs or ()], remarks)
     if len(samples) > 1:
         raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")
-    tensors = run_model(loaded, samples[0], chosen, all_nodes=all_nodes)
+    tensors = run_batch(loaded, samples[0], chosen, all_nodes=all_nodes)
     save_tensors(output, tensors)
     for line in [
         *remarks,

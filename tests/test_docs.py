@@ -10,7 +10,8 @@ from service.app import create_app
 from service.cli import app
 from tests.support import operator_table
 from tests.support.models import ROOT
-from workers.jobs import JobOptions, JobView
+from workers.jobs import JobView
+from workers.options import JobOptions
 from workers.settings import PREFIX, Settings
 
 

@@ -1,7 +1,9 @@
 """The child process: runs one verification after another for its worker."""
 
 import json
+import shutil
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -11,12 +13,21 @@ from typing import Any
 
 from engine.errors import InputError, Unsupported, unexpected
 from engine.request import Request, Source
+from engine.verify.bundle import Bundle
 from engine.verify.check import check
-from workers.files import FileStore
+from workers.files import FileStore, chunks_of
 from workers.jobs import Order, Upload
 
 PROGRESS_SECONDS = 0.25
 Send = Callable[[dict[str, Any]], None]
+
+
+def _zipped(bundle: Bundle, files: FileStore) -> str | None:
+    with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
+        if not bundle.write(folder := Path(scratch) / "bundle"):
+            return None
+        with Path(shutil.make_archive(str(folder), "zip", folder)).open("rb") as archive:
+            return files.add(chunks_of(archive))
 
 
 def verify(order: Order, files: FileStore, send: Send) -> dict[str, Any]:
@@ -31,8 +42,9 @@ def verify(order: Order, files: FileStore, send: Send) -> dict[str, Any]:
             last_sent = time.monotonic()
             send({"progress": {"done": done, "total": total}})
 
-    expected = source(order.expected) if order.expected else None
-    request = Request(source(order.model), tuple(map(source, order.inputs)), expected, order.options.for_engine())
+    expected, against = (source(upload) if upload else None for upload in (order.expected, order.against))
+    inputs = tuple(map(source, order.inputs))
+    request = Request(source(order.model), inputs, expected, order.options.for_engine(), against)
     outcome = check(request, progress)
     return {
         "state": "done",
@@ -40,6 +52,7 @@ def verify(order: Order, files: FileStore, send: Send) -> dict[str, Any]:
         "verdict": outcome.report.verdict,
         "summary": outcome.report.summary,
         "converted_sha256": files.add([outcome.converted.SerializeToString()]) if outcome.converted else None,
+        "bundle_sha256": _zipped(outcome.bundle, files) if outcome.bundle else None,
     }
 
 

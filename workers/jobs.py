@@ -1,40 +1,14 @@
 """The job record. It is stored as JSON, and every later release must still read what is defined here."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel
 
 from engine.report import Verdict
-from engine.request import OPSET, OPSETS, DeviceChoice, Options
+from workers.options import JobOptions
 
 State = Literal["queued", "running", "done", "error", "cancelled"]
-Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-class JobOptions(BaseModel):
-    """The options of `nodewise check`. An unknown one is refused, since ignoring it could pass a model unchecked."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    device: DeviceChoice = "auto"
-    rtol: Tolerance | None = None
-    atol: Tolerance | None = None
-    shape: dict[str, tuple[NonNegativeInt, ...]] = {}
-    seed: NonNegativeInt = 0
-    outputs: tuple[str, ...] = ()
-    opset: Annotated[int, Field(ge=OPSETS[0], le=OPSETS[-1])] = OPSET
-
-    def for_engine(self) -> Options:
-        return Options(
-            device=self.device,
-            rtol=self.rtol,
-            atol=self.atol,
-            shapes=self.shape,
-            seed=self.seed,
-            outputs=self.outputs,
-            opset=self.opset,
-        )
 
 
 class Upload(BaseModel):
@@ -47,6 +21,7 @@ class Order(BaseModel):
 
     model: Upload
     inputs: list[Upload] = []
+    against: Upload | None = None
     expected: Upload | None = None
     options: JobOptions = JobOptions()
     label: str | None = None
@@ -54,7 +29,7 @@ class Order(BaseModel):
 
     @property
     def uploads(self) -> list[Upload]:
-        return [self.model, *self.inputs, *([self.expected] if self.expected else [])]
+        return [self.model, *self.inputs, *filter(None, (self.against, self.expected))]
 
 
 class Progress(BaseModel):
@@ -85,6 +60,7 @@ class Job(BaseModel):
     error: str | None = None
     error_code: str | None = None
     converted_sha256: str | None = None
+    bundle_sha256: str | None = None
     delivery: Delivery | None = None
     deliver_at: datetime | None = None
 

@@ -93,4 +93,4 @@ def hand_in(path: Path, settings: Settings) -> None:
         with path.open("rb") as file:
             _front_end("PUT", path.name, settings, file).close()
     except requests.RequestException as error:
-        raise Unreachable(f"The worker could not hand the converted model to the front end: {error}") from error
+        raise Unreachable(f"The worker could not hand its results to the front end: {error}") from error

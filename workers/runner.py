@@ -86,8 +86,9 @@ class Runner:
             elif message:
                 if message.get("error_code") in TAINTING:
                     self.child.replace()
-                if message.get("converted_sha256") and self.settings.server_url:
-                    outbound.hand_in(self.files.path(message["converted_sha256"]), self.settings)
+                for made in (message.get("converted_sha256"), message.get("bundle_sha256")):
+                    if made and self.settings.server_url:
+                        outbound.hand_in(self.files.path(made), self.settings)
                 return message
         self.child.replace()
         return None if lease.lost else _failure("timeout", f"The check reached its time limit of {limit:g} seconds.")

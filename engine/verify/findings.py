@@ -8,14 +8,8 @@ from engine.graph import Node
 from engine.report import Drift, Finding, NodeReport, OutputReport, Verdict
 from engine.verify.local import Judgement
 from engine.verify.observe import Observation
-from engine.verify.session import Crash
 from engine.verify.subject import Subject
-
-NAMED_IN_SUMMARY = 3
-
-
-def title(node: Node | NodeReport) -> str:
-    return f"{node.name} ({node.op})"
+from engine.verify.wording import counted, listed, title
 
 
 def _worse(a: Drift | None, b: Drift | None) -> Drift | None:
@@ -31,6 +25,11 @@ class Tally:
     conversions: dict[Node, Judgement] = field(default_factory=dict)
     drifts: dict[str, Drift | None] = field(default_factory=dict)
     providers: dict[str, str | None] = field(default_factory=dict)
+    unproven: dict[str, str] = field(default_factory=dict)  # Why a node could not be held to an original, by its name.
+
+    @property
+    def functions_proven(self) -> int:
+        return sum(judgement.status == "ok" for judgement in self.conversions.values())
 
     def add(self, seen: Observation) -> None:
         for kept, new in ((self.judgements, seen.judgements), (self.conversions, seen.conversions)):
@@ -46,6 +45,7 @@ class Tally:
     def nodes(self) -> list[NodeReport]:
         never_run = Judgement("unchecked", "onnxruntime did not get through the model.")
         unproven = {name: j for f, j in self.conversions.items() if j.status == "unchecked" for name in self._region(f)}
+        unproven |= {name: Judgement("unchecked", why) for name, why in self.unproven.items()}
         reports = []
         for node in self.subject.graph.nodes:
             judgement = self.judgements.get(node, never_run)
@@ -87,69 +87,42 @@ class Tally:
         return findings
 
 
-def lost_outputs(seen: Observation) -> list[Finding]:
-    """Outputs that end as NaN or infinity although every node is right and the float64 run stays finite."""
-    graph, findings = seen.graph, []
-
-    def lost(name: str) -> int:
-        return seen.departures[name].lost if name in seen.departures else 0
-
-    for output in filter(lost, graph.outputs):
-        if seen.first_upstream(output, "wrong", "ambiguous"):
-            continue
-        origin = graph.producers[output]
-        while earlier := next(filter(lost, origin.reads), None):
-            origin = graph.producers[earlier]
-        message = (
-            f'The output "{output}" has {lost(output)} NaN or infinite values where the float64 run has none. '
-            f"They arise at {title(origin)}, which outgrows or loses its type's precision. "
-            "Compute that part in a wider type, or rescale it."
-        )
-        findings.append(Finding("precision", "error", [origin.name], message))
-    return findings
-
-
-def crash_finding(subject: Subject, crash: Crash) -> Finding:
-    node = next((node for node in subject.graph.nodes if node.name == crash.node), None)
-    message = f"onnxruntime cannot run {title(node) if node else 'the model'}. It says: {crash}"
-    return Finding("crash", "error", [node.name] if node else [], message)
-
-
 def verdict_of(findings: Sequence[Finding], nodes: Sequence[NodeReport]) -> Verdict:
     if any(finding.severity == "error" for finding in findings):
         return "fail"
     return "incomplete" if any(node.status == "unchecked" for node in nodes) else "pass"
 
 
-def _listed(names: Sequence[str]) -> str:
-    more = len(names) - NAMED_IN_SUMMARY
-    return ", ".join(names[:NAMED_IN_SUMMARY]) + (f" and {more} more" if more > 0 else "")
-
-
-def _count(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"
-
-
-def summarise(findings: Sequence[Finding], nodes: Sequence[NodeReport], functions_proven: int) -> str:
+def summarise(
+    findings: Sequence[Finding], nodes: Sequence[NodeReport], functions_proven: int, original: str | None
+) -> str:
     errors = {finding.kind: finding for finding in reversed(findings) if finding.severity == "error"}
-    if "crash" in errors:
-        return errors["crash"].message.partition(" It says: ")[0]
     statuses = Counter(node.status for node in nodes)
     sentences = []
     if wrong := [title(node) for node in nodes if node.status == "wrong"]:
-        sentences.append(f"onnxruntime computes {_listed(wrong)} wrongly.")
-    sentences += [finding.message.split(". ")[0] + "." for kind, finding in errors.items() if kind != "kernel"]
+        sentences.append(f"onnxruntime computes {listed(wrong)} wrongly.")
+    for kind, finding in errors.items():
+        others = sum(other.kind == kind and other.severity == "error" for other in findings) - 1
+        if kind != "kernel":
+            more = f" ({counted(others, 'more finding', 'more findings')} like it)" if others else ""
+            sentences.append(f"{finding.message.partition('. ')[0].rstrip('.')}{more}.")
+    if "crash" in errors and not statuses["ok"]:
+        return " ".join(sentences)
     if statuses["unchecked"]:
         ops = list(dict.fromkeys(node.op for node in nodes if node.status == "unchecked"))
-        sentences.append(f"{_count(statuses['unchecked'], 'node', 'nodes')} could not be checked ({_listed(ops)}).")
+        sentences.append(f"{counted(statuses['unchecked'], 'node', 'nodes')} could not be checked ({listed(ops)}).")
     if open_ended := statuses["ambiguous"] + statuses["random"]:
-        sentences.append(f"{_count(open_ended, 'node has', 'nodes have')} more than one right answer.")
+        sentences.append(f"{counted(open_ended, 'node has', 'nodes have')} more than one right answer.")
+    how = " as written" if errors.keys() & {"optimizer", "crash", "conversion"} else ""
     if (right := statuses["ok"]) == len(nodes):
-        sentences.append(
-            "Its one node is right as written." if right == 1 else f"All {right} nodes are right as written."
-        )
+        how = how or ", as written and as deployed"
+        sentences.append(f"Its one node is right{how}." if right == 1 else f"All {right} nodes are right{how}.")
     elif right:
-        sentences.append("The other node is right." if right == 1 else f"The other {right} nodes are right.")
-    if functions_proven:
-        sentences.append(f"The conversion matches CNTK in {_count(functions_proven, 'function', 'functions')}.")
+        sentences.append(f"The other node is right{how}." if right == 1 else f"The other {right} nodes are right{how}.")
+    if "conversion" not in errors and not statuses["unchecked"]:
+        if functions_proven:
+            sentences.append(f"The conversion matches CNTK in {counted(functions_proven, 'function', 'functions')}.")
+        if original:
+            lossy = any(finding.kind == "quantization" for finding in findings)
+            sentences.append(f"It computes what {original} does{', but for deliberate loss' if lossy else ''}.")
     return " ".join(sentences)

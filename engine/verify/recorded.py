@@ -1,7 +1,6 @@
 """Holding a run to what the user expects of it: tensors recorded elsewhere, and a budget for the outputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,10 +11,11 @@ from engine.formats.tensors import UNNAMED, load_tensors
 from engine.graph import HostArray, lengths_key
 from engine.ops.bounds import ARITHMETIC
 from engine.precision import is_float, precision_of
-from engine.report import Finding, RecordedReport
+from engine.report import UNBOUNDED, Finding, RecordedReport
 from engine.request import Options, Source
 from engine.samples import key_table, suggestion
 from engine.sequences import filled
+from engine.verify.budget import breach
 from engine.verify.compare import Comparison, compare
 from engine.verify.observe import Observation
 from engine.verify.spread import measure_tolerances
@@ -53,12 +53,6 @@ def read_recording(model: Model, source: Source) -> Recording:
     return Recording(source.name, {name: found[name] for name in order if name in found})
 
 
-def _budget(options: Options, want: Array) -> Array | None:
-    if options.rtol is None and options.atol is None:
-        return None
-    return (options.atol or 0.0) + (options.rtol or 0.0) * abs(want.astype(np.float64))
-
-
 def check_recording(
     subject: Subject, recording: Recording, seen: Observation, options: Options, remarks: list[str]
 ) -> tuple[list[RecordedReport], list[Finding]]:
@@ -74,11 +68,15 @@ def check_recording(
         if got is None:
             reports.append(RecordedReport(name, None))
             continue
-        budget = _budget(options, want.data) if name in original.outputs else None
-        bound = _measured(got, want, tolerances.get(targets[name])) if budget is None else budget
-        comparison = _compare(subject, seen, name, got.data, want.data, bound)
-        derived = budget is None and got.data.shape == array.shape
-        if comparison.failed and derived and seen.first_upstream(targets[name], "unchecked"):
+        comparison = _compare(
+            subject, seen, name, got.data, want.data, _measured(got, want, tolerances.get(targets[name]))
+        )
+        if options.budget and name in original.outputs:  # The budget judges it, in place of the measured tolerance.
+            held = breach(device.xp, options.budget, got.data, want.data) is None
+            ratio = min(comparison.error.ratio, 1.0) if held else UNBOUNDED
+            reports.append(RecordedReport(name, replace(comparison.error, ratio=ratio)))
+            continue
+        if comparison.failed and got.data.shape == array.shape and seen.first_upstream(targets[name], "unchecked"):
             remarks.append(
                 f'"{name}" differs from {recording.file} by up to {comparison.error.max_abs:.3g}, but it lies '
                 "behind an unchecked node, so no tolerance could be derived. A budget (rtol, atol) would judge it."
@@ -123,20 +121,3 @@ def _cause(seen: Observation, target: str) -> str:
         if node := seen.first_upstream(target, status):
             return f' It depends on "{node.name}", which {clause}.'
     return " No node before it was found wrong, so the model or its inputs differ from what made the recording."
-
-
-def check_budget(
-    subject: Subject, seen: Observation, options: Options, recorded: Mapping[str, HostArray]
-) -> list[Finding]:
-    """An output that was not recorded is held to the float64 run."""
-    findings = []
-    for name in subject.model.graph.outputs:
-        target = subject.target(name)
-        got, ideal = seen.trace.tensor(target), seen.ideal_outputs.get(target)
-        if name in recorded or got is None or ideal is None or (bound := _budget(options, ideal.data)) is None:
-            continue
-        comparison = _compare(subject, seen, name, got.data, ideal.data, bound)
-        if comparison.failed:
-            message = f'"{target}" exceeds the budget. Against the float64 run, {comparison.detail}.'
-            findings.append(Finding("expected", "error", subject.maker(target), message))
-    return findings

@@ -1,15 +1,17 @@
 """Small models for tests, and the places where recorded ones lie."""
 
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 
+from engine.deployment import Deployment
 from engine.device import CPU
 from engine.formats.model import Model
 from engine.formats.onnx_file import read_graph
-from engine.request import Options, Request, Source
+from engine.request import Budget, Options, Request, Source
 from engine.verify.check import check
 
 ROOT = Path(__file__).parents[2]
@@ -45,10 +47,21 @@ def write_case(folder, proto, **inputs):
     return folder / "model.onnx", folder / "inputs.npz"
 
 
-def report_on(model, *inputs, expected=None, device=CPU, **options):
-    recorded = Source.local(expected) if expected else None
-    request = Request(Source.local(model), tuple(map(Source.local, inputs)), recorded, Options(**options))
-    return check(request, device=device).report
+def outcome_of(model, *inputs, expected=None, against=None, device=CPU, **options):
+    """The fields of the budget and of the deployment are given among the options."""
+    budget, deployment = (
+        kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
+        for kind in (Budget, Deployment)
+    )
+    expected, against = (Source.local(path) if path else None for path in (expected, against))
+    chosen = Options(budget=budget, deployment=deployment, **options)
+    return check(
+        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against), device=device
+    )
+
+
+def report_on(*files, **options):
+    return outcome_of(*files, **options).report
 
 
 def blamed(report):

@@ -1,0 +1,15 @@
+"""How the user runs the model in onnxruntime. The defaults are onnxruntime's own."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Level = Literal["none", "basic", "extended", "layout", "all"]
+
+
+@dataclass(frozen=True)
+class Deployment:
+    level: Level = "all"
+    disabled_optimizers: tuple[str, ...] = ()
+    session_config: dict[str, str] = field(default_factory=dict)
+    provider_options: dict[str, str] = field(default_factory=dict)
+    memory_reuse: bool = True

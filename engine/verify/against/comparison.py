@@ -1,0 +1,141 @@
+"""One sample through the original's regions, and what the report says of it."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engine.device import Tensor
+from engine.errors import Unsupported
+from engine.graph import Node
+from engine.report import Finding, Name
+from engine.run import run_model
+from engine.samples import Sample
+from engine.values import holds_numbers
+from engine.verify.against.edges import pair_by_name, unpaired
+from engine.verify.against.feeding import Feeding
+from engine.verify.against.loss import loss_note
+from engine.verify.observe import Observation
+from engine.verify.pairs.derived import Derived, is_quantised
+from engine.verify.pairs.faults import Fault, faults_of, match_pair
+from engine.verify.pairs.matching import Match, Matching, Pair
+from engine.verify.pairs.replay import EXACT, Loss
+from engine.verify.subject import Subject
+from engine.verify.wording import listed, title
+
+
+def _allowance(derived: Derived, theirs: list[Node], ours: list[Node], want: Tensor) -> Loss:
+    narrow = derived.narrowing(theirs, want)
+    coarse = EXACT if any(map(is_quantised, ours)) else derived.quantisation(theirs)
+    return Loss(narrow.unit, narrow.floor, coarse.step, coarse.weight_step)
+
+
+@dataclass
+class Against:
+    """The derived model held to its original, over the samples so far."""
+
+    feeding: Feeding
+    subject: Subject
+    unproven: dict[str, str] = field(default_factory=dict)  # Why, by the name of a derived node.
+    _matches: dict[str, Match] = field(default_factory=dict)
+    _outputs: dict[str, str] | None = None
+    _latest: Matching | None = None
+
+    def check(self, sample: Sample, seen: Observation) -> list[Finding]:
+        """`sample` is the original's, and `seen` is the derived model's run on the same data."""
+        original, graph = self.feeding.original.graph, self.subject.graph
+        derived = Derived(graph, seen.trace.rounded or seen.trace, seen.sample)
+        if self._outputs is None:
+            self._outputs = self._pair_outputs(sample, derived)
+        inputs = {
+            name: Match(target, "name" if name == target else "structure")
+            for name, target in self.feeding.inputs.items()
+        }
+        inputs = {name: Match(m.target, m.how, dtype=sample[name].dtype) for name, m in inputs.items()}
+        quantised = sum(map(is_quantised, graph.nodes)) > sum(map(is_quantised, original.nodes))
+        matching = match_pair(
+            Pair(seen.trace.device, original, sample, derived, inputs, self._outputs, _allowance, quantised)
+        )
+        self._latest, self._matches = matching, matching.matches | self._matches
+        wrong = {node for node, judgement in seen.judgements.items() if judgement.status == "wrong"}
+        # A region with a wrong kernel differs because of that kernel, which has its own finding.
+        findings = [self._finding(fault) for fault in faults_of(matching) if wrong.isdisjoint(fault.derived)]
+        for name in (name for name in original.outputs if name not in self._outputs):
+            message = (
+                f"{self.subject.model.name} has no output for {self._called(name)} of {self.feeding.original.name}."
+            )
+            findings.append(Finding("conversion", "error", [], message))
+        self._note_unjudged(matching)
+        return findings + loss_note(matching)
+
+    def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:
+        """By name where the names tell. The rest go to the output that holds the most similar values."""
+        original, theirs = self.feeding.original, self.subject.graph.outputs
+        pairs = pair_by_name(original.graph, original.graph.outputs, theirs, self.subject.proto)
+        left, spare = [name for name in original.graph.outputs if name not in pairs], unpaired(theirs, pairs)
+        if left and len(spare) > 1:
+            try:
+                results = run_model(original, sample, derived.trace.device)
+            except Unsupported:
+                results = {}
+            distances = [(_unlikeness(results.get(a), derived.trace.arrays.get(b)), a, b) for a in left for b in spare]
+            for _, name, target in sorted(distances, key=lambda item: item[0]):
+                if name not in pairs and target not in pairs.values():
+                    pairs[name] = target
+        else:
+            pairs |= zip(left, spare, strict=False)
+        return {name: pairs[name] for name in original.graph.outputs if name in pairs}
+
+    def _called(self, name: str) -> str:
+        label = self.feeding.original.graph.labels.get(name)
+        return f'"{label}" ({name})' if label else f'"{name}"'
+
+    def _finding(self, fault: Fault) -> Finding:
+        ours = [title(node) for node in fault.original if node.op != "Block"]
+        causes = f" {'; '.join(fault.causes[:4])}." if fault.causes else ""
+        message = (
+            f"{listed([title(node) for node in fault.derived]) or fault.target} computes something other than "
+            f"{listed(ours) or self._called(fault.tensor)} in {self.feeding.original.name}."
+            f'{" It differs thus:" if causes else ""}{causes} In "{fault.target}", {fault.detail}.'
+        )
+        return Finding("conversion", "error", [node.name for node in fault.derived], message)
+
+    def _note_unjudged(self, matching: Matching) -> None:
+        """A region that the engine cannot compute is unchecked. One that is random or ambiguous has no one answer."""
+        derived = matching.pair.derived
+        for name, match in matching.matches.items():
+            if match.unjudged and matching.replay.value(name) is None:
+                why = f"The engine cannot compute {self._called(name)} of {self.feeding.original.name}, which this stands for."
+                self.unproven |= {node.name: why for node in derived.region(match.target, matching.boundary)[-1:]}
+
+    def ideal_outputs(self, sample: Sample) -> dict[str, Tensor]:
+        """The original's outputs from the engine's own run, under the derived model's names and in its layout."""
+        assert self._latest is not None
+        assert self._outputs is not None
+        derived, device = self._latest.pair.derived, self.feeding.device
+        results, ideal = run_model(self.feeding.original, sample, device), {}
+        for name, target in self._outputs.items():
+            match, array, shape = self._latest.matches.get(name), results[name], derived.shape(target)
+            if match and shape is not None and math.prod(shape) == array.size:
+                ideal[target] = device.upload((array.swapaxes(0, 1) if match.view.order else array).reshape(shape))
+        return ideal
+
+    def names(self) -> list[Name]:
+        graph = self.feeding.original.graph
+        sources = [*(port.name for port in graph.inputs if port.name not in graph.constants), *graph.producers]
+        matches = [self._matches.get(name) for name in sources]
+        return [
+            Name(name, graph.labels.get(name), match.target if match else None, match.how if match else "structure")
+            for name, match in zip(sources, matches, strict=True)
+        ]
+
+
+def _unlikeness(ours: object, theirs: object) -> float:
+    """0 for the same values in any layout."""
+    if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.size != theirs.size:
+        return math.inf
+    if not (holds_numbers(ours) and holds_numbers(theirs)):
+        return math.inf
+    a, b = (np.nan_to_num(array.astype(float)).ravel() for array in (ours, theirs))
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(np.sort(a) - np.sort(b)) + np.linalg.norm(a - b) / 1000)

@@ -1,0 +1,171 @@
+"""A reproduction of each fault of onnxruntime: the smallest model found that shows it, with real inputs."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from engine.deployment import Deployment
+from engine.device import CPU, Device, Tensor
+from engine.errors import InputError, Unsupported
+from engine.formats.model import Model
+from engine.formats.onnx_file import read_graph
+from engine.formats.tensors import save_tensors
+from engine.graph import HostArray, Node
+from engine.run import run_model
+from engine.verify.crash import with_nodes
+from engine.verify.pairs.wiring import Wiring
+from engine.verify.session import LEVELS, Crash
+from engine.verify.spread import measure_tolerances
+from engine.verify.subject import Subject
+from engine.verify.trace import Trace, Tracer
+
+SCRIPT = Path(__file__).with_name("reproduce.py")
+AS_WRITTEN = Deployment(level="none", provider_options={"use_tf32": "0"}, memory_reuse=False)
+MAX_REPRODUCTIONS = 10
+NEIGHBOURS = 3  # An optimiser may need the nodes around a pattern to rewrite it.
+SCRIPT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Evidence:
+    kind: str
+    nodes: Sequence[str]
+    feeds: Mapping[str, HostArray]
+    as_deployed: bool = False
+
+
+@dataclass(frozen=True)
+class Bundle:
+    subject: Subject
+    device: Device
+    deployment: Deployment
+    evidence: Sequence[Evidence]
+
+    def write(self, folder: Path) -> list[Path]:
+        """One folder for each fault whose script was run and showed it. Node names never become paths."""
+        written = []
+        for number, evidence in enumerate(self.evidence[:MAX_REPRODUCTIONS], 1):
+            values = self._values(evidence)
+            for nodes in self._ever_larger(evidence):
+                with tempfile.TemporaryDirectory(prefix="nodewise-") as draft:
+                    if self._draft(Path(draft), nodes, values, evidence) and _shows(Path(draft), evidence):
+                        written.append(folder / f"test_{number}_{evidence.kind}")
+                        shutil.rmtree(written[-1], ignore_errors=True)
+                        shutil.copytree(draft, written[-1], copy_function=shutil.copyfile)
+                        written[-1].chmod(0o755)
+                        break
+        return written
+
+    def _values(self, evidence: Evidence) -> Mapping[str, HostArray]:
+        """What the nodes really read: onnxruntime's tensors, or the engine's where onnxruntime has none."""
+        subject = self.subject
+        with contextlib.suppress(Crash):
+            trace = Tracer(subject.proto, subject.graph, self.device).trace(evidence.feeds)
+            return (trace.rounded or trace).arrays
+        with contextlib.suppress(InputError, Unsupported):
+            model = replace(subject.model, graph=subject.graph)
+            return {**evidence.feeds, **run_model(model, dict(evidence.feeds), self.device, all_nodes=True)}
+        return evidence.feeds
+
+    def _ever_larger(self, evidence: Evidence) -> Iterator[list[Node]]:
+        graph = self.subject.graph
+        wiring = Wiring(graph, evidence.feeds)
+        chosen = {node for node in graph.nodes if node.name in evidence.nodes[: None if evidence.as_deployed else 1]}
+        for _ in range(NEIGHBOURS + 1 if chosen else 0):
+            weights = [name for node in chosen for name in node.reads if name not in wiring.varying]
+            whole = chosen.union(graph.upstream(weights))
+            yield [node for node in graph.nodes if node in whole]
+            before = {graph.producers[name] for node in chosen for name in node.reads if name in graph.producers}
+            chosen |= before | {reader for node in chosen for name in node.writes for reader in wiring.readers[name]}
+        yield list(graph.nodes)
+
+    def _draft(self, folder: Path, nodes: list[Node], values: Mapping[str, HostArray], evidence: Evidence) -> bool:
+        graph = self.subject.graph
+        made, read = ({name for node in nodes for name in getattr(node, side)} for side in ("writes", "reads"))
+        needed = [
+            n
+            for n in dict.fromkeys(n for node in nodes for n in node.reads)
+            if n not in made and n not in graph.constants
+        ]
+        outputs = [name for node in nodes for name in node.writes if name not in read or name in graph.outputs]
+        if not all(isinstance(values.get(name), np.ndarray) and values[name].dtype.isbuiltin == 1 for name in needed):
+            return False
+        inputs = {name: values[name] for name in needed}
+        proto = with_nodes(self.subject.proto, nodes, outputs)
+        weights = [value for value in proto.graph.input if value.name not in inputs]
+        del proto.graph.input[:]
+        proto.graph.input.extend([*(_declared(name, array, array.shape) for name, array in inputs.items()), *weights])
+        right, tolerances = self._right_values(proto, inputs, outputs)
+        for value in proto.graph.output:
+            if value.name in right:
+                value.CopyFrom(_declared(value.name, right[value.name], [None] * right[value.name].ndim))
+        _save(folder, proto, inputs, right, tolerances)
+        settings = self.deployment if evidence.as_deployed else AS_WRITTEN
+        case = asdict(settings) | {"level": LEVELS[settings.level], "provider": self.device.provider}
+        case |= {"provider_options": {}} if self.device.provider == CPU.provider else {}
+        case |= {"nodes": list(evidence.nodes), "inputs": list(inputs), "outputs": outputs}
+        (folder / "case.json").write_text(json.dumps(case, indent=1), encoding="utf-8")
+        return True
+
+    def _right_values(
+        self, proto: onnx.ModelProto, inputs: dict[str, HostArray], outputs: list[str]
+    ) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
+        device = self.device
+        try:
+            model = Model("the reproduction", "onnx", "", read_graph(proto, "the reproduction"), proto)
+            right = {
+                n: a
+                for n, a in run_model(model, inputs, device).items()
+                if isinstance(a, np.ndarray) and a.dtype.kind in "biuf"
+            }
+        except (InputError, Unsupported):
+            return {}, {}
+        spreads = measure_tolerances(model.graph, inputs, Trace(device, {}, {}), outputs)
+        wide = np.dtype(np.float64)
+        return right, {
+            # The right values are themselves rounded to the model's type.
+            name: device.download(Tensor(spreads[name], wide)) + np.nan_to_num(2 * np.abs(np.spacing(array)), posinf=0)
+            for name, array in right.items()
+            if array.dtype.kind == "f" and name in spreads
+        }
+
+
+def _declared(name: str, array: HostArray, shape: Sequence[int | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
+
+
+def _save(
+    folder: Path,
+    proto: onnx.ModelProto,
+    inputs: Mapping[str, HostArray],
+    right: Mapping[str, HostArray],
+    tolerances: Mapping[str, HostArray],
+) -> None:
+    """The tensors are there twice: as onnx_test_runner reads them, and as NumPy does."""
+    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    (data := folder / "test_data_set_0").mkdir()
+    outputs = [value.name for value in proto.graph.output]
+    named = {f"input_{n}": (name, array) for n, (name, array) in enumerate(inputs.items())}
+    named |= {f"output_{n}": (name, right[name]) for n, name in enumerate(outputs) if name in right}
+    for key, (name, array) in named.items():
+        (data / f"{key}.pb").write_bytes(numpy_helper.from_array(array, name).SerializeToString())
+    arrays = {key: array.astype(str) if array.dtype.kind == "O" else array for key, (_, array) in named.items()}
+    arrays |= {f"tolerance_{n}": tolerances.get(name, np.zeros(())) for n, name in enumerate(outputs)}
+    save_tensors(folder / "tensors.npz", arrays)
+    shutil.copyfile(SCRIPT, folder / SCRIPT.name)
+
+
+def _shows(folder: Path, evidence: Evidence) -> bool:
+    command = [sys.executable, "-P", str(folder / SCRIPT.name)]
+    printed = subprocess.run(command, capture_output=True, timeout=SCRIPT_SECONDS).stdout
+    return printed.startswith(b"RAISES" if evidence.kind == "crash" else b"WRONG")

@@ -1,0 +1,58 @@
+"""Naming the node at which onnxruntime gives up."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from engine.graph import Graph, HostArray, Node
+from engine.verify.handover import run_session
+from engine.verify.session import Crash, crashes
+
+
+def with_nodes(proto: onnx.ModelProto, nodes: Sequence[Node], outputs: Sequence[str]) -> onnx.ModelProto:
+    """The model with only these nodes, and the weights and inputs that they read."""
+    made, read = {name for node in nodes for name in node.writes}, {name for node in nodes for name in node.reads}
+    graph = proto.graph
+    part = onnx.GraphProto(
+        name=graph.name,
+        node=[node for node in graph.node if not made.isdisjoint(node.output)],
+        input=[value for value in graph.input if value.name in read],
+        output=[onnx.ValueInfoProto(name=name) for name in outputs],
+        initializer=[tensor for tensor in graph.initializer if tensor.name in read],
+        sparse_initializer=[tensor for tensor in graph.sparse_initializer if tensor.values.name in read],
+    )
+    return onnx.ModelProto(
+        ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions, graph=part
+    )
+
+
+def locate_crash(
+    proto: onnx.ModelProto,
+    graph: Graph,
+    feeds: Mapping[str, HostArray],
+    crash: Crash,
+    open_session: Callable[[bytes], Any],
+) -> Node | None:
+    """The node that onnxruntime names, or else the last of the shortest run of nodes that it cannot get through."""
+    if named := next((node for node in graph.nodes if node.name == crash.node), None):
+        return named
+
+    def fails(count: int) -> bool:
+        nodes = graph.nodes[:count]
+        read = {name for node in nodes for name in node.reads}
+        # Exposing only what nothing reads leaves the optimiser as free as in the whole model.
+        outputs = [name for node in nodes for name in node.writes if name not in read or name in graph.outputs]
+        try:
+            with crashes():
+                session = open_session(with_nodes(proto, nodes, outputs).SerializeToString())
+                run_session(session, {name: array for name, array in feeds.items() if name in read})
+        except Crash:
+            return True
+        return False
+
+    count = bisect.bisect_left(range(len(graph.nodes) + 1), True, lo=1, key=fails)
+    # What fails from the very first node on, such as an opset that is too new, is no node's doing.
+    whole = count > len(graph.nodes) or (count == 1 and graph.nodes[0].op not in str(crash))
+    return None if whole else graph.nodes[count - 1]

@@ -1,0 +1,300 @@
+"""Matching the original's tensors with the derived model's, in one walk over the original."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from engine.device import Array, Device, Tensor
+from engine.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node
+from engine.precision import is_float
+from engine.sequences import filled
+from engine.verify.compare import Comparison, compare
+from engine.verify.pairs.agreement import agreement, snr_db
+from engine.verify.pairs.derived import Allowance, Derived, energy, is_quantised
+from engine.verify.pairs.layouts import AS_IT_IS, View, long_axes, views
+from engine.verify.pairs.replay import Replay, numeric
+from engine.verify.pairs.twins import same_operation, same_values
+from engine.verify.pairs.wiring import Wiring
+
+# Tensors with other names are taken for the same only if they agree this well, and hold enough to rule out chance.
+LIKENESS_DB, LOSSY_LIKENESS_DB, TELLING_SIZE = 40.0, 10.0, 4
+# What a fused kernel may have taken in after the node that it is named for, with little change to the values.
+SMALL_STEPS = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "BatchNormalization",
+    "Relu",
+    "Clip",
+    "Plus",
+    "Minus",
+    "ElementTimes",
+    "ReLU",
+}
+MOVERS = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+
+
+@dataclass(frozen=True)
+class Match:
+    target: str
+    how: Literal["name", "structure", "value"]
+    view: View = AS_IT_IS
+    dtype: DType | None = None  # The original's float type, in which it goes on from here.
+    read_as: str = ""  # The quantised copy that the derived model reads in the target's place, if any.
+    failure: Comparison | None = None
+    unjudged: bool = False  # Its region holds a node with no one right result that the engine knows.
+    loss_db: float | None = None  # Its signal to noise, if its region loses precision on purpose.
+
+
+@dataclass(frozen=True)
+class Pair:
+    device: Device
+    original: Graph
+    feeds: Mapping[str, HostArray]
+    derived: Derived
+    inputs: Mapping[str, Match]
+    outputs: Mapping[str, str]
+    allowance: Allowance
+    lossy: bool = False
+    distrusted: Collection[Node] = ()  # Nodes of the original that are known to be computed wrongly.
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        return Wiring(self.original, self.feeds)
+
+    @cached_property
+    def node_set(self) -> set[Node]:
+        return set(self.nodes)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Those that are worth matching. Weights are compared where they are used."""
+        needed = self.original.upstream(self.outputs)
+        return [
+            n
+            for n in needed
+            if not self.wiring.varying.isdisjoint(n.writes) or not self.outputs.keys().isdisjoint(n.writes)
+        ]
+
+
+@dataclass
+class Matching:
+    pair: Pair
+    matches: dict[str, Match] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        pair = self.pair
+        self.taken = {match.target for match in self.matches.values()}
+        self.boundary = self.taken | {match.read_as for match in self.matches.values()}
+        self.replay = Replay(pair.device, pair.wiring, pair.feeds, self.is_cut, self._cut)
+
+    def add(self, name: str, match: Match) -> None:
+        self.matches[name] = match
+        self.taken.add(match.target)
+        self.boundary.update((match.target, match.read_as))
+        if self.is_cut(name):
+            self.replay.forget_after(name)
+
+    def is_cut(self, name: str) -> bool:
+        return name in self.matches and name in self.pair.wiring.varying
+
+    def _cut(self, name: str) -> Tensor | None:
+        match = self.matches[name]
+        if name in self.pair.feeds and not match.read_as:
+            return self.pair.device.upload(self.pair.feeds[name])
+        tensor = self._seen(match.read_as or match.target, match.view)
+        return replace(tensor, dtype=match.dtype) if tensor and match.dtype else tensor
+
+    def _seen(self, target: str, view: View) -> Tensor | None:
+        tensor = self.pair.derived.tensor(target)
+        if tensor is None or not numeric(tensor):
+            return tensor
+        return Tensor(view(self.pair.device.xp, tensor.data), view.eight_bit or tensor.dtype)
+
+    def walk(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            open_names = [name for name in node.writes if name not in self.matches]
+            if open_names and not self._match_twin(node):
+                for name in open_names:
+                    if match := self.output(name) if name in self.pair.outputs else self._by_value(name):
+                        self.add(name, match)
+
+    def _match_twin(self, node: Node) -> bool:
+        """The same operation on the same tensors needs no computing."""
+        derived, outputs = self.pair.derived, self.pair.outputs
+        anchor = next((self.matches[name] for name in node.inputs if self.is_cut(name)), None)
+        if node.domain == CNTK_DOMAIN or anchor is None:
+            return False
+        candidates = derived.wiring.readers.get(anchor.read_as or anchor.target, [])
+        for twin in sorted(candidates, key=lambda n: (n.outputs != node.outputs, not self.taken.isdisjoint(n.writes))):
+            pairs = [(a, b) for a, b in zip(node.outputs, twin.outputs, strict=False) if a and b]
+            if (
+                not pairs
+                or not same_operation(node, twin)
+                or any(outputs.get(a, b) != b or b in derived.doubted for a, b in pairs)
+            ):
+                continue
+            operands = list(zip(node.inputs, twin.inputs, strict=True))
+            if all(self._same_tensor(a, b) for a, b in operands) and len(pairs) == len(node.writes):
+                weights = [
+                    (a, b) for a, b in operands if a and a not in self.pair.wiring.varying and a not in self.matches
+                ]
+                for a, b in (*weights, *pairs):
+                    self.add(a, self.as_read(a, Match(b, "name" if a == b else "structure")))
+                return True
+        return False
+
+    def _same_tensor(self, ours: str, theirs: str) -> bool:
+        if not ours or not theirs:
+            return ours == theirs
+        match = self.matches.get(ours)
+        if match and theirs == (match.read_as or match.target):
+            own_type = match.dtype is None or match.dtype == self.pair.derived.trace.arrays[theirs].dtype
+            return match.view == AS_IT_IS and own_type
+        if self.pair.derived.shape(theirs) is None:
+            return False
+        array = self.pair.derived.trace.arrays[theirs]
+        if ours in self.pair.wiring.varying and is_float(array.dtype):
+            return False
+        value = self.weight(ours)  # Shapes are compared by value too, since an optimiser makes constants of them.
+        return value is not None and same_values(value, array)
+
+    def weight(self, name: str) -> HostArray | None:
+        if name in self.pair.original.constants and name not in self.pair.feeds:
+            return self.pair.original.constants[name]
+        tensor = self._cut(name) if self.is_cut(name) else self.replay.value(name)
+        return self.pair.device.download(tensor) if tensor is not None and numeric(tensor) else None
+
+    def as_read(self, name: str, match: Match) -> Match:
+        """Where the derived model quantises a tensor that the original does not, the original reads that copy too."""
+        pair = self.pair
+        if not pair.lossy or any(map(is_quantised, pair.wiring.readers.get(name, ()))):
+            return match
+        copy = pair.derived.requantised(match.target)
+        return match if copy == match.target else replace(match, read_as=copy)
+
+    def views_of(self, target: str, want: Tensor) -> Iterator[View]:
+        derived = self.pair.derived
+        if (shape := derived.shape(target)) is not None:
+            swapped = {derived.trace.arrays[target].dtype.name, want.dtype.name} == {"int8", "uint8"}
+            yield from views(shape, want.data.shape, target in derived.blocked, want.dtype if swapped else None)
+
+    def _arrays(self, name: str, target: str, view: View, want: Tensor) -> tuple[Array, Array]:
+        got = self._seen(target, view)
+        assert got is not None
+        holder = self.pair.original.lengths.get(name)
+        if holder and got.data.shape == want.data.shape and (lengths := self.replay.value(holder)):
+            xp = self.pair.device.xp  # Whatever stands in a sequence's gaps is right.
+            return xp.where(
+                filled(xp, xp.ones(got.data.shape, dtype=bool), lengths.data), got.data, want.data
+            ), want.data
+        return got.data, want.data
+
+    def likeness(self, name: str, target: str, view: View, want: Tensor) -> float:
+        return snr_db(self.pair.device, *self._arrays(name, target, view, want))
+
+    def _best_view(self, name: str, target: str, want: Tensor, options: Iterable[View]) -> tuple[float, View] | None:
+        best = None
+        for view in options:
+            likeness = self.likeness(name, target, view, want)
+            best = (likeness, view) if best is None or likeness > best[0] else best
+            if likeness > 2 * LIKENESS_DB:
+                break
+        return best
+
+    def judge(self, name: str, match: Match, want: Tensor) -> Match:
+        pair = self.pair
+        match = replace(match, dtype=want.dtype) if is_float(want.dtype) else match
+        ours, theirs = self.replay.region(name), pair.derived.region(match.target, self.boundary)
+        loss = pair.allowance(pair.derived, theirs, ours, want)
+        got, _ = self._arrays(name, match.target, match.view, want)
+        # A quantised kernel may round differently on its way, and so land on the next step.
+        steps = int(bool(ours) and is_quantised(ours[-1]) and want.dtype.itemsize <= 2)
+        comparison = agreement(pair.device, self.replay, name, got, want, loss, steps)
+        if comparison.failed and any(node in pair.distrusted or self.replay.is_open(node) for node in ours):
+            return replace(match, unjudged=True)
+        match = self.as_read(name, replace(match, failure=comparison if comparison.failed else None))
+        return replace(match, loss_db=self.likeness(name, match.target, match.view, want)) if loss else match
+
+    def output(self, name: str) -> Match:
+        """An output's partner is known, so a difference there is a fault."""
+        target, want = self.pair.outputs[name], self.replay.value(name)
+        match, shape = Match(target, "name" if name == target else "structure"), self.pair.derived.shape(target)
+        if want is None or not numeric(want) or shape is None:
+            got = self.pair.derived.tensor(target)
+            agrees = got and want and not compare(self.pair.device.xp, got.data, want.data).failed
+            return replace(match, unjudged=not agrees)
+        if name in self.pair.original.dynamic_ranks:  # CNTK's exporter adds axes of size 1, and puts time first.
+            sizes = want.data.shape
+            time_first = name in self.pair.original.lengths and 1 not in sizes[:2]
+            swap = (1, 0, *range(2, len(long_axes(sizes))))
+            options = [
+                v
+                for v in views(shape, sizes)
+                if (v.order == swap and time_first) or (not v.order and long_axes(shape) == long_axes(sizes))
+            ]
+            if best := self._best_view(name, target, want, options):
+                match = replace(match, view=best[1])
+        return self.judge(name, match, want)
+
+    def _by_value(self, name: str) -> Match | None:
+        derived, want = self.pair.derived, self.replay.value(name)
+        namesake = name in derived.graph.producers and name not in self.taken
+        if want is None or not numeric(want):
+            return Match(name, "name", unjudged=True) if namesake else None
+        if namesake and (best := self._best_view(name, name, want, self.views_of(name, want))):
+            match = self.judge(name, Match(name, "name", best[1]), want)
+            if not match.failure and (
+                best[0] > 2 * LIKENESS_DB or not self._next_fits_better(name, match, want, best[0])
+            ):
+                return match
+        if found := self._lookalike(name, want):
+            likeness, match = found
+            if not self._next_fits_better(name, match, want, likeness):
+                match = self.judge(name, match, want)
+                return None if match.failure or match.unjudged else match
+        return None
+
+    def _lookalike(self, name: str, want: Tensor) -> tuple[float, Match] | None:
+        derived, data = self.pair.derived, want.data
+        if (
+            data.size < TELLING_SIZE
+            or not (is_float(want.dtype) or want.dtype.itemsize == 1)
+            or data.min() == data.max()
+        ):
+            return None
+        needed = LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
+        ours, found = math.sqrt(energy(derived.trace, want)), []
+        for target in derived.sized_like(data.shape):
+            shape = derived.shape(target) or ()
+            if target in self.taken or is_float(derived.trace.arrays[target].dtype) != is_float(want.dtype):
+                continue
+            if math.prod(shape) == data.size and abs(math.sqrt(derived.energy(target)) - ours) > ours * 10 ** (
+                -needed / 20
+            ):
+                continue
+            options = self.views_of(target, want)
+            if self.pair.original.producers[name].op in MOVERS:  # Its values are its input's, so the layout must fit.
+                options = (view for view in options if view.shape is None or view.block)
+            best = self._best_view(name, target, want, options)
+            if best and best[0] >= needed:
+                found.append((best[0], Match(target, "value", best[1])))
+        # Among copies of one tensor, that with the same shape is meant, and else the first.
+        return max(found, key=lambda item: (round(item[0], 1), item[1].view.shape is None), default=None)
+
+    def _next_fits_better(self, name: str, match: Match, want: Tensor, likeness: float) -> bool:
+        """A tensor just before a small bias resembles the one after it, which is the true partner."""
+        for _ in range(3):
+            readers = self.pair.wiring.readers.get(name, [])
+            if len(readers) != 1 or readers[0].op not in SMALL_STEPS:
+                return False
+            name = readers[0].outputs[0]
+            later = self.replay.value(name)
+            if later is None or later.data.shape != want.data.shape:
+                return False
+            if self.likeness(name, match.target, match.view, later) > likeness + 0.1:
+                return True
+        return False

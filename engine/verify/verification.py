@@ -1,0 +1,142 @@
+"""All the checks on one model, trial by trial."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from engine.device import Device, Tensor
+from engine.errors import Unsupported
+from engine.graph import HostArray
+from engine.report import Finding, Name, RecordedReport
+from engine.request import Options
+from engine.run import run_model
+from engine.values import holds_numbers
+from engine.verify.against.comparison import Against
+from engine.verify.budget import breach
+from engine.verify.bundle import Evidence
+from engine.verify.crash import locate_crash
+from engine.verify.deployed.findings import Diagnosis
+from engine.verify.deployed.run import Deployed, seeded
+from engine.verify.findings import Tally
+from engine.verify.observe import Observation, observe
+from engine.verify.plan import Plan, Trial
+from engine.verify.precision import precision_findings
+from engine.verify.recorded import Recording, check_recording
+from engine.verify.session import Crash, open_as_written
+from engine.verify.subject import Subject
+from engine.verify.trace import Tracer
+from engine.verify.wording import listed, title
+
+
+class Verification:
+    def __init__(self, subject: Subject, plan: Plan, options: Options, device: Device, remarks: list[str]) -> None:
+        self.subject, self.tally, self.remarks = subject, Tally(subject), remarks
+        self._options, self._device = options, device
+        self._tracer = Tracer(subject.proto, subject.graph, device)
+        self._deployed = Deployed(seeded(subject.proto), subject.graph, device, options.deployment)
+        self._against = Against(plan.feeding, subject) if plan.feeding else None
+        self._findings: dict[object, Finding] = {}
+        self._recorded: dict[str, RecordedReport] = {}
+        self.evidence: list[Evidence] = []
+        self.deployed_nodes: int | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return sorted([*self.tally.findings(), *self._findings.values()], key=lambda found: found.severity != "error")
+
+    @property
+    def recorded(self) -> list[RecordedReport]:
+        return list(self._recorded.values())
+
+    @property
+    def names(self) -> list[Name]:
+        if self._against:
+            return self._against.names()
+        return self.subject.conversion.names if self.subject.conversion else []
+
+    def _add(self, findings: Iterable[Finding], feeds: Mapping[str, HostArray], as_deployed: bool = False) -> None:
+        """A finding that several trials repeat is told once."""
+        for finding in findings:
+            key = finding.kind, () if finding.kind == "quantization" else tuple(finding.nodes) or finding.message
+            if key not in self._findings and finding.kind in ("crash", "optimizer"):
+                self.evidence.append(Evidence(finding.kind, finding.nodes, feeds, as_deployed))
+            self._findings.setdefault(key, finding)
+
+    def run(self, trial: Trial, recording: Recording | None, advance: Callable[[], None]) -> bool:
+        """False if onnxruntime did not get through the model, so that no further trial is of use."""
+        subject, feeds = self.subject, self.subject.feeds(trial.sample)
+        try:
+            seen = observe(subject, self._tracer, trial.sample, self._device, advance)
+        except Crash as crash:
+            self._add([self._crash(crash, trial)], feeds)
+            return False
+        known = {node for node, judgement in self.tally.judgements.items() if judgement.status == "wrong"}
+        wrong = [node for node, judgement in seen.judgements.items() if judgement.status == "wrong"]
+        self.evidence += [Evidence("kernel", [node.name], feeds) for node in wrong if node not in known]
+        self.tally.add(seen)
+        self._add(precision_findings(seen), feeds)
+        if self._against:
+            self._add(self._against.check(trial.original, seen), feeds)
+            self.tally.unproven |= self._against.unproven
+        delivered = self._as_deployed(seen, feeds)
+        if recording:
+            self._hold_to_recording(recording, delivered if self._options.budget else seen)
+        if self._options.budget:
+            self._hold_to_budget(trial, delivered, recording)
+        return True
+
+    def _crash(self, crash: Crash, trial: Trial) -> Finding:
+        subject = self.subject
+        # If the engine cannot run it either, the inputs do not suit the model, and that error says how. But a derived
+        # model was fed what suits its original, so the fault is then its own.
+        if not self._against:
+            with contextlib.suppress(Unsupported):
+                run_model(subject.model, trial.sample, self._device)
+                self.remarks.append("The engine gets through the whole model: nodewise run gives its results.")
+        opener = partial(open_as_written, device=self._device)
+        node = locate_crash(subject.proto, subject.graph, subject.feeds(trial.sample), crash, opener)
+        message = f"onnxruntime cannot run {title(node) if node else 'the model'}. It says: {crash}"
+        return Finding("crash", "error", [node.name] if node else [], message)
+
+    def _as_deployed(self, seen: Observation, feeds: Mapping[str, HostArray]) -> Observation:
+        """Check the deployed run, and give the observation with the outputs that the user really gets."""
+        distrusted = {node for node, judgement in seen.judgements.items() if judgement.status == "wrong"}
+        outcome = self._deployed.check(feeds, distrusted)
+        self.deployed_nodes = outcome.nodes or self.deployed_nodes
+        if not outcome.healthy and not any(evidence.as_deployed for evidence in self.evidence):
+            diagnosis = Diagnosis(self._deployed, feeds, distrusted)
+            found = [diagnosis.crash(self.subject.proto, outcome)] if outcome.crash else diagnosis.faults(outcome)
+            self._add(found, feeds, as_deployed=True)
+        if outcome.unjudged:
+            self.remarks.append(
+                f"As deployed, {listed(outcome.unjudged)} could not be judged: the optimiser rewrote a part that is "
+                "random, ambiguous, wrong or unchecked."
+            )
+        # The deployed run draws other random numbers than those that the float64 run was given.
+        same_draw = {name: y for name, y in outcome.outputs.items() if not seen.first_upstream(name, "random")}
+        return replace(seen, trace=replace(seen.trace, arrays={**seen.trace.arrays, **same_draw}))
+
+    def _hold_to_recording(self, recording: Recording, seen: Observation) -> None:
+        reports, differing = check_recording(self.subject, recording, seen, self._options, self.remarks)
+        for report in reports:
+            earlier = self._recorded.get(report.name, report)
+            self._recorded[report.name] = max(earlier, report, key=lambda r: r.error.ratio if r.error else 1.0)
+        self._add(differing, {})
+
+    def _hold_to_budget(self, trial: Trial, seen: Observation, recording: Recording | None) -> None:
+        """The right value is the recorded one, else the original's, else that of the model's own float64 run."""
+        subject, device = self.subject, self._device
+        right: dict[str, tuple[Tensor, str]] = {name: (t, "the float64 run") for name, t in seen.ideal_outputs.items()}
+        if self._against:
+            origin = self._against.feeding.original.name
+            right |= {name: (tensor, origin) for name, tensor in self._against.ideal_outputs(trial.original).items()}
+        if recording:
+            right |= {subject.target(name): (device.upload(a), recording.file) for name, a in recording.tensors.items()}
+        for name in subject.graph.outputs:
+            got = seen.trace.tensor(name)
+            if got is not None and name in right and holds_numbers(got.data):
+                want, origin = right[name]
+                if clause := breach(device.xp, self._options.budget, got.data, want.data):
+                    message = f'"{name}" exceeds the budget. Against {origin}, {clause}.'
+                    self._add([Finding("expected", "error", subject.maker(name), message)], {})
