@@ -1,4 +1,4 @@
-"""The two ways in which the engine declines to go on. Any other exception is a fault of ours."""
+"""The ways in which the engine declines to go on. Any other exception is a fault of ours."""
 
 
 class InputError(Exception):
@@ -13,6 +13,12 @@ class Unsupported(Exception):
     """The model may well be valid, but it needs something that the engine does not have."""
 
     code = "unsupported"
+
+
+class Died(Unsupported):
+    """The check's process was killed, and onnxruntime alone does not do that to it."""
+
+    code = "process_died"
 
 
 def unexpected(error: Exception) -> tuple[str, str]:

@@ -65,6 +65,7 @@ class Finding:
     nodes: list[str]
     message: str
     optimizers: list[str] = field(default_factory=list)
+    waived: bool = False  # An error that the user has waived. Its severity is then `note`.
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Options:
     seed: int = 0
     outputs: tuple[str, ...] = ()  # With none, those of the file.
     opset: int = OPSET
+    waive: tuple[str, ...] = ()  # Node names, and kinds of finding.
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ class JobOptions(BaseModel):
     session_config: Annotated[Entries, AfterValidator(_only(SESSION_KEYS))] = {}
     provider_option: Annotated[Entries, AfterValidator(_only(PROVIDER_KEYS))] = {}
     memory_reuse: bool = True
+    waive: tuple[str, ...] = ()
 
     def for_engine(self) -> Options:
         return Options(
@@ -98,4 +99,5 @@ class JobOptions(BaseModel):
             seed=self.seed,
             outputs=self.outputs,
             opset=self.opset,
+            waive=self.waive,
         )

@@ -35,4 +35,5 @@ def _other_classes(xp: ArrayModule, count: int, got: Array, want: Array) -> str 
         return None
     row = off.argmax().item()
     right = xp.argsort(-want[row])[:count].tolist()
-    return f"{off.sum().item()} of {len(got)} rows have other best classes; row {row} has {chosen[row].tolist()} where {right} is right"
+    rows = f"{off.sum().item()} of {len(got)} rows have other best classes"
+    return f"{rows}; row {row} has {chosen[row].tolist()} where {right} is right"

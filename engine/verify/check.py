@@ -14,7 +14,7 @@ from engine.outputs import with_outputs
 from engine.report import DeploymentReport, Environment, ModelReport, Name, NodeReport, OutputReport, Report
 from engine.request import Request
 from engine.verify.bundle import Bundle
-from engine.verify.findings import summarise, verdict_of
+from engine.verify.findings import summarise, verdict_of, waived
 from engine.verify.plan import make_plan, recordings
 from engine.verify.session import VERSION
 from engine.verify.subject import Subject
@@ -30,7 +30,16 @@ class Outcome:
     bundle: Bundle | None = None
 
 
-def check(request: Request, progress: Progress = lambda done, total: None, device: Device | None = None) -> Outcome:
+def check(
+    request: Request,
+    progress: Progress = lambda done, total: None,
+    device: Device | None = None,
+    after_death: str | None = None,
+) -> Outcome:
+    """`after_death` says how a process ended that ran this check before ("was ended by SIGSEGV").
+
+    The check is then not repeated. If onnxruntime is to blame the report names the node, and otherwise Died is raised.
+    """
     options = request.options
     device = device or choose_device(options.device)
     model = with_outputs(load_model(request.model), options.outputs)
@@ -43,10 +52,16 @@ def check(request: Request, progress: Progress = lambda done, total: None, devic
     remarks += subject.conversion.remarks if subject.conversion else []
     verification = Verification(subject, plan, options, device, remarks)
     done, total = itertools.count(1), len(subject.graph.nodes) * len(plan.trials)
-    for trial, recording in zip(plan.trials, recordings(plan, request), strict=True):
+    if after_death:
+        verification.explain_death(plan.trials, after_death)
+    for trial, recording in () if after_death else zip(plan.trials, recordings(plan, request), strict=True):
         if not verification.run(trial, recording, lambda: progress(next(done), total)):
             break
-    tally, findings, deployment = verification.tally, verification.findings, options.deployment
+    tally, findings, deployment = (
+        verification.tally,
+        waived(verification.findings, options.waive, remarks),
+        options.deployment,
+    )
     nodes, original = tally.nodes(), plan.feeding.original if plan.feeding else None
     report = replace(
         _blank(model, device, remarks),

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import onnx
@@ -9,6 +10,8 @@ import onnx
 from engine.graph import Graph, HostArray, Node
 from engine.verify.handover import run_session
 from engine.verify.session import Crash, crashes
+
+Fails = Callable[[bytes, Mapping[str, HostArray]], bool]
 
 
 def with_nodes(proto: onnx.ModelProto, nodes: Sequence[Node], outputs: Sequence[str]) -> onnx.ModelProto:
@@ -28,6 +31,31 @@ def with_nodes(proto: onnx.ModelProto, nodes: Sequence[Node], outputs: Sequence[
     )
 
 
+def raises(open_session: Callable[[bytes], Any], model: bytes, feeds: Mapping[str, HostArray]) -> bool:
+    try:
+        with crashes():
+            session = open_session(model)
+            wanted = {value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())}
+            run_session(session, {name: array for name, array in feeds.items() if name in wanted})
+    except Crash:
+        return True
+    return False
+
+
+def first_failing(proto: onnx.ModelProto, graph: Graph, feeds: Mapping[str, HostArray], fails: Fails) -> Node | None:
+    """The last of the shortest run of nodes that onnxruntime cannot get through."""
+
+    def fails_with(count: int) -> bool:
+        nodes = graph.nodes[:count]
+        read = {name for node in nodes for name in node.reads}
+        # Exposing only what nothing reads leaves the optimiser as free as in the whole model.
+        outputs = [name for node in nodes for name in node.writes if name not in read or name in graph.outputs]
+        return fails(with_nodes(proto, nodes, outputs).SerializeToString(), feeds)
+
+    count = bisect.bisect_left(range(len(graph.nodes) + 1), True, lo=1, key=fails_with)
+    return graph.nodes[count - 1] if count <= len(graph.nodes) else None
+
+
 def locate_crash(
     proto: onnx.ModelProto,
     graph: Graph,
@@ -35,24 +63,14 @@ def locate_crash(
     crash: Crash,
     open_session: Callable[[bytes], Any],
 ) -> Node | None:
-    """The node that onnxruntime names, or else the last of the shortest run of nodes that it cannot get through."""
+    """The node that onnxruntime names, or else the first that it cannot get through."""
     if named := next((node for node in graph.nodes if node.name == crash.node), None):
         return named
-
-    def fails(count: int) -> bool:
-        nodes = graph.nodes[:count]
-        read = {name for node in nodes for name in node.reads}
-        # Exposing only what nothing reads leaves the optimiser as free as in the whole model.
-        outputs = [name for node in nodes for name in node.writes if name not in read or name in graph.outputs]
-        try:
-            with crashes():
-                session = open_session(with_nodes(proto, nodes, outputs).SerializeToString())
-                run_session(session, {name: array for name, array in feeds.items() if name in read})
-        except Crash:
-            return True
-        return False
-
-    count = bisect.bisect_left(range(len(graph.nodes) + 1), True, lo=1, key=fails)
-    # What fails from the very first node on, such as an opset that is too new, is no node's doing.
-    whole = count > len(graph.nodes) or (count == 1 and graph.nodes[0].op not in str(crash))
-    return None if whole else graph.nodes[count - 1]
+    # What fails even with a harmless node for a graph, such as an opset that is too new, is no node's doing.
+    harmless = with_nodes(proto, (), ["y"])
+    harmless.graph.node.append(
+        onnx.helper.make_node("Constant", [], ["y"], value=onnx.helper.make_tensor("", 1, [], [0]))
+    )
+    if raises(open_session, harmless.SerializeToString(), {}):
+        return None
+    return first_failing(proto, graph, feeds, partial(raises, open_session))

@@ -1,8 +1,8 @@
 """From observations to what the report says: each node's entry, the findings, the verdict and the summary."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from engine.graph import Node
 from engine.report import Drift, Finding, NodeReport, OutputReport, Verdict
@@ -87,6 +87,16 @@ class Tally:
         return findings
 
 
+def waived(findings: Sequence[Finding], waivers: Collection[str], remarks: list[str]) -> list[Finding]:
+    """An error whose kind or one of whose nodes the user has waived becomes a note, and stays in the report."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if idle := [word for word in waivers if all(word not in (error.kind, *error.nodes) for error in errors)]:
+        remarks.append(f"No fault matches the waiver of {listed(idle)}.")
+    excused = [error for error in errors if any(word in waivers for word in (error.kind, *error.nodes))]
+    kept = [replace(found, severity="note", waived=True) if found in excused else found for found in findings]
+    return sorted(kept, key=lambda finding: finding.severity != "error")
+
+
 def verdict_of(findings: Sequence[Finding], nodes: Sequence[NodeReport]) -> Verdict:
     if any(finding.severity == "error" for finding in findings):
         return "fail"
@@ -96,16 +106,19 @@ def verdict_of(findings: Sequence[Finding], nodes: Sequence[NodeReport]) -> Verd
 def summarise(
     findings: Sequence[Finding], nodes: Sequence[NodeReport], functions_proven: int, original: str | None
 ) -> str:
-    errors = {finding.kind: finding for finding in reversed(findings) if finding.severity == "error"}
+    faults = [finding for finding in findings if finding.severity == "error" or finding.waived]
+    errors = {finding.kind: finding for finding in reversed(faults)}
     statuses = Counter(node.status for node in nodes)
     sentences = []
     if wrong := [title(node) for node in nodes if node.status == "wrong"]:
         sentences.append(f"onnxruntime computes {listed(wrong)} wrongly.")
     for kind, finding in errors.items():
-        others = sum(other.kind == kind and other.severity == "error" for other in findings) - 1
+        others = sum(other.kind == kind for other in faults) - 1
         if kind != "kernel":
             more = f" ({counted(others, 'more finding', 'more findings')} like it)" if others else ""
             sentences.append(f"{finding.message.partition('. ')[0].rstrip('.')}{more}.")
+    if excused := sum(finding.waived for finding in faults):
+        sentences.append("That is waived." if excused == len(faults) else f"{excused} of these faults are waived.")
     if "crash" in errors and not statuses["ok"]:
         return " ".join(sentences)
     if statuses["unchecked"]:

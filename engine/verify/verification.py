@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from engine.device import Device, Tensor
-from engine.errors import Unsupported
+from engine.errors import Died, Unsupported
 from engine.graph import HostArray
 from engine.report import Finding, Name, RecordedReport
 from engine.request import Options
@@ -16,6 +16,7 @@ from engine.verify.against.comparison import Against
 from engine.verify.budget import breach
 from engine.verify.bundle import Evidence
 from engine.verify.crash import locate_crash
+from engine.verify.death import death_finding
 from engine.verify.deployed.findings import Diagnosis
 from engine.verify.deployed.run import Deployed, seeded
 from engine.verify.findings import Tally
@@ -85,6 +86,12 @@ class Verification:
         if self._options.budget:
             self._hold_to_budget(trial, delivered, recording)
         return True
+
+    def explain_death(self, trials: Iterable[Trial], cause: str) -> None:
+        findings = (death_finding(self.subject, self.subject.feeds(t.sample), self._options, cause) for t in trials)
+        if (finding := next(filter(None, findings), None)) is None:
+            raise Died(f"The process that ran the model {cause}, so there is no verdict.")
+        self._findings["death"] = finding
 
     def _crash(self, crash: Crash, trial: Trial) -> Finding:
         subject = self.subject

@@ -10,7 +10,7 @@ import pytest
 from engine.errors import InputError
 from engine.ops.registry import OPERATORS
 from engine.report import UNBOUNDED
-from engine.verify import drift
+from engine.verify import drift, verification
 from engine.verify.trace import Tracer
 from tests.support.models import (
     FAULTY_SUM,
@@ -36,7 +36,7 @@ def test_a_healthy_model_passes_with_figures_for_every_node(device):
     assert {(node.status, node.provider) for node in report.nodes} == {("ok", device.provider)}
     assert 0 < report.nodes[0].local.ratio < 1
     assert 100 < report.outputs[0].drift.snr_db < 200
-    assert any("optimisations off" in remark for remark in report.remarks)
+    assert (report.deployment.level, report.remarks) == ("all", [])
 
 
 def test_a_real_kernel_fault_is_blamed_on_its_node_alone(tmp_path):
@@ -65,10 +65,8 @@ def test_two_faults_in_a_row_are_both_named_and_nothing_else(device, tmp_path, m
     text = """(float[3, 8] x) => (float[3, 8] y) {{
         a = Tanh (x)  b = LeakyRelu <alpha = {0}> (a)  c = Exp (b)  d = Neg (c)  e = Elu <alpha = {1}> (d)  y = Sin (e)
     }}"""
-    start = Tracer.__init__
-    monkeypatch.setattr(
-        Tracer, "__init__", lambda self, _, *rest: start(self, parse(text.format(0.1001, 1.0001)), *rest)
-    )
+    tampered = parse(text.format(0.1001, 1.0001))
+    monkeypatch.setattr(verification, "Tracer", lambda _, *rest: Tracer(tampered, *rest))
     report = report_on(*write_case(tmp_path, parse(text.format(0.1, 1.0)), x=noise(3, 8)), device=device)
     assert blamed(report) == [("kernel", ["b"]), ("kernel", ["e"])]
 

@@ -31,7 +31,10 @@ def nodewise(*arguments, **environment):
 
 def test_a_pass_exits_0_and_writes_its_reports(tmp_path):
     done = nodewise("check", TINY, TINY_INPUTS, "--json", tmp_path / "r.json", "--html", tmp_path / "r.html")
-    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "PASS tiny.onnx: All 6 nodes are right as written.")
+    assert (done.returncode, done.stdout.splitlines()[0]) == (
+        0,
+        "PASS tiny.onnx: All 6 nodes are right, as written and as deployed.",
+    )
     assert json.loads((tmp_path / "r.json").read_text())["verdict"] == "pass"
     assert "All 6 nodes" in (tmp_path / "r.html").read_text()
 

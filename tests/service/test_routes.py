@@ -66,7 +66,6 @@ def test_a_bad_file_ends_its_job_with_the_message_that_check_prints(service):
         ({"options": '{"rtoll": 1}'}, "options.rtoll: There is no such option"),
         ({"options": '{"device": "tpu"}'}, "options.device"),
         ({"input": TINY_INPUTS}, "input: There is no such field"),
-        ({"against": TINY}, "against: There is no such field"),
         ({"model": "tiny.onnx"}, "model: It must be a file"),
         ({"label": "x" * 201}, "label"),
     ],

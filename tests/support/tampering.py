@@ -5,7 +5,7 @@ import onnx
 
 
 def scrambled(proto):
-    """A copy in which no inner name is the same, and each old tensor name's new one. Nodes are named after their output."""
+    """A copy with new inner names, and each old tensor name's new one. Nodes are named after their output."""
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     graph = copy.graph

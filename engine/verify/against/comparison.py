@@ -105,7 +105,7 @@ class Against:
         derived = matching.pair.derived
         for name, match in matching.matches.items():
             if match.unjudged and matching.replay.value(name) is None:
-                why = f"The engine cannot compute {self._called(name)} of {self.feeding.original.name}, which this stands for."
+                why = f"It stands for {self._called(name)} of the original, which the engine cannot compute."
                 self.unproven |= {node.name: why for node in derived.region(match.target, matching.boundary)[-1:]}
 
     def ideal_outputs(self, sample: Sample) -> dict[str, Tensor]:

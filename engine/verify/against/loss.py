@@ -46,7 +46,7 @@ def loss_note(matching: Matching) -> list[Finding]:
                 f"{title(main)} at {-10 * math.log10(noise[shown, target]):.1f} dB ({noise[shown, target] / total:.0%})"
             )
     message = (
-        f"{len(noise)} regions give up precision on purpose. By the noise that each adds to its own result, the largest "
-        f"losses are: {'; '.join(shares)}. Keep these in higher precision first."
+        f"{len(noise)} regions give up precision on purpose. By the noise that each adds to its own result, "
+        f"the largest losses are: {'; '.join(shares)}. Keep these in higher precision first."
     )
     return [Finding("quantization", "note", list(dict.fromkeys(nodes)), message)]

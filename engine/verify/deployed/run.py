@@ -51,7 +51,7 @@ def seeded(proto: onnx.ModelProto) -> bytes:
         proto.CopyFrom(original)
     for place in places:
         proto.graph.node[place].attribute.append(onnx.helper.make_attribute("seed", float(place + 1)))
-    return proto.SerializeToString()
+    return bytes(proto.SerializeToString())
 
 
 @dataclass(frozen=True)

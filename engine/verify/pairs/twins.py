@@ -75,7 +75,7 @@ def differences(
 ) -> list[str]:
     """What can be told of how two regions differ, as clauses."""
     ops = [[node.op for node in nodes] for nodes in (original, derived)]
-    blocks = difflib.SequenceMatcher(None, *ops, autojunk=False).get_matching_blocks()
+    blocks = difflib.SequenceMatcher(None, ops[0], ops[1], autojunk=False).get_matching_blocks()
     aligned = [(original[i + n], derived[j + n]) for i, j, count in blocks for n in range(count)]
     aligned = [(a, b) for a, b in aligned if a.domain == b.domain]
     clauses = []
