@@ -1,0 +1,59 @@
+"""What a short form of the report picks out and says, the same in a terminal, in Markdown and in JUnit XML."""
+
+from collections import Counter
+
+from engine.report import Finding, NodeReport, Report
+from service.figures import agreement, figure
+
+WORST_NODES = 5
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer a terminal or break a document, so control characters are spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def standing(finding: Finding) -> str:
+    return f"{'waived' if finding.waived else finding.severity} ({finding.kind})"
+
+
+def worst_nodes(report: Report) -> list[NodeReport]:
+    """The wrong nodes, and then those that come nearest to their bound. An exact node is of no interest."""
+
+    def gravity(node: NodeReport) -> tuple[bool, float]:
+        return node.status == "wrong", node.local.ratio if node.local else 0
+
+    judged = [node for node in report.nodes if node.status in ("ok", "wrong") and any(gravity(node))]
+    return sorted(judged, key=gravity, reverse=True)[:WORST_NODES]
+
+
+WORST_COLUMNS = ("worst nodes", "operator", "status", "error / bound", "against float64")
+
+
+def worst_row(node: NodeReport) -> tuple[str, ...]:
+    return node.name, node.op, node.status, figure(node.local.ratio) if node.local else "-", agreement(node.drift)
+
+
+def unchecked_lines(report: Report) -> list[str]:
+    """One line for each reason that the summary does not give already."""
+    unchecked = [node for node in report.nodes if node.status == "unchecked"]
+    first = {node.reason: node.name for node in reversed(unchecked)}
+    return [
+        f"{first[reason]}{f' and {count - 1} more' if count > 1 else ''}. {reason}"
+        for reason, count in Counter(node.reason for node in unchecked).items()
+        if reason and report.summary not in reason
+    ]
+
+
+def output_lines(report: Report) -> list[str]:
+    return [f"{output.name}: against float64, {agreement(output.drift)}" for output in report.outputs if output.drift]
+
+
+def recorded_lines(report: Report) -> list[str]:
+    agreeing = sum(tensor.error is not None and tensor.error.ratio <= 1 for tensor in report.expected)
+    return [f"{agreeing} of {len(report.expected)} agree"] if report.expected else []
+
+
+def environment_line(report: Report) -> str:
+    environment = report.environment
+    return f"engine {environment.engine}, onnxruntime {environment.onnxruntime} on {environment.provider}"
