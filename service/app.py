@@ -26,8 +26,7 @@ def _problem(request: Request, error: Exception) -> Response:
         status, detail, headers = error.status_code, str(error.detail), error.headers
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
-        problem = "It must be a file" if "Expected UploadFile" in first["msg"] else first["msg"]
-        status, detail = 422, f"{first['loc'][1 if len(first['loc']) > 1 else 0]}: {problem}."
+        status, detail = 422, f"{first['loc'][1 if len(first['loc']) > 1 else 0]}: {first['msg']}."
     elif isinstance(error, redis.RedisError):
         status, detail = 503, "The service cannot reach its Redis just now."
     else:

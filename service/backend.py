@@ -1,6 +1,7 @@
 """What the routes and the pages share: the stores, and the steps from a form to a queued job."""
 
 import contextlib
+import re
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Annotated
@@ -19,14 +20,18 @@ from workers.settings import Settings
 from workers.store import JobStore, KeyReused
 
 REPORT = TypeAdapter(Report)
+HELD = re.compile(r"sha256:(?P<sha256>[0-9a-f]{64})/(?P<name>.{1,4096})", re.DOTALL)
+HELD_FORM = "the text sha256:<hex>/<file name> for a file that the service holds"
+
+Given = UploadFile | str
 
 
 @dataclass
 class JobForm:
-    model: Annotated[UploadFile, File(description="A CNTK or ONNX model.")]
-    inputs: Annotated[list[UploadFile] | None, File(description=".npz files. With none, inputs are generated.")] = None
-    against: Annotated[UploadFile | None, File(description="The model that `model` was derived from.")] = None
-    expected: Annotated[UploadFile | None, File(description="An .npz of tensors recorded elsewhere.")] = None
+    model: Annotated[Given, File(description=f"A CNTK or ONNX model. Any file field also takes {HELD_FORM}.")]
+    inputs: Annotated[list[Given] | None, File(description="Tensor files. With none, inputs are generated.")] = None
+    against: Annotated[Given | None, File(description="The model that `model` was derived from.")] = None
+    expected: Annotated[Given | None, File(description="Tensors recorded elsewhere.")] = None
     options: Annotated[str, Form(description="A JSON object of the options of `nodewise check`.")] = ""
     label: Annotated[str, Form(max_length=200)] = ""
     webhook_url: Annotated[str, Form(max_length=2000)] = ""
@@ -73,13 +78,13 @@ class Backend:
         options = _parse_options(form.options)
         if form.webhook_url:
             self._vet_webhook(form.webhook_url)
-        if (model := self._keep(form.model)) is None:
+        if (model := self._keep("model", form.model)) is None:
             raise HTTPException(422, "model: No file was chosen.")
         order = Order(
             model=model,
-            inputs=[upload for file in form.inputs or () if (upload := self._keep(file))],
-            against=self._keep(form.against),
-            expected=self._keep(form.expected),
+            inputs=[upload for file in form.inputs or () if (upload := self._keep("inputs", file))],
+            against=self._keep("against", form.against),
+            expected=self._keep("expected", form.expected),
             options=options,
             label=form.label or None,
             webhook_url=form.webhook_url or None,
@@ -104,11 +109,23 @@ class Backend:
         except outbound.Refused as error:
             raise HTTPException(422, f"webhook_url: {error}") from error
 
-    def _keep(self, file: UploadFile | None) -> Upload | None:
+    def _keep(self, field: str, file: Given | None) -> Upload | None:
+        if isinstance(file, str):
+            return self._held(field, file) if file else None
         if file is None or not (file.filename or file.size):  # What a browser sends for a field that was left empty.
             return None
-        name = PureWindowsPath(file.filename or "").name or "upload"  # This takes either kind of slash.
+        name = file.filename or ""
+        # In NAME=file.npy, a slash is part of the tensor's name. Elsewhere either kind of slash ends a folder's.
+        if field not in ("inputs", "expected") or "=" not in name:
+            name = PureWindowsPath(name).name or "upload"
         return Upload(name=name, sha256=self.files.add(chunks_of(file.file)))
+
+    def _held(self, field: str, text: str) -> Upload:
+        if not (match := HELD.fullmatch(text)):
+            raise HTTPException(422, f"{field}: It must be a file, or {HELD_FORM}.")
+        if not self.files.holds(match["sha256"]):
+            raise HTTPException(422, f"{field}: The service holds no file with the hash {match['sha256']}.")
+        return Upload(**match.groupdict())
 
 
 def _backend(request: Request) -> Backend:

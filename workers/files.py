@@ -30,6 +30,14 @@ class FileStore:
             raise ValueError(f"{sha256!r} is no SHA-256")
         return self._folder / sha256
 
+    def holds(self, sha256: str) -> bool:
+        """Asking counts as a use, so that retention spares a file that a client is about to name."""
+        try:
+            os.utime(self.path(sha256))
+        except FileNotFoundError:
+            return False
+        return True
+
     def add(self, chunks: Iterable[bytes], announced: str | None = None) -> str:
         """A file appears under its hash only once it is whole and on the disk."""
         digest = hashlib.sha256()

@@ -37,10 +37,19 @@ class Progress(BaseModel):
     total: int = 0
 
 
+class Attempt(BaseModel):
+    """One try at delivering a webhook."""
+
+    time: datetime
+    status: int | None = None  # The receiver's, if it answered.
+    error: str | None = None
+
+
 class Delivery(BaseModel):
     state: Literal["pending", "delivered", "failed"] = "pending"
     attempts: int = 0
     last_error: str | None = None
+    log: list[Attempt] = []
 
 
 class Job(BaseModel):
@@ -67,6 +76,13 @@ class Job(BaseModel):
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+    def matches(self, query: str, verdict: str | None) -> bool:
+        """Each word must be in the label or the model's name. A state, such as `error`, may stand for the verdict."""
+        text = f"{self.order.label or ''} {self.order.model.name}".casefold()
+        return (not verdict or verdict in (self.verdict, self.state)) and all(
+            word in text for word in query.casefold().split()
+        )
 
     def view(self, site: str | None = None) -> "JobView":
         site = (site or self.site).rstrip("/")

@@ -24,6 +24,10 @@ class Refused(Exception):
 class Unreachable(Exception):
     """The request failed, and may work later."""
 
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
 
 def _private(host: str) -> Refused:
     return Refused(f"{host} is a private address. The operator can allow it in NODEWISE_OUTBOUND_HOSTS.")
@@ -48,7 +52,7 @@ def vet(url: str, settings: Settings) -> str:
     return host
 
 
-def post(url: str, body: str, headers: Mapping[str, str], settings: Settings) -> None:
+def post(url: str, body: str, headers: Mapping[str, str], settings: Settings) -> int:
     host = vet(url, settings)
     config = Config(
         ip_filter_enable=not settings.allows_private(host),
@@ -67,7 +71,8 @@ def post(url: str, body: str, headers: Mapping[str, str], settings: Settings) ->
     except requests.RequestException as error:  # Its text repeats the URL, which may hold a secret.
         raise Unreachable(f"{host} could not be reached ({type(error).__name__}).") from error
     if not 200 <= status < 300:
-        raise Unreachable(f"{host} answered with status {status}.")
+        raise Unreachable(f"{host} answered with status {status}.", status)
+    return int(status)
 
 
 def _front_end(method: str, sha256: str, settings: Settings, body: BinaryIO | None = None) -> requests.Response:

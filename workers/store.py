@@ -6,17 +6,19 @@ the queue, the leases and the webhook outbox, so those can never disagree with i
 
 import hashlib
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Any
 
 import redis
 
-from workers.jobs import Delivery, Job, Order, Progress
+from workers.jobs import Attempt, Delivery, Job, Order, Progress
 
 COUNTER, HISTORY, QUEUE, LEASES, OUTBOX = (f"nodewise:{key}" for key in ("count", "jobs", "queue", "leases", "outbox"))
 WAKE_UPS = "nodewise:wake-ups"  # Celery's list of messages.
 MAX_ATTEMPTS = 3
+PAGE = 200
 IDEMPOTENCY_KEY_LIFE = timedelta(days=1)
 
 # Alters the job in place, given Redis's time, and says whether it did.
@@ -66,11 +68,16 @@ class JobStore:
         report: str | None = self.redis.get(_report_key(job_id))
         return report
 
-    def history(self, count: int, before: int | None = None) -> list[Job]:
-        """The newest jobs whose number is below `before`."""
-        ids = self.redis.zrevrangebyscore(HISTORY, "+inf" if before is None else f"({before}", "-inf", 0, count)
-        records = self.redis.mget(map(_job_key, ids)) if ids else []
-        return [Job.model_validate_json(record) for record in records if record]
+    def newest_first(self, before: int | None = None) -> Iterator[Job]:
+        below = "+inf" if before is None else f"({before}"
+        while page := self.redis.zrevrangebyscore(HISTORY, below, "-inf", 0, PAGE, withscores=True):
+            records = self.redis.mget(_job_key(job_id) for job_id, _ in page)
+            yield from map(Job.model_validate_json, filter(None, records))
+            below = f"({page[-1][1]}"
+
+    def history(self, count: int, before: int | None = None, query: str = "", verdict: str | None = None) -> list[Job]:
+        """The newest jobs that match, of those whose number is below `before`."""
+        return list(islice((job for job in self.newest_first(before) if job.matches(query, verdict)), count))
 
     def _write(self, pipe: Any, job: Job) -> None:
         pipe.set(_job_key(job.id), job.model_dump_json())
@@ -191,13 +198,16 @@ class JobStore:
 
         return next(filter(None, (self._change(job_id, take) for job_id in self._due(OUTBOX))), None)
 
-    def settle_delivery(self, job_id: str, error: str | None, retry_in: timedelta | None = None) -> None:
+    def settle_delivery(
+        self, job_id: str, error: str | None, retry_in: timedelta | None = None, status: int | None = None
+    ) -> None:
         def settle(job: Job, now: datetime) -> bool:
             if job.delivery is None or job.delivery.state != "pending":
                 return False
             job.deliver_at = now + retry_in if error and retry_in is not None else None
             job.delivery.state = "pending" if job.deliver_at else "failed" if error else "delivered"
             job.delivery.last_error = error
+            job.delivery.log.append(Attempt(time=now, status=status, error=error))
             return True
 
         self._change(job_id, settle)

@@ -19,17 +19,17 @@ def deliver_due(store: JobStore, settings: Settings) -> None:
     while job := store.claim_delivery(HOLD):
         assert job.delivery is not None
         try:
-            _send(job, settings)
+            status = _send(job, settings)
         except outbound.Refused as error:
             store.settle_delivery(job.id, str(error))
         except outbound.Unreachable as error:
             waits = RETRY_SECONDS[job.delivery.attempts - 1 :]
-            store.settle_delivery(job.id, str(error), timedelta(seconds=waits[0]) if waits else None)
+            store.settle_delivery(job.id, str(error), timedelta(seconds=waits[0]) if waits else None, error.status)
         else:
-            store.settle_delivery(job.id, None)
+            store.settle_delivery(job.id, None, status=status)
 
 
-def _send(job: Job, settings: Settings) -> None:
+def _send(job: Job, settings: Settings) -> int:
     assert job.order.webhook_url is not None
     if settings.webhook_secret is None:
         raise outbound.Unreachable("The worker cannot sign it, since it has no NODEWISE_WEBHOOK_SECRET.")
@@ -43,4 +43,4 @@ def _send(job: Job, settings: Settings) -> None:
         "webhook-timestamp": str(int(now.timestamp())),
         "webhook-signature": Webhook(settings.webhook_secret.get_secret_value()).sign(message_id, now, body),
     }
-    outbound.post(job.order.webhook_url, body, headers, settings)
+    return outbound.post(job.order.webhook_url, body, headers, settings)

@@ -18,9 +18,9 @@ Sha256 = Annotated[str, Path(pattern=SHA256_PATTERN)]
 @router.head("/{sha256}", response_class=FileResponse, operation_id="has_file")
 @router.get("/{sha256}", response_class=FileResponse)
 def get_file(sha256: Sha256, backend: UsesBackend) -> FileResponse:
-    if not (path := backend.files.path(sha256)).exists():
+    if not backend.files.holds(sha256):
         raise HTTPException(404, "There is no file with this hash.")
-    return FileResponse(path, media_type="application/octet-stream")
+    return FileResponse(backend.files.path(sha256), media_type="application/octet-stream")
 
 
 @router.put("/{sha256}", status_code=201, response_class=Response)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from pathlib import PurePath
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -12,10 +12,12 @@ from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel
 
-from engine.report import Report
+from engine.report import Report, Verdict
 from service import html
 from service.backend import Backend, Submitted, UsesBackend
-from workers.jobs import Job, JobView
+from service.junit import junit_xml
+from service.markdown import markdown
+from workers.jobs import Job, JobView, State
 
 router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"])
 
@@ -73,8 +75,10 @@ def list_jobs(
     backend: UsesBackend,
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
     before: Annotated[int | None, Query(ge=0, le=2**53, description="Set by the `next` link.")] = None,
+    query: Annotated[str, Query(description="Words that must all be in the label or the model's name.")] = "",
+    verdict: Annotated[Literal[Verdict, State] | None, Query(description="A verdict, or a state.")] = None,
 ) -> JobPage:
-    jobs = backend.store.history(limit + 1, before)
+    jobs = backend.store.history(limit + 1, before, query, verdict)
     link = str(request.url.include_query_params(before=jobs[limit - 1].number)) if len(jobs) > limit else None
     return JobPage(jobs=[job.view(str(request.base_url)) for job in jobs[:limit]], next=link)
 
@@ -108,6 +112,16 @@ def get_report(job_id: str, backend: UsesBackend) -> Response:
 @router.get("/{job_id}/report.html", response_class=HTMLResponse)
 def get_report_html(job_id: str, backend: UsesBackend) -> str:
     return html.standalone_report(backend.report(job_id))
+
+
+@router.get("/{job_id}/report.md", response_class=Response)
+def get_report_markdown(job_id: str, backend: UsesBackend) -> Response:
+    return Response(markdown(backend.report(job_id)), media_type="text/markdown")
+
+
+@router.get("/{job_id}/junit.xml", response_class=Response)
+def get_report_junit(job_id: str, backend: UsesBackend) -> Response:
+    return Response(junit_xml(backend.report(job_id)), media_type="application/xml")
 
 
 @router.get("/{job_id}/model.onnx", response_class=FileResponse)

@@ -1,12 +1,14 @@
 import hashlib
 import json
 import subprocess
+from xml.etree import ElementTree
 
 import onnx
 import pytest
 
 from tests.support.models import CNTK, FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, parse, write_case
 from tests.support.service import NODEWISE, PATIENCE_SECONDS, Service
+from workers.store import JobStore
 
 JOBS = "/api/v1/jobs"
 
@@ -32,6 +34,10 @@ def test_a_faulty_kernel_fails_the_job_and_is_named(service, tmp_path):
     answer = service.submit(model, [inputs])
     assert (answer.status_code, answer.json()["verdict"]) == (200, "fail")
     assert [finding["nodes"] for finding in service.get(answer.json()["report_url"]).json()["findings"]] == [["total"]]
+    base = f"{JOBS}/{answer.json()['id']}"
+    failed = ElementTree.fromstring(service.get(f"{base}/junit.xml").content).findall(".//testcase[failure]")
+    assert any("total" in case.get("name") for case in failed)
+    assert "total" in service.get(f"{base}/report.md").text
 
 
 def test_a_cntk_model_comes_back_as_onnx_with_its_names(service):
@@ -67,6 +73,7 @@ def test_a_bad_file_ends_its_job_with_the_message_that_check_prints(service):
         ({"options": '{"device": "tpu"}'}, "options.device"),
         ({"input": TINY_INPUTS}, "input: There is no such field"),
         ({"model": "tiny.onnx"}, "model: It must be a file"),
+        ({"against": f"sha256:{'0' * 64}/old.onnx"}, "against: The service holds no file"),
         ({"label": "x" * 201}, "label"),
     ],
 )
@@ -86,6 +93,32 @@ def test_the_list_is_paged_newest_first(service):
     first = service.get(JOBS, params={"limit": 2}).json()
     assert [job["id"] for job in first["jobs"]] == ids[:0:-1]
     assert service.get(first["next"]).json()["jobs"][0]["id"] == ids[0]
+
+
+def test_the_list_is_searched_by_label_model_and_verdict(service):
+    good, bad = (service.submit(model, label="Search Größe").json()["id"] for model in (TINY, TINY_INPUTS))
+
+    def found(**params):
+        return [job["id"] for job in service.get(JOBS, params=params).json()["jobs"]]
+
+    assert found(query="größe SEARCH") == [bad, good]
+    assert found(query="search tiny.onnx") == found(query="search", verdict="pass") == [good]
+    assert (found(query="search", verdict="error"), found(query="search", verdict="fail")) == ([bad], [])
+
+
+def test_a_file_that_the_service_holds_is_named_by_its_hash(service):
+    service.submit()
+    model, inputs = (f"sha256:{hashlib.sha256(path.read_bytes()).hexdigest()}/" for path in (TINY, TINY_INPUTS))
+    name = 'a/"größe"\n.onnx'
+    job = service.submit(model + name, [inputs + "in.npz"]).json()
+    assert (job["verdict"], job["model"]["name"]) == ("pass", name)
+
+
+def test_a_tensors_name_in_a_file_name_keeps_its_slashes(service):
+    files = {"model": ("folder/m.onnx", TINY.read_bytes()), "inputs": ("/a/b=x.npy", b"no tensor")}
+    job = service.request("POST", JOBS, params={"wait": PATIENCE_SECONDS}, files=files).json()
+    order = JobStore(service.redis_url, 1).get(job["id"]).order
+    assert [upload.name for upload in order.uploads] == ["m.onnx", "/a/b=x.npy"]
 
 
 def test_deleting_an_ended_job_removes_it_and_its_report(service):

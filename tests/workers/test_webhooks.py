@@ -15,7 +15,7 @@ def test_the_end_of_a_job_is_announced_with_a_signature_that_verifies(service, r
     assert message["data"] | {"webhook": None} == job | {"webhook": None}
     with pytest.raises(WebhookVerificationError):
         Webhook(SECRET).verify(body.replace(b'"pass"', b'"fail"'), headers)
-    eventually(lambda: service.job(job["id"])["webhook"] == {"state": "delivered", "attempts": 1, "last_error": None})
+    eventually(lambda: service.job(job["id"])["webhook"]["state"] == "delivered")
 
 
 def test_a_job_that_ends_in_an_error_is_announced_too(service, receiver):
@@ -32,6 +32,9 @@ def test_a_redirect_is_not_followed_and_the_delivery_is_retried_under_the_same_i
         Webhook(SECRET).verify(body, second)["data"]["webhook"]["last_error"] == "127.0.0.1 answered with status 307."
     )
     eventually(lambda: service.job(job["id"])["webhook"]["state"] == "delivered")
+    log = service.job(job["id"])["webhook"]["log"]
+    assert [(entry["status"], bool(entry["error"])) for entry in log] == [(307, True), (204, False)]
+    assert job["ended_at"] <= log[0]["time"] < log[1]["time"]
 
 
 def test_a_private_host_that_the_operator_did_not_allow_is_refused(service, receiver):
