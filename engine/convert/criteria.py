@@ -9,7 +9,7 @@ import numpy as np
 from engine.convert.builder import BOOL, FLOAT32, FLOAT64, INT64, Region, Value, rule
 from engine.convert.elementwise import log, log_plus
 from engine.convert.scans import Scan
-from engine.convert.sequences import picked
+from engine.convert.sequences import picked, steps_ahead_exist
 from engine.errors import Unsupported
 from engine.ops.cntk.criteria import LABEL_START
 from engine.ops.cntk.sizes import Free
@@ -92,12 +92,17 @@ def cos_distance(region: Region, a: Value, b: Value) -> Value:
 @rule("CosDistanceWithNegativeSamples")
 def cos_distance_with_negative_samples(region: Region, a: Value, b: Value, *settings: Value) -> Value:
     stored = [region.context.graph.constants.get(uid) for uid in region.source.inputs[2:]]
-    if a.lead != 1 or stored[0] is None or stored[1] is None:
-        raise Unsupported("The converter has it only for a batch without sequences, with a constant shift and count.")
+    if not a.lead or stored[0] is None or stored[1] is None:
+        raise Unsupported("The converter has it only for a batch, with a constant shift and count.")
     emit, shift, count, size = region.emit, int(stored[0].item()), int(stored[1].item()), region.size(b, 0)
     partners = emit("Add", emit("Unsqueeze", region.count_to(size), [1]), [0, *range(shift, shift + count)])
-    others = emit("Gather", _vectors(region, b), emit("Mod", partners, size))
-    return a.become(_cosine(region, emit("Unsqueeze", _vectors(region, a), [1]), others), (count + 1,))
+    if a.lead == 2:  # As in every v1 model. Among longer sequences, CNTK's partners depend on its memory layout.
+        region.costs.append("each sequence must have exactly one step")
+    first, second = (
+        x.name if x.lead == 1 else emit("Squeeze", x, [1]) for x in (_vectors(region, a), _vectors(region, b))
+    )
+    y = _cosine(region, emit("Unsqueeze", first, [1]), emit("Gather", second, emit("Mod", partners, size)))
+    return region.line_up(Value(y, 1, (count + 1,), a.dtype), a.lead, 1)
 
 
 def _shifted(region: Region, x: str, by: int, fill: str, rank: int = 2) -> str:
@@ -184,6 +189,7 @@ def edit_distance_error(
     *,
     SquashInputs: bool = False,
     TokensToIgnore: Sequence[int] = (),
+    relativeToFirst: bool = False,
     **penalties: Any,
 ) -> Value:
     emit = region.emit
@@ -198,8 +204,20 @@ def edit_distance_error(
     (first, first_counts), (second, second_counts) = spoken(a), spoken(b)
     costs = [penalties.get(f"{edit}Penalty", 1.0) for edit in ("Substitution", "Deletion", "Insertion")]
     edits = _edits(region, first, second, (first_counts, second_counts), costs)
-    wrong, frames, tokens = (region.as_type(_total(region, x), a.dtype) for x in (edits, lengths, first_counts))
+    counts = first_counts if relativeToFirst else second_counts
+    wrong, frames, tokens = (region.as_type(_total(region, x), a.dtype) for x in (edits, lengths, counts))
     return _scalar(emit("Div", emit("Mul", wrong, frames), tokens), a)
+
+
+def _last_frames(region: Region, starts: Value, counts: str, index: str, delay: int) -> str:
+    """[batch, states]: a state must be left within `delay` frames of the next label's start."""
+    emit = region.emit
+    following = emit("Add", emit("Div", index, 2), 1)
+    limits = emit("Gather", emit("Pad", starts, [0, 0, 0, 2]), following, axis=1)
+    limits = emit("Where", emit("Less", following, counts), limits, 2**62)
+    if delay:  # For the last blank, CNTK reads a 0 in place of that start.
+        limits = emit("Where", emit("Equal", index, emit("Mul", counts, 2)), 0, limits)
+    return emit("Add", limits, delay)
 
 
 @rule("ForwardBackward")
@@ -207,16 +225,16 @@ def forward_backward(
     region: Region, labels: Value, scores: Value, lengths: Value, *, BlankTokenId: int, DelayConstraint: int = -1
 ) -> Value:
     """The CTC loss. A path's states are the labels, with a blank before, between and after them."""
-    if DelayConstraint >= 0:
-        raise Unsupported("The converter has no ForwardBackward with a delay constraint.")
     emit, dtype, scan = region.emit, scores.dtype, Scan(region)
     labels, never = region.filled(_vectors(region, labels), lengths), region.constant(-np.inf, dtype)
-    starts = emit("Equal", region.reduce("ReduceMax", labels, [2]), region.constant(LABEL_START, dtype))
-    tokens, counts = _kept_tokens(region, emit("ArgMax", labels, axis=2, keepdims=0), starts)
+    marks = emit("Equal", region.reduce("ReduceMax", labels, [2]), region.constant(LABEL_START, dtype))
+    starts, found = picked(region, emit("CumSum", region.as_type(marks, FLOAT64), 1))
+    tokens = emit("GatherElements", emit("ArgMax", labels, axis=2, keepdims=0), starts, axis=1)
+    counts = emit("Unsqueeze", found, [1])
     spaced = emit("Reshape", emit("Pad", emit("Unsqueeze", tokens, [2]), [0, 0, 1, 0, 0, 0], BlankTokenId), [0, -1])
     states = emit("Pad", spaced, [0, 0, 0, 1], BlankTokenId)
-    repeated = emit("Equal", states, _shifted(region, states, 2, region.constant(-1)))
-    no_skip, index = emit("Or", emit("Equal", states, BlankTokenId), repeated), region.count_to(region.size(states, 1))
+    sources, index = _shifted(region, states, 2, region.constant(-1)), region.count_to(region.size(states, 1))
+    no_skip = emit("Or", emit("Equal", sources, BlankTokenId), emit("Equal", sources, states))
     start = emit(
         "Expand", emit("Where", emit("Equal", index, 0), region.constant(0, dtype), never), emit("Shape", states)
     )
@@ -226,6 +244,15 @@ def forward_backward(
     skipped = paths.become(body.emit("Where", no_skip, never, _shifted(body, paths.name, 2, never)))
     arrived = log_plus(body, log_plus(body, paths, paths.become(_shifted(body, paths.name, 1, never))), skipped)
     emitted = body.emit("GatherElements", body.emit("LogSoftmax", frame, axis=1), states, axis=1)
+    if DelayConstraint >= 0:
+        limits = _last_frames(region, starts, counts, index, DelayConstraint)
+        limits = emit("Sub", limits, region.as_type(emit("Equal", states, BlankTokenId), INT64))
+        # The last frame is exempt, which a frame number below every limit expresses.
+        numbers = emit(
+            "Where", steps_ahead_exist(region, scores, lengths, 1), region.count_to(region.size(scores, 1)), -1
+        )
+        late = body.emit("Greater", scan.step_of(region.line_up(Value(numbers, 2, (), INT64), 2, 1)), limits)
+        emitted = body.emit("Where", late, never, emitted)
     (paths,), _ = scan.close([paths.become(body.emit("Where", real, body.emit("Add", arrived, emitted), paths))])
     final = emit("Equal", emit("Div", emit("Add", index, 1), 2), counts)
     likelihoods = region.reduce("ReduceLogSumExp", emit("Where", final, paths, never), [1])

@@ -7,7 +7,7 @@ from engine.errors import Unsupported
 from engine.formats.cntk_dictionary import Axis
 from engine.graph import DType, Shape
 from engine.ops.cntk import axes, windows
-from engine.ops.cntk.indexing import NO_OFFSETS
+from engine.ops.cntk.indexing import ENDLESS_BOX, NO_OFFSETS
 from engine.ops.cntk.sizes import Free
 
 
@@ -18,12 +18,17 @@ def marked(region: Region, indices: Operand, count: Operand, dtype: DType) -> st
 
 @rule("Gather")
 def gather(region: Region, indices: Value, table: Value) -> Value:
+    """A negative index gives a row of zeros."""
     if table.lead:
-        raise Unsupported("The converter has no Gather from a table that differs from sample to sample.")
-    rows = region.as_type(indices, INT64)
+        raise ValueError("CNTK gathers only from a table with no dynamic axes")
+    emit, zero = region.emit, region.constant(0, table.dtype)
+    rows = emit("Max", region.as_type(indices, INT64), 0)
     if region.source.dynamic_ranks[0] == 2:  # The gaps of a sequence may hold anything.
-        rows = region.emit("Max", region.emit("Min", rows, region.emit("Sub", region.size(table, 0), 1)), 0)
-    return indices.become(region.emit("Gather", table, rows), (*indices.shape, *table.shape[1:]))
+        rows = emit("Min", rows, emit("Sub", region.size(table, 0), 1))
+    negative = emit("Less", region.reshape(indices, (*indices.shape, *[1] * (len(table.shape) - 1))), zero)
+    return indices.become(
+        emit("Where", negative, zero, emit("Gather", table, rows)), (*indices.shape, *table.shape[1:])
+    )
 
 
 @rule("OneHot")
@@ -81,7 +86,9 @@ def roi_pooling(
     # CNTK scales the corners in float64, and rounds halves away from zero.
     scaled = emit("Mul", emit("Reshape", region.cast(boxes, FLOAT64), [-1, 4]), region.constant(spatialScale, FLOAT64))
     nudged = emit("Add", scaled, emit("Mul", emit("Sign", scaled), region.constant(0.5, FLOAT64)))
-    corners = region.as_type(nudged, INT64)
+    first, last = (emit("Gather", region.as_type(nudged, INT64), pair, axis=1) for pair in ([0, 1], [2, 3]))
+    last = emit("Where", emit("Less", emit("Add", last, 1), first), emit("Add", first, ENDLESS_BOX - 1), last)
+    corners = emit("Concat", first, last, axis=1)
     total = region.size(corners, 0)
     owners = emit("Div", region.count_to(total), emit("Div", total, region.size(images, 0)))
     rois = region.as_type(emit("Concat", emit("Unsqueeze", owners, [1]), corners, axis=1), FLOAT32)

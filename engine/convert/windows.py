@@ -164,11 +164,13 @@ def unpooling(
 ) -> Value:
     emit, layout = region.emit, windows.pooling_layout(x.shape, poolingWindowShape=unpoolingWindowShape, **attributes)
     placed = layout.windows
-    if not _suits_onnxruntime(placed) or any(window.before < 0 for window in placed):
+    if len(placed) > 3 or any(map(_drifts, placed)):
         raise Unsupported("The converter has no unpooling over windows for which MaxPool gives no indices.")
-    _, winners = region.emit_all("MaxPool", 2, region.as_batch(x, layout.sample), **_placement(placed))
+    ends = [(window.before, window.after) for window in placed]
+    padded = region.pad(region.as_batch(x, layout.sample), ends, region.constant(-math.inf, x.dtype))
+    _, winners = region.emit_all("MaxPool", 2, padded, **_placement(placed) | {"pads": [0] * 2 * len(placed)})
     cells, values = emit("Reshape", winners, [-1]), emit("Reshape", pooled, [-1])
-    size = emit("Unsqueeze", emit("Size", x), [0])
+    size = emit("Unsqueeze", emit("Size", padded), [0])
     if all(window.stride >= window.kernel for window in placed):
         y = emit("ScatterElements", emit("Expand", region.constant(0, x.dtype), size), cells, values)
     else:  # Where windows share a cell the last one wins, an order that MaxUnpool does not promise.
@@ -176,4 +178,7 @@ def unpooling(
         numbers = emit("Add", region.count_to(emit("Size", pooled)), 1)
         last = emit("ScatterElements", emit("Expand", 0, size), cells, numbers, reduction="max")
         y = emit("Gather", emit("Concat", region.constant(np.zeros(1), x.dtype), values, axis=0), last)
-    return x.become(emit("Reshape", y, emit("Shape", x)))
+    spread = padded.become(emit("Reshape", y, emit("Shape", padded)))
+    return x.become(
+        emit("Reshape", region.pad(spread, [(-before, -after) for before, after in ends]), emit("Shape", x))
+    )

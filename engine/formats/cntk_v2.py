@@ -120,10 +120,11 @@ class _Reader:
         owners = {axes[port.name]: lengths_key(port.name) for port in reversed(sequences)}
         kinds = {uid: Kind(types[uid], len(axes[uid]), owners.get(axes[uid])) for uid in variables}
         constants = {uid: variable["value"].to_array() for uid, variable in variables.items() if "value" in variable}
+        shapes = {uid: variable["shape"] for uid, variable in variables.items()}
         # A placeholder that refers ahead to a function's output has that output's shape.
         stored = {uid: v["shape"] for uid, v in self.variables.items() if uid in made and min((0, *v["shape"])) == 0}
         return Graph(
-            nodes=with_loops_folded(with_dynamic_axes(with_crop_offsets(nodes, constants), kinds), stored),
+            nodes=with_loops_folded(with_dynamic_axes(with_crop_offsets(nodes, shapes), kinds), stored),
             inputs=(*ports, *(Port(lengths_key(port.name), np.dtype("int64"), ("batch",)) for port in sequences)),
             outputs=outputs,
             constants=constants,

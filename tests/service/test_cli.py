@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import onnx
@@ -107,3 +108,18 @@ def test_convert_writes_the_model_and_its_names(tmp_path):
         {"source": first["source"], "label": "image", "target": "image", "how": "converter"},
     )
     assert [value.name for value in onnx.load(tmp_path / "m.onnx").graph.input] == ["image"]
+
+
+def test_convert_writes_test_data_whose_script_passes_and_can_fail(tmp_path):
+    case, folder = CNTK / "cells", tmp_path / "data"
+    options = ["--outputs", "lstm", "rnn", "--opset", "17", "--test-data", folder]
+    done = nodewise("convert", case / "model.cntk", tmp_path / "m.onnx", case / "inputs.npz", *options)
+    proto = onnx.load(folder / "model.onnx")
+    assert (done.returncode, proto.opset_import[0].version) == (0, 17)
+    assert [value.name for value in proto.graph.input] == ["x", "x.lengths"]
+    assert subprocess.run([sys.executable, folder / "run.py"]).returncode == 0
+    path = folder / "test_data_set_0/output_0.pb"
+    stored = onnx.load_tensor(path)
+    assert stored.name == "lstm"
+    onnx.save_tensor(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(stored) * 1.01, stored.name), path)
+    assert subprocess.run([sys.executable, folder / "run.py"]).returncode == 1

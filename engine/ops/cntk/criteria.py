@@ -48,7 +48,7 @@ def cross_entropy_with_softmax(xp: ArrayModule, *operands: Array, call: Call) ->
 @primitive("Logistic")
 def logistic(xp: ArrayModule, *operands: Array, call: Call) -> Result:
     p, labels, *weights = _rows(xp, call, operands)
-    weight = weights[0] * len(p) / weights[0].sum() if weights else 1.0  # CNTK scales the weights to a mean of 1.
+    weight = weights[0] * len(p) / weights[0].sum() if weights else 1.0  # The weights are scaled to a mean of 1.
     return _total(-weight * log(xp, labels * p + (1 - labels) * (1 - p)).value, abs(weight))
 
 
@@ -145,8 +145,11 @@ def edit_distance_error(
     *,
     SquashInputs: bool = False,
     TokensToIgnore: Sequence[int] = (),
+    relativeToFirst: bool = False,
     **penalties: Any,
 ) -> Result:
+    """Edits per token of `b`, times the frames. No file stores `relativeToFirst`, which is the rule of v1."""
+
     def spoken(x: Array) -> tuple[Array, Array]:
         tokens = x.reshape(*x.shape[:2], -1).argmax(axis=2)
         keep = inside(xp, lengths, x.shape[1])
@@ -157,7 +160,7 @@ def edit_distance_error(
     (first, first_counts), (second, second_counts) = spoken(a), spoken(b)
     costs = [penalties.get(f"{edit}Penalty", 1.0) for edit in ("Substitution", "Deletion", "Insertion")]
     edits = _edits(xp, first, second, (first_counts, second_counts), costs)
-    return rounded(edits.sum() * lengths.sum() / first_counts.sum(), QUOTIENT)
+    return rounded(edits.sum() * lengths.sum() / (first_counts if relativeToFirst else second_counts).sum(), QUOTIENT)
 
 
 @primitive("ForwardBackward")
@@ -165,15 +168,22 @@ def forward_backward(
     xp: ArrayModule, labels: Array, scores: Array, lengths: Array, *, BlankTokenId: int, DelayConstraint: int = -1
 ) -> Result:
     """The CTC loss. A path's states are the labels, with a blank before, between and after them."""
-    if DelayConstraint >= 0:
-        raise Unsupported("The engine has no CNTK ForwardBackward with a delay constraint.")
     labels, scores = (filled(xp, x.reshape(*x.shape[:2], -1), lengths) for x in (labels, scores))
-    tokens, counts = _kept_tokens(xp, labels.argmax(axis=2), labels.max(axis=2) == LABEL_START)
+    starts, counts = picked(xp, xp.cumsum(labels.max(axis=2) == LABEL_START, axis=1))
+    tokens = xp.take_along_axis(labels.argmax(axis=2), starts, axis=1)
     states = xp.full((len(tokens), 2 * tokens.shape[1] + 1), BlankTokenId)
     states[:, 1::2] = tokens
-    may_skip = (states != BlankTokenId) & (states != _shifted(xp, states, 2, -1))
+    sources = _shifted(xp, states, 2, -1)
+    may_skip = (sources != BlankTokenId) & (sources != states)
     emitted = xp.take_along_axis(kernels.log_softmax(xp, scores, (2,)).value, states[:, None], axis=2)
     index = xp.arange(states.shape[1])
+    if DelayConstraint >= 0:  # A state must be left within that many frames of the next label's start.
+        following = index // 2 + 1
+        limits = xp.where(following < counts[:, None], starts[:, xp.minimum(following, starts.shape[1] - 1)], math.inf)
+        if DelayConstraint:  # For the last blank, CNTK reads a 0 in place of that start.
+            limits = xp.where(index == 2 * counts[:, None], 0.0, limits)
+        late = xp.arange(scores.shape[1])[:, None] > (limits + DelayConstraint - (states == BlankTokenId))[:, None]
+        emitted = xp.where(late & inside(xp, lengths - 1, scores.shape[1])[..., None], -math.inf, emitted)
     paths = xp.where(index == 0, xp.zeros(states.shape), -math.inf)
     for t in range(scores.shape[1]):
         skipped = xp.where(may_skip, _shifted(xp, paths, 2, -math.inf), -math.inf)

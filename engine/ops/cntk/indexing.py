@@ -16,18 +16,21 @@ from engine.ops.cntk.operands import primitive, split_shape
 from engine.ops.registry import Call
 from engine.ops.sliding import resize_ends
 
+# CNTK counts cells without a sign, so a box that ends before it starts reaches far beyond any image.
+ENDLESS_BOX = 2**22
 NO_OFFSETS = "Its offsets are not stored, and do not follow from the functions before it."
 
 
 @primitive("Gather", widen=False)
 def gather(xp: ArrayModule, indices: Array, table: Array, *, call: Call) -> Array:
+    """A negative index gives a row of zeros."""
     if call.node.dynamic_ranks[1]:
-        raise Unsupported("The engine has no CNTK Gather from a table that differs from sample to sample.")
+        raise ValueError("CNTK gathers only from a table with no dynamic axes")
     rows = indices.astype(np.int64)
-    valid = xp.clip(rows, 0, len(table) - 1)
-    if call.node.dynamic_ranks[0] < 2 and (rows != valid).any():  # The gaps of a sequence may hold anything.
-        raise IndexError(f"an index lies outside the table's {len(table)} rows")
-    return xp.take(table, valid, axis=0)
+    if call.node.dynamic_ranks[0] < 2 and (rows >= len(table)).any():  # The gaps of a sequence may hold anything.
+        raise IndexError(f"an index lies beyond the table's {len(table)} rows")
+    y = xp.take(table, xp.clip(rows, 0, len(table) - 1), axis=0)
+    return xp.where((indices < 0).reshape((*indices.shape, *[1] * (table.ndim - 1))), xp.zeros_like(y), y)
 
 
 @primitive("OneHot")
@@ -91,10 +94,11 @@ def unpooling(
 def _bins(xp: ArrayModule, first: Array, last: Array, count: int, size: int, call: Call) -> tuple[Array, Array]:
     """Where each of `count` bins starts and ends. CNTK finds that in the model's type, so the rounding matters."""
     dtype = np.float64 if call.node.result_type == np.float64 else np.float32
-    share = xp.maximum(last - first + 1, 1).astype(dtype) / dtype(count)
+    extent = last - first + 1
+    share = xp.where(extent < 0, ENDLESS_BOX, xp.maximum(extent, 1)).astype(dtype) / dtype(count)
     edges = share[..., None] * xp.arange(count + 1).astype(dtype)
     start, end = (first[..., None] + cells for cells in (xp.floor(edges[..., :-1]), xp.ceil(edges[..., 1:])))
-    # CNTK counts cells without a sign, so a bin that starts before the image is empty.
+    # For want of a sign, too, a bin that starts before the image is empty.
     return xp.where(start < 0, size, xp.minimum(start, size)).astype(np.int64), xp.clip(end, 0, size).astype(np.int64)
 
 

@@ -9,6 +9,7 @@ from engine.ops import kernels
 from engine.ops.bounds import LIBRARY, rounded
 from engine.ops.cntk.loops import Keep, with_measured_bounds
 from engine.ops.cntk.operands import primitive
+from engine.ops.cntk.sizes import Free
 from engine.ops.registry import Result
 from engine.sequences import filled
 
@@ -33,6 +34,9 @@ def split_weights(
     if recurrentOp not in GATES:
         raise Unsupported(f"The engine has no OptimizedRNNStack of {recurrentOp} cells.")
     rows, directions = GATES[recurrentOp] * hiddenSize, 1 + bool(bidirectional)
+    if isinstance(width, Free):  # The weights leave room for only one width.
+        deeper = (numLayers - 1) * hiddenSize * directions + numLayers * (hiddenSize + 2)
+        width = weights.size // (rows * directions) - deeper
     widths = [width if index < directions else hiddenSize * directions for index in range(numLayers * directions)]
     matrices = rows * (sum(widths) + hiddenSize * len(widths))
     if weights.size != matrices + 2 * rows * len(widths):

@@ -133,7 +133,7 @@ def _forward(shape: Shape, weights: Shape, sliding: Sliding, groups: int, sharin
 
 def _transposed(shape: Shape, weights: Shape, sliding: Sliding, output: Shape) -> Layout:
     channels, kernel = _split_weights(shape, weights)
-    if channels != shape[0]:
+    if not agree(channels, shape[0]):
         raise Unsupported("The engine has no transposed CNTK convolution that slides along its channels.")
     sizes = output[1:] if len(output) == len(shape) else sliding.smallest_input(shape[1:], kernel[1:])
     windows = sliding.windows(sizes, kernel[1:])
