@@ -112,6 +112,10 @@ class Forms:
         self.sources.add(uid)
         return self._atom(uid, value.shape)
 
+    def _operand(self, uid: str) -> Affine:
+        """Merging a product with one before the loop, such as an embedding, would only make the weights larger."""
+        return self._source(uid) if uid in self._context.values else self.of(uid)
+
     def _before_loop(self, uid: str) -> Affine:
         """The projection of the input does not depend on the state, so CNTK has it outside the loop."""
         node = self._context.graph.producers.get(uid)
@@ -154,7 +158,7 @@ class Forms:
             case "Slice":
                 return self._slice(self.of(node.inputs[0]), node)
             case "Splice":
-                return self._splice([self.of(uid) for uid in node.inputs], node)
+                return self._splice(list(map(self._operand, node.inputs)), node)
         return None
 
     def _elementwise(self, node: Node) -> Affine | None:
@@ -177,8 +181,7 @@ class Forms:
         w, uid = self._constant(node.inputs[0]), node.inputs[1]
         if w is None or w.ndim != 2 or node.attributes.get("outputRank", 1) != 1 or len(node.inputs) > 2:
             return None
-        # Merging a product with an earlier one, such as an embedding, would only make the weights larger.
-        x = self.of(uid) if node.outputs[0] in self._makers else self._source(uid)
+        x = self._operand(uid)
         if len(x.bias) != len(w):
             raise NoMatch
         terms = {atom: m[:, None] * w if m.ndim == 1 else m @ w for atom, m in x.terms.items()}

@@ -5,7 +5,8 @@ from typing import Any
 
 from engine.convert.builder import BOOL, FLOAT64, INT64, Region, Value, rule
 from engine.errors import Unsupported
-from engine.graph import Node
+from engine.formats.cntk_dynamic import DELAYS
+from engine.graph import Graph, Node
 from engine.ops.cntk import windows
 from engine.ops.cntk.sequences import where_margin
 from engine.ops.cntk.sizes import Free
@@ -80,15 +81,37 @@ def picked(region: Region, wanted: str, single: bool = False) -> tuple[Value, Va
     return Value(steps, 1 if single else 2, (), INT64), Value(counts, 1, (), INT64)
 
 
+def _flagged_end(graph: Graph, flags: str) -> str | None:
+    """CNTK marks a sequence's first or last step by delaying zeros, with 1 as the initial state. Gives that delay."""
+    delay = graph.producers.get(flags)
+    if delay is None or delay.op not in DELAYS or delay.attributes.get("offset", 1) != 1:
+        return None
+    spread = graph.producers.get(delay.inputs[0])
+    if spread is None or spread.op != "ReconcileDynamicAxis":
+        return None
+    stored = [
+        graph.constants[uid].ravel().tolist() for uid in (spread.inputs[0], delay.inputs[1]) if uid in graph.constants
+    ]
+    return delay.op if stored == [[0], [1]] else None
+
+
 @rule("Where")
 def where(region: Region, flags: Value, lengths: Value | None = None, **axis: Any) -> tuple[Value, ...]:
+    single, end = len(region.source.outputs) == 1, _flagged_end(region.context.graph, region.source.inputs[0])
+    if single and end and lengths is not None:
+        step = (
+            region.emit("Mul", lengths, 0)
+            if end == "PastValue"
+            else region.emit("Max", region.emit("Sub", lengths, 1), 0)
+        )
+        return (region.cast(lengths.become(step), flags.dtype),)
     if lengths is None:
         each = replace(region.reshape(flags, (1,)), lead=2, shape=())
     else:
         each = region.filled(region.reshape(flags, ()), lengths)
     total = region.emit("CumSum", region.cast(each, FLOAT64), 1)
     wanted = region.emit("Mul", total, region.constant(where_margin(flags.dtype), FLOAT64))
-    steps, counts = picked(region, wanted, single=len(region.source.outputs) == 1)
+    steps, counts = picked(region, wanted, single)
     return region.cast(steps, flags.dtype), counts
 
 

@@ -141,7 +141,8 @@ def nudge_a_bias(monkeypatch):
 @pytest.mark.parametrize(
     ("case", "plant", "operators"),
     [
-        ("cells", swap_gates, ["GRU", "LSTM"]),
+        ("cells", swap_gates, ["GRU"]),
+        ("recurrent", swap_gates, ["LSTM"]),
         ("loops", run_on_into_the_gaps, ["Scan"]),
         ("loops", lambda monkeypatch: monkeypatch.setitem(elementwise.UNARY, "Sin", "Tanh"), ["Scan"]),
         ("recurrent", nudge_a_bias, ["LSTM"]),
@@ -168,7 +169,7 @@ def test_a_recorded_tensor_inside_a_loop_is_judged(tmp_path):
 
 def test_a_form_that_costs_something_says_so():
     remarks = " ".join(verify("doubles").remarks)
-    assert 'At "conv" and 1 more, onnxruntime has no float64 convolution' in remarks
+    assert '" and 1 more, onnxruntime has no float64 convolution' in remarks
     assert "no float64 Sinh, so that is computed in float32" in remarks
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from engine.device import CPU
-from engine.errors import Unsupported
 from engine.formats.model import load_model
 from engine.request import Source
 from engine.run import run_model
@@ -17,9 +16,6 @@ pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="there is no shared 
 
 FAULTS = sorted(path.parent for path in SHARED.glob("faults/*/case.json"))
 CNTK = sorted(path.parent for path in SHARED.glob("cntk/*/*/model.cntk"))
-# The groups that make up dense and convolutional networks, and the exceptions among them.
-COVERED = ("binary-", "conv-", "deconv-", "extreme-", "norm-", "pool-", "times-", "unary-", "net-")
-NOT_COVERED = ("sequential", "roi", "unpool", "reduce-sequence", "eye-like", "autoencoder", "rcnn", "lstm", "seq2seq")
 
 
 def saturates():
@@ -45,19 +41,16 @@ def test_no_node_is_blamed_wrongly_and_no_live_kernel_fault_passes(case):
 
 
 @pytest.mark.parametrize("case", CNTK, ids=lambda case: case.name)
-def test_a_cntk_case_is_reproduced_and_proved_or_else_declined(case):
-    required = (
-        case.parent.name == "cases" and case.name.startswith(COVERED) and not any(w in case.name for w in NOT_COVERED)
-    )
-    try:
-        model = load_model(Source.local(case / "model.cntk"))
-        (sample,) = read_samples(model, [Source.local(case / "inputs.npz")], [])
-        tensors = run_model(model, sample, CPU)
-    except Unsupported:
-        assert not required
+def test_a_cntk_case_is_reproduced_and_proved(case):
+    if "UserFunction" in json.loads((case / "case.json").read_text())["ops"]:
+        report = report_on(case / "model.cntk", case / "inputs.npz")
+        assert (report.verdict, "gen_model.Cube" in report.summary) == ("incomplete", True)
         return
-    assert_as_recorded(tensors, case / "expected.npz")
-    inner = case / "nodes.npz" if (case / "nodes.npz").exists() else case / "expected.npz"
-    report = report_on(case / "model.cntk", case / "inputs.npz", expected=inner)
-    assert report.verdict == "pass" or (not required and report.summary.startswith("Cannot convert")), report.summary
-    assert len(report.expected) in (0, len(np.load(inner)))
+    model = load_model(Source.local(case / "model.cntk"))
+    (sample,) = read_samples(model, [Source.local(case / "inputs.npz")], [])
+    # Where CNTK itself is known to be wrong, intended.npz holds the right values.
+    right = [case / name for name in ("intended.npz", "nodes.npz", "expected.npz") if (case / name).exists()]
+    assert_as_recorded(run_model(model, sample, CPU), next(path for path in right if path.name != "nodes.npz"))
+    report = report_on(case / "model.cntk", case / "inputs.npz", expected=right[0])
+    assert report.verdict == "pass", report.summary
+    assert sum(entry.error is not None for entry in report.expected) == len(np.load(right[0]))
