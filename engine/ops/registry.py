@@ -126,12 +126,12 @@ def op(
     return register
 
 
-def flow_op(name: str, *, since: int = 1) -> Callable[[Function], Function]:
+def flow_op(name: str, *, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
     """Register an operator that runs bodies. It is given a `Flow` and `Tensor`s, and gives `Tensor`s back."""
 
     def register(function: Function) -> Function:
-        op(name, since=since)(function)
-        OPERATORS["", name][-1] = replace(OPERATORS["", name][-1], routes=True)
+        op(name, since=since, domain=domain)(function)
+        OPERATORS[domain, name][-1] = replace(OPERATORS[domain, name][-1], routes=True)
         return function
 
     return register

@@ -93,7 +93,7 @@ def dynamic_quantize_lstm(
 
     tensors = x, _matrices(xp, w, w_scale, w_zero), _matrices(xp, r, r_scale, r_zero), bias, lengths
     defaults = ["Sigmoid", "Tanh", "Tanh"]
-    results = recurrent._layer(xp, tensors, [initial_h, initial_c], cell, defaults, call=call, **attributes)
+    results = recurrent.layer(xp, tensors, [initial_h, initial_c], cell, defaults, call=call, **attributes)
     return [_within_noise(xp, result) for result in results]
 
 

@@ -9,7 +9,7 @@ from onnx import helper
 from engine.bodies import Body, Flow
 from engine.device import Tensor
 from engine.graph import Graph, Node, Port
-from engine.ops.registry import NEWEST_OPSET, OPERATORS, op
+from engine.ops.registry import NEWEST_OPSET, flow_op
 
 DOMAIN = "ai.onnx.preview"
 
@@ -25,7 +25,7 @@ def _step(flow: Flow, name: str, *inputs: Tensor) -> Tensor:
     return flow.run(body, inputs, "its definition")[0]
 
 
-@op("FlexAttention", domain=DOMAIN)
+@flow_op("FlexAttention", domain=DOMAIN)
 def flex_attention(
     flow: Flow,
     q: Tensor,
@@ -50,7 +50,3 @@ def flex_attention(
     if prob_mod is not None:
         (weights,) = flow.run(prob_mod, [weights], "its prob_mod")
     return [replace(_step(flow, "MatMul", weights, Tensor(values, working)), dtype=q.dtype)]
-
-
-# As `flow_op` does for the default domain.
-OPERATORS[DOMAIN, "FlexAttention"][-1] = replace(OPERATORS[DOMAIN, "FlexAttention"][-1], routes=True)

@@ -78,7 +78,7 @@ def _live(xp: ArrayModule, lengths: Array | None, steps: int, batch: int) -> Arr
     return (xp.arange(steps)[:, None] < lengths)[..., None]
 
 
-def _layer(
+def layer(
     xp: ArrayModule,
     tensors: tuple[Array, Array, Array, Array | None, Array | None],
     initial: Sequence[Array | None],
@@ -171,7 +171,7 @@ def rnn(
     def cell(_: int, matrix: Array, bias: Array, activations: Sequence[Activation]) -> Cell:
         return recurrence.rnn_cell(Weights(xp, matrix, bias), *activations)
 
-    return _layer(xp, (x, w, r, b, sequence_lens), [initial_h], cell, ["Tanh"], call=call, **attributes)
+    return layer(xp, (x, w, r, b, sequence_lens), [initial_h], cell, ["Tanh"], call=call, **attributes)
 
 
 @op("GRU")
@@ -193,7 +193,7 @@ def gru(
         gates, candidate = Weights(xp, matrix[:cut], bias[:cut]), Weights(xp, matrix[cut:], bias[cut:])
         return recurrence.gru_cell(gates, candidate, activations, bool(linear_before_reset))
 
-    return _layer(xp, (x, w, r, b, sequence_lens), [initial_h], cell, ["Sigmoid", "Tanh"], call=call, **attributes)
+    return layer(xp, (x, w, r, b, sequence_lens), [initial_h], cell, ["Sigmoid", "Tanh"], call=call, **attributes)
 
 
 @op("LSTM")
@@ -217,4 +217,4 @@ def lstm(
         return recurrence.lstm_cell(Weights(xp, matrix, bias), peepholes, activations, bool(input_forget))
 
     tensors, defaults = (x, w, r, b, sequence_lens), ["Sigmoid", "Tanh", "Tanh"]
-    return _layer(xp, tensors, [initial_h, initial_c], cell, defaults, call=call, **attributes)
+    return layer(xp, tensors, [initial_h, initial_c], cell, defaults, call=call, **attributes)
