@@ -23,6 +23,7 @@ DRAWS = 2
 # A sum's bound has all its roundings lean one way. Pushing every sum in a deep model that far would hide real faults.
 SUM_SHARE = 1 / 16
 RUNTIMES = 2
+MEDIAN_OF = 4096  # Elements, about.
 
 
 def measure_spread(
@@ -41,17 +42,23 @@ def measure_spread(
                 push = partial(pushed, xp, np.random.default_rng(seed), sign, sum_share=sum_share)
                 for key, values in numbers(push).items():
                     if key in ideal and values.shape == ideal[key].shape:
-                        spreads[key] = xp.maximum(spreads[key], _finite(xp, abs(values - ideal[key])))
-        return {key: RUNTIMES * _smoothed(xp, spreads[key], abs(_finite(xp, ideal[key]))) for key in ideal}
+                        spreads[key] = xp.maximum(spreads[key], finite(xp, abs(values - ideal[key])))
+        return {key: RUNTIMES * smoothed(xp, spreads[key], abs(finite(xp, ideal[key]))) for key in ideal}
 
 
-def _finite(xp: ArrayModule, x: Array) -> Array:
+def finite(xp: ArrayModule, x: Array) -> Array:
     return xp.where(xp.isfinite(x), x, 0.0)
 
 
 def pushed(
-    xp: ArrayModule, random: np.random.Generator, sign: int, result: Result, sum_share: float = SUM_SHARE
+    xp: ArrayModule,
+    random: np.random.Generator,
+    sign: int,
+    result: Result,
+    sum_share: float = SUM_SHARE,
+    unit: float = 0.0,
 ) -> Tensor:
+    """`unit` is the roundoff of a narrower type, if the result may have been computed in one."""
     tensor = tensor_of(result)
     if not holds_numbers(tensor.data):
         return tensor
@@ -59,22 +66,39 @@ def pushed(
         if latitude.quiet and latitude.other is not None:  # A rounding boundary is seen from both sides too.
             other = xp.where(latitude.where, latitude.other, tensor.data).astype(tensor.data.dtype)
             tensor = Tensor(other, tensor.dtype)
-    if result.bound is None or not is_float(tensor.dtype):
+    if result.bound is None or not rounds(xp, tensor):
         return tensor
-    precision = precision_of(tensor.dtype)
-    push = _finite(xp, xp.asarray(result.bound(replace(precision, sum_unit=precision.sum_unit * sum_share))))
-    directions = xp.asarray(sign * (2 * random.integers(0, 2, tensor.data.shape, np.int8) - 1))
-    # Arithmetic on whole numbers is exact in any runtime, and models compute shapes with it.
-    whole = (tensor.data == xp.rint(tensor.data)).all() and (abs(tensor.data) * precision.unit <= 1).all()
-    return tensor if whole else Tensor(xp.asarray(tensor.data + directions * push), tensor.dtype)
+    own = precision_of(tensor.dtype)
+    with np.errstate(all="ignore"):
+        push = result.bound(replace(own, unit=max(own.unit, unit), sum_unit=own.sum_unit * sum_share))
+    return moved(xp, random, sign, tensor, push)
 
 
-def _smoothed(xp: ArrayModule, spread: Array, size: Array) -> Array:
+def smoothed(xp: ArrayModule, spread: Array, size: Array) -> Array:
     """A few draws can happen to cancel at one element, so each also gets the tensor's typical spread.
 
     Typical means the median, absolute and relative: one huge or flipped element must not excuse the others.
     """
-    live = size > 0
+    stride = spread.size // MEDIAN_OF | 1
+    some, sizes = spread.reshape(-1)[::stride], size.reshape(-1)[::stride]
+    live = sizes > 0
     if not live.any():
         return spread
-    return spread + xp.median(spread[live]) + size * xp.median(spread[live] / size[live])
+    return spread + xp.median(some[live]) + size * xp.median(some[live] / sizes[live])
+
+
+def rounds(xp: ArrayModule, tensor: Tensor) -> bool:
+    """Arithmetic on small whole numbers is exact in any runtime, and models compute shapes with it."""
+    x = tensor.data
+    if not holds_numbers(x) or not is_float(tensor.dtype) or not x.size:
+        return False
+    some = x.reshape(-1)[:: max(x.size // 64, 1)]
+    if (some != xp.rint(some)).any():
+        return True
+    return not ((x == xp.rint(x)) & (abs(x).astype(xp.float64) <= 1 / precision_of(tensor.dtype).unit)).all()
+
+
+def moved(xp: ArrayModule, random: np.random.Generator, sign: int, tensor: Tensor, distance: Array) -> Tensor:
+    """Each element that far up or down, at random. The other sign gives the mirror image."""
+    directions = xp.asarray(sign * (2 * random.integers(0, 2, tensor.data.shape, np.int8) - 1))
+    return Tensor(xp.asarray(tensor.data + directions * finite(xp, xp.asarray(distance))), tensor.dtype)

@@ -115,6 +115,15 @@ class Verification:
             diagnosis = Diagnosis(self._deployed, feeds, distrusted)
             found = [diagnosis.crash(self.subject.proto, outcome)] if outcome.crash else diagnosis.faults(outcome)
             self._add(found, feeds, as_deployed=True)
+        for maker in (
+            maker
+            for name in outcome.unproven
+            if not seen.first_upstream(name, "unchecked")
+            for maker in self.subject.maker(name)
+        ):
+            self.tally.unproven[maker] = (
+                "It is right as written, but what the optimiser made of it could not be checked."
+            )
         if outcome.unjudged:
             self.remarks.append(
                 f"As deployed, {listed(outcome.unjudged)} could not be judged: the optimiser rewrote a part that is "

@@ -65,7 +65,7 @@ class Against:
                 f"{self.subject.model.name} has no output for {self._called(name)} of {self.feeding.original.name}."
             )
             findings.append(Finding("conversion", "error", [], message))
-        self._note_unjudged(matching)
+        self._note_unproven(matching)
         return findings + loss_note(matching)
 
     def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:
@@ -100,13 +100,11 @@ class Against:
         )
         return Finding("conversion", "error", [node.name for node in fault.derived], message)
 
-    def _note_unjudged(self, matching: Matching) -> None:
-        """A region that the engine cannot compute is unchecked. One that is random or ambiguous has no one answer."""
-        derived = matching.pair.derived
-        for name, match in matching.matches.items():
-            if match.unjudged and matching.replay.value(name) is None:
-                why = f"It stands for {self._called(name)} of the original, which the engine cannot compute."
-                self.unproven |= {node.name: why for node in derived.region(match.target, matching.boundary)[-1:]}
+    def _note_unproven(self, matching: Matching) -> None:
+        makers = self.subject.graph.producers
+        for name in matching.unproven():
+            if maker := makers.get(matching.matches[name].target):
+                self.unproven[maker.name] = f"The engine cannot reproduce its original, {self._called(name)}."
 
     def ideal_outputs(self, sample: Sample) -> dict[str, Tensor]:
         """The original's outputs from the engine's own run, under the derived model's names and in its layout."""

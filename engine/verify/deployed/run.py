@@ -31,6 +31,7 @@ class Outcome:
     crash: Crash | None = None
     faults: list[Fault] = field(default_factory=list)
     unjudged: list[str] = field(default_factory=list)  # Outputs.
+    unproven: list[str] = field(default_factory=list)  # Tensors that the engine could not hold to anything.
     outputs: Mapping[str, HostArray] = field(default_factory=dict)  # What the user gets.
     nodes: int = 0  # Of the optimised graph.
 
@@ -98,7 +99,7 @@ class Deployed:
             Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, distrusted)
         )
         unjudged = [name for name in ends if name in matching.matches and matching.matches[name].unjudged]
-        return Outcome(None, faults_of(matching), unjudged, outputs, len(optimised.nodes))
+        return Outcome(None, faults_of(matching), unjudged, matching.unproven(), outputs, len(optimised.nodes))
 
 
 def _identical(a: Any, b: Any) -> bool:

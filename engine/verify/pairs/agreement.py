@@ -4,11 +4,12 @@ import math
 
 import numpy as np
 
-from engine.device import Array, ArrayModule, Device, Tensor
+from engine.device import Array, Device, Tensor
 from engine.ops.bounds import ARITHMETIC
+from engine.perturb import finite, smoothed
 from engine.precision import is_float, precision_of
 from engine.verify.compare import AGREEMENT, Comparison, compare, departure
-from engine.verify.pairs.replay import Loss, Replay, finite
+from engine.verify.pairs.replay import Loss, Replay
 
 # The pushed runs move each rounding by its whole bound, but a few draws can fall short of the worst case.
 MARGIN = 2
@@ -17,7 +18,6 @@ MARGIN = 2
 NOISE_MARGIN = 3
 # No pushed run is needed to know that noise this far below the signal is within what 8 bits cost.
 PLAINLY_QUANTISATION_DB = 30
-MEDIAN_OF = 4096  # Elements, about.
 
 
 def snr_db(device: Device, got: Array, want: Array) -> float:
@@ -36,7 +36,7 @@ def agreement(
     if got.shape != want.data.shape or not got.size:
         return compare(xp, got, want.data)
     precision = precision_of(want.dtype) if is_float(want.dtype) else None
-    size = abs(finite(device, want.data.astype(np.float64, copy=False)))
+    size = abs(finite(xp, want.data.astype(np.float64, copy=False)))
     own = (
         steps
         if precision is None
@@ -47,7 +47,7 @@ def agreement(
         return AGREEMENT if comparison.failed else comparison
     spread, unstable = xp.zeros(size.shape), xp.zeros(size.shape, dtype=bool)
     for distance in replay.spreads(name, loss):
-        spread = xp.maximum(spread, finite(device, distance))
+        spread = xp.maximum(spread, finite(xp, distance))
         # Where rounding alone decides between a number and NaN, as for the root of a variance near 0, either is right.
         unstable = unstable | (~xp.isfinite(distance) & (size > 0))
         if loss.step and _within_noise(device, got, want.data, spread + size.max() * loss.step):
@@ -64,16 +64,3 @@ def agreement(
 def _within_noise(device: Device, got: Array, want: Array, noise: Array) -> bool:
     error = got.astype(np.float64) - want
     return bool((error * error).sum() <= NOISE_MARGIN**2 * (noise * noise).sum())
-
-
-def smoothed(xp: ArrayModule, spread: Array, size: Array) -> Array:
-    """A few draws can happen to cancel at one element, so each also gets the tensor's typical spread.
-
-    Typical means the median, absolute and relative: one huge or flipped element must not excuse the others.
-    """
-    stride = spread.size // MEDIAN_OF | 1
-    some, sizes = spread.reshape(-1)[::stride], size.reshape(-1)[::stride]
-    live = sizes > 0
-    if not live.any():
-        return spread
-    return spread + xp.median(some[live]) + size * xp.median(some[live] / sizes[live])

@@ -152,18 +152,19 @@ def _agrees(matching: Matching, name: str) -> bool:
 
 
 def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
-    """Whether a tensor of the pinned one's kind agrees only now. A shape agrees behind any pin."""
-    arrays = trial.pair.derived.trace.arrays
+    """Whether values agree only now. Shapes agree behind any pin, and so does what follows a tensor taken on trust."""
+    pair = trial.pair
 
-    def kind(key: str) -> bool:
-        return numeric_float(arrays.get(trial.matches[key].target))
+    def holds_values(key: str) -> bool:
+        dtype = getattr(pair.derived.trace.arrays.get(trial.matches[key].target), "dtype", None)
+        return dtype is not None and (is_float(dtype) or dtype.itemsize == 1)
 
-    new = (key for key in trial.matches if key in trial.pair.wiring.varying and not _agrees(before, key))
-    return any(_agrees(trial, key) and (kind(key) or not kind(name) or key in trial.pair.outputs) for key in new)
-
-
-def numeric_float(array: object) -> bool:
-    return hasattr(array, "dtype") and (is_float(array.dtype) or array.dtype.itemsize == 1)
+    new = [key for key in trial.matches if key in pair.wiring.varying and not _agrees(before, key)]
+    if any(trial.matches[key].unjudged and trial.replay.value(key) is None for key in new if key not in before.matches):
+        return False
+    return any(
+        _agrees(trial, key) and (holds_values(key) or not holds_values(name) or key in pair.outputs) for key in new
+    )
 
 
 def _closing(matching: Matching, name: str) -> list[str]:
@@ -190,9 +191,8 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     )
     if not judged or not all(_agrees(pinned, later) for later in agreeing):
         return False
-    return any(unpinned.matches[later].failure for later in closing) or any(
-        _fit_db(pinned, later) > _fit_db(unpinned, later) + GAIN_DB for later in agreeing
-    )
+    mended = (unpinned.matches[n].failure or (unpinned.matches[n].unjudged and _agrees(pinned, n)) for n in closing)
+    return any(mended) or any(_fit_db(pinned, later) > _fit_db(unpinned, later) + GAIN_DB for later in agreeing)
 
 
 def working(nodes: Sequence[Node], varying: set[str]) -> list[Node]:

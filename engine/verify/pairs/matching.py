@@ -8,9 +8,10 @@ from typing import Literal
 
 from engine.device import Array, Device, Tensor
 from engine.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node
+from engine.ops.registry import Result
 from engine.precision import is_float
 from engine.sequences import filled
-from engine.verify.compare import Comparison, compare
+from engine.verify.compare import Comparison, compare_result
 from engine.verify.pairs.agreement import agreement, snr_db
 from engine.verify.pairs.derived import Allowance, Derived, energy, is_quantised
 from engine.verify.pairs.layouts import AS_IT_IS, View, long_axes, views
@@ -21,14 +22,7 @@ from engine.verify.pairs.wiring import Wiring
 # Tensors with other names are taken for the same only if they agree this well, and hold enough to rule out chance.
 LIKENESS_DB, LOSSY_LIKENESS_DB, TELLING_SIZE = 40.0, 10.0, 4
 # What a fused kernel may have taken in after the node that it is named for, with little change to the values.
-SMALL_STEPS = {
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "BatchNormalization",
-    "Relu",
-    "Clip",
+SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"} | {
     "Plus",
     "Minus",
     "ElementTimes",
@@ -224,9 +218,14 @@ class Matching:
         target, want = self.pair.outputs[name], self.replay.value(name)
         match, shape = Match(target, "name" if name == target else "structure"), self.pair.derived.shape(target)
         if want is None or not numeric(want) or shape is None:
-            got = self.pair.derived.tensor(target)
-            agrees = got and want and not compare(self.pair.device.xp, got.data, want.data).failed
-            return replace(match, unjudged=not agrees)
+            # Strings and containers have no measured tolerance, so rounding cannot be told from a fault.
+            got, result = (
+                self.pair.derived.tensor(target),
+                self.replay.result(name) or (want and Result(want.data, dtype=want.dtype)),
+            )
+            return replace(
+                match, unjudged=not got or not result or compare_result(self.pair.device.xp, got.data, result).failed
+            )
         if name in self.pair.original.dynamic_ranks:  # CNTK's exporter adds axes of size 1, and puts time first.
             sizes = want.data.shape
             time_first = name in self.pair.original.lengths and 1 not in sizes[:2]
@@ -239,6 +238,20 @@ class Matching:
             if best := self._best_view(name, target, want, options):
                 match = replace(match, view=best[1])
         return self.judge(name, match, want)
+
+    def unproven(self) -> list[str]:
+        """The tensors that were taken on trust for more than a draw or a choice that the specification leaves open."""
+
+        def explained(name: str) -> bool:
+            region = self.replay.region(name)
+            want, doers = self.replay.value(name), [node for node in region if node.op not in {*MOVERS, "Block"}]
+            drawn = any("Random" in node.op for node in region)
+            return want is not None and any(map(self.replay.is_open, region)) and (not drawn or len(doers) == 1)
+
+        trusted = (name for name, match in self.matches.items() if match.unjudged)
+        return [
+            n for n in trusted if not explained(n) and not any(s in self.pair.distrusted for s in self.replay.region(n))
+        ]
 
     def _by_value(self, name: str) -> Match | None:
         derived, want = self.pair.derived, self.replay.value(name)
@@ -268,13 +281,12 @@ class Matching:
             return None
         needed = LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
         ours, found = math.sqrt(energy(derived.trace, want)), []
+        slack = ours * 10 ** (-needed / 20)
         for target in derived.sized_like(data.shape):
             shape = derived.shape(target) or ()
             if target in self.taken or is_float(derived.trace.arrays[target].dtype) != is_float(want.dtype):
                 continue
-            if math.prod(shape) == data.size and abs(math.sqrt(derived.energy(target)) - ours) > ours * 10 ** (
-                -needed / 20
-            ):
+            if math.prod(shape) == data.size and abs(math.sqrt(derived.energy(target)) - ours) > slack:
                 continue
             options = self.views_of(target, want)
             if self.pair.original.producers[name].op in MOVERS:  # Its values are its input's, so the layout must fit.

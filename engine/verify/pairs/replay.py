@@ -3,7 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from engine.errors import Unsupported
 from engine.evaluate import Misfit, evaluate, tensor_of
 from engine.graph import HostArray, Node
 from engine.ops.registry import Result
-from engine.precision import is_float, precision_of
+from engine.perturb import finite, moved, pushed, rounds
 from engine.values import holds_numbers
 from engine.verify.pairs.wiring import Wiring
 
@@ -43,8 +43,9 @@ def numeric(tensor: Tensor | None) -> bool:
     return tensor is not None and holds_numbers(tensor.data)
 
 
-def finite(device: Device, x: Array) -> Array:
-    return device.xp.where(device.xp.isfinite(x), x, 0.0)
+def _chance(name: str, draw: int) -> tuple[np.random.Generator, int]:
+    """A tensor is pushed the same way whenever it is computed for the same draw."""
+    return np.random.default_rng([abs(draw), zlib.crc32(name.encode())]), 1 if draw > 0 else -1
 
 
 class Replay:
@@ -76,14 +77,19 @@ class Replay:
         xp, ideal = self._device.xp, self._value(name, EXACT, 0)
         assert ideal is not None
         for draw in DRAWS:
-            pushed = self._value(name, loss, draw)
-            if pushed is not None and pushed.data.shape == ideal.data.shape:
+            other = self._value(name, loss, draw)
+            if other is not None and other.data.shape == ideal.data.shape:
                 with np.errstate(all="ignore"):
-                    yield abs(pushed.data.astype(xp.float64, copy=False) - ideal.data)
+                    yield abs(other.data.astype(xp.float64, copy=False) - ideal.data)
 
     def region(self, name: str) -> list[Node]:
         """The nodes between the cuts and this tensor, producers first."""
         return self._wiring.before(name, self._is_cut)
+
+    def result(self, name: str) -> Result | None:
+        """The same as `value`, with the bound of the last node alone."""
+        node = self._graph.producers.get(name)
+        return self._results[node][node.outputs.index(name)] if node and self.value(name) else None
 
     def is_open(self, node: Node) -> bool:
         """Whether a node has no one right result that the engine knows."""
@@ -121,11 +127,12 @@ class Replay:
         tensor = self._cut(name) if self._is_cut(name) else None
         if tensor is None and name in self._given:
             tensor = self._device.upload(self._given[name])
-        if tensor is None or not loss or not self._rounds(tensor):
+        xp = self._device.xp
+        if tensor is None or not loss or not rounds(xp, tensor):
             return tensor
-        size = abs(finite(self._device, tensor.data.astype(np.float64)))
+        size = abs(finite(xp, tensor.data.astype(np.float64)))
         step = (loss.weight_step if size.ndim > 1 else 0.0) if name in self._graph.constants else loss.step
-        return self._moved(tensor, size * loss.unit + (size > 0) * loss.floor + size.max() * step, name, draw)
+        return moved(xp, *_chance(name, draw), tensor, size * loss.unit + (size > 0) * loss.floor + size.max() * step)
 
     def _step(self, node: Node, loss: Loss, draw: int) -> Outputs:
         run, ideal = self._runs[loss, draw], self._runs.get((EXACT, 0), {})
@@ -148,34 +155,9 @@ class Replay:
             self._sizes.append((node, sum(r.value.nbytes for r in results if holds_numbers(r.value))))
             self._held += self._sizes[-1][1]
             return [tensor_of(result) for result in results]
-        return [self._pushed(result, name, loss, draw) for name, result in zip(node.outputs, results, strict=False)]
-
-    def _pushed(self, result: Result, name: str, loss: Loss, draw: int) -> Tensor:
-        tensor, xp = tensor_of(result), self._device.xp
-        for latitude in result.latitudes() if draw == DRAWS[-1] else ():  # One run takes the far side of every tie.
-            if latitude.other is not None:
-                tensor = replace(tensor, data=xp.where(latitude.where, latitude.other, tensor.data))
-        if result.bound is None or not self._rounds(tensor):
-            return tensor
-        own = precision_of(tensor.dtype)
-        with np.errstate(all="ignore"):
-            push = result.bound(replace(own, unit=max(own.unit, loss.unit)))
-        return self._moved(tensor, finite(self._device, xp.asarray(push)), name, draw)
-
-    def _rounds(self, tensor: Tensor) -> bool:
-        """Arithmetic on small whole numbers is exact in any runtime, and models compute shapes with it."""
-        if not numeric(tensor) or not is_float(tensor.dtype) or not tensor.data.size:
-            return False
-        xp, x = self._device.xp, tensor.data
-        some = x.reshape(-1)[:: max(x.size // 64, 1)]
-        if (some != xp.rint(some)).any():
-            return True
-        return not ((x == xp.rint(x)) & (abs(x).astype(xp.float64) <= 1 / precision_of(tensor.dtype).unit)).all()
-
-    def _moved(self, tensor: Tensor, distance: Array, name: str, draw: int) -> Tensor:
-        random, xp = np.random.default_rng([abs(draw), zlib.crc32(name.encode())]), self._device.xp
-        signs = (2 * random.integers(0, 2, tensor.data.shape, np.int8) - 1) * (1 if draw > 0 else -1)
-        return Tensor(xp.asarray(tensor.data + xp.asarray(signs) * distance), tensor.dtype)
+        # A region is short, so each sum in it gets its whole bound.
+        named = zip(node.outputs, results, strict=False)
+        return [pushed(self._device.xp, *_chance(name, draw), result, 1.0, loss.unit) for name, result in named]
 
     def _forget_oldest(self) -> None:
         """What is needed again is computed again."""

@@ -1,0 +1,164 @@
+"""The model as it is deployed. The faults are real ones of onnxruntime's optimiser."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from engine.errors import Died
+from engine.request import Request, Source
+from engine.verify.check import check
+from engine.verify.deployed import run
+from tests.support.models import (
+    FAULTY_SUM,
+    FAULTY_SUM_INPUT,
+    TINY,
+    TINY_INPUTS,
+    blamed,
+    noise,
+    outcome_of,
+    parse,
+    report_on,
+    write_case,
+)
+
+# The optimiser turns (1 / a) * b into b / a, which is not the same for integers.
+DIV_MUL = """(int64[3] a, int64[3] b) => (int64[3] y) {
+    first = Abs (a)  [div] quotient = Div (one, first)  [mul] product = Mul (quotient, b)  y = Neg (product)
+}"""
+# A rewrite rule raises on float64 limits.
+RELU_CLIP = "(double[4] x) => (double[4] y) { a = Neg (x)  r = Relu (a)  [clip] c = Clip (r, low, high)  y = Neg (c) }"
+
+
+def normalisation(name, x, order):
+    """A written-out layer normalisation. It is fused whichever way round its subtraction is."""
+    centred = ", ".join((x, f"{name}_mean")[::order])
+    return f"""{name}_mean = ReduceMean <axes = [-1]> ({x})  {name}_sub = Sub ({centred})
+        {name}_pow = Pow ({name}_sub, two)  {name}_var = ReduceMean <axes = [-1]> ({name}_pow)
+        {name}_eps = Add ({name}_var, eps)  {name}_root = Sqrt ({name}_eps)  {name}_div = Div ({name}_sub, {name}_root)
+        {name}_mul = Mul ({name}_div, gain)  {name} = Add ({name}_mul, bias)"""
+
+
+def normalised(folder, *orders):
+    body = " ".join(f"{normalisation(f'n{i}', f't{i}', o)}  t{i + 1} = Sin (n{i})" for i, o in enumerate(orders))
+    weights = {"two": np.float32(2), "eps": np.float32(1e-5), "gain": noise(8), "bias": noise(8, seed=1)}
+    proto = parse(f"(float[2, 3, 8] t0) => (float[2, 3, 8] t{len(orders)}) {{ {body} }}", 13, **weights)
+    return write_case(folder, proto, t0=noise(2, 3, 8))
+
+
+@pytest.fixture
+def div_mul(tmp_path):
+    return write_case(tmp_path, parse(DIV_MUL, one=np.array(1)), a=np.array([2, 3, 1]), b=np.array([10, 9, 8]))
+
+
+@pytest.fixture
+def relu_clip(tmp_path):
+    return write_case(tmp_path, parse(RELU_CLIP, low=np.array(0.1), high=np.array(1.0)), x=noise(4, dtype="float64"))
+
+
+def test_a_wrong_rewrite_is_named_with_its_rule_and_the_advice_turns_the_check_green(div_mul):
+    report = report_on(*div_mul)
+    assert (blamed(report), report.findings[0].optimizers) == ([("optimizer", ["div", "mul"])], ["DivMulFusion"])
+    assert "--disable-optimizer DivMulFusion" in report.findings[0].message
+    assert {node.status for node in report.nodes} == {"ok"}
+    assert report_on(*div_mul, disabled_optimizers=("DivMulFusion",)).verdict == "pass"
+    assert report_on(*div_mul, level="none").verdict == "pass"
+
+
+def test_right_fusions_pass_and_each_wrong_one_between_them_is_named(device, tmp_path):
+    healthy = report_on(*normalised(tmp_path, 1, 1, 1), device=device)
+    assert (healthy.verdict, healthy.findings, healthy.deployment.nodes) == ("pass", [], 6)
+    (finding,) = report_on(*normalised(tmp_path, 1, -1, 1, -1, 1), device=device).findings
+    assert {name.partition("_")[0] for name in finding.nodes} == {"n1", "n3"}
+    assert (finding.kind, finding.optimizers) == ("optimizer", ["LayerNormFusionL2"])
+
+
+def test_folded_and_blocked_convolutions_pass(device, tmp_path):
+    text = """(float[2, 16, 9, 9] x) => (float[2, 20, 4, 4] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w1)  b = BatchNormalization (a, s, t, t, s)  c = Relu (b)  d = Add (c, x)
+        e = Conv (d, w2)  f = Sigmoid (e)  y = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (f)
+    }"""
+    weights = {"w1": noise(16, 16, 3, 3), "w2": noise(20, 16, 1, 1) / 50, "s": abs(noise(16)) + 1, "t": noise(16)}
+    report = report_on(*write_case(tmp_path, parse(text, **weights), x=noise(2, 16, 9, 9)), device=device)
+    assert (report.verdict, report.findings) == ("pass", [])
+
+
+def test_a_small_fault_in_the_optimised_graph_is_found_though_the_output_is_chaotic(tmp_path, monkeypatch):
+    steps = " ".join(f"m{i} = MatMul (t{i}, w)  a{i} = Add (m{i}, b)  t{i + 1} = Sin (a{i})" for i in range(12))
+    proto = parse(f"(float[4, 16] t0) => (float[4, 16] t12) {{ {steps} }}", w=5 * noise(16, 16), b=noise(16))
+    case = write_case(tmp_path, proto, t0=noise(4, 16))
+    healthy = report_on(*case)
+    assert (healthy.verdict, healthy.outputs[0].drift.snr_db < 10) == ("pass", True)
+
+    def tampered(model):
+        changed = onnx.load_from_string(model.SerializeToString())
+        changed.graph.initializer.append(onnx.numpy_helper.from_array(noise(16) + 0.01, "other"))
+        changed.graph.node[13].input[1] = "other"
+        return changed.SerializeToString()
+
+    monkeypatch.setattr("engine.verify.verification.seeded", tampered)
+    report = report_on(*case)
+    assert blamed(report) == [("optimizer", ["m4", "a4"])]
+    assert "No optimiser pass or setting was found" in report.findings[0].message
+
+
+def test_outputs_that_differ_from_the_traced_graphs_are_what_is_judged(monkeypatch):
+    real = run.run_session
+    monkeypatch.setattr(run, "run_session", lambda *given: {n: y[::-1].copy() for n, y in real(*given).items()})
+    assert blamed(report_on(TINY, TINY_INPUTS)) == [("optimizer", ["softmax"])]
+
+
+def test_a_crash_of_the_optimiser_names_the_node_and_the_rule(relu_clip):
+    report = report_on(*relu_clip)
+    assert (blamed(report), report.findings[0].optimizers) == ([("crash", ["clip"])], ["FuseReluClip"])
+    assert report_on(*relu_clip, disabled_optimizers=("FuseReluClip",)).verdict == "pass"
+
+
+def test_a_crash_whose_message_names_no_node_is_located(tmp_path):
+    text = """(float[1, 2, 3] x) => (float[1, 2, 1, 2] y) {
+        a = Neg (x)  [lstm] h = LSTM <hidden_size = 2, layout = 1> (a, w, r)  y = Neg (h)
+    }"""
+    case = write_case(tmp_path, parse(text, w=noise(1, 8, 3), r=noise(1, 8, 2)), x=noise(1, 2, 3))
+    assert blamed(report_on(*case)) == [("crash", ["lstm"])]
+
+
+def test_the_node_at_which_onnxruntime_dies_is_named_and_another_death_is_not_its_fault(tmp_path):
+    text = '(float[3, 0] x) => (float[3, 3] y) { a = Neg (x)  [dies] y = Einsum <equation = "ij,kj->ik"> (a, a) }'
+    model, inputs = map(Source.local, write_case(tmp_path, parse(text), x=noise(3, 0)))
+    assert blamed(check(Request(model, (inputs,)), after_death="was ended by SIGFPE").report) == [("crash", ["dies"])]
+    with pytest.raises(Died, match="was ended by SIGKILL"):
+        check(Request(Source.local(TINY)), after_death="was ended by SIGKILL")
+
+
+@pytest.mark.parametrize("waiver", ["optimizer", "mul"])
+def test_a_waived_fault_passes_and_stays_in_the_report(div_mul, waiver):
+    report = report_on(*div_mul, waive=(waiver,))
+    assert (report.verdict, [(found.severity, found.waived) for found in report.findings]) == ("pass", [("note", True)])
+    assert "wrongly. That is waived." in report.summary
+    other = report_on(*div_mul, waive=("kernel", "first"))
+    assert (other.verdict, other.remarks) == ("fail", ["No fault matches the waiver of kernel, first."])
+
+
+def reproduce(folder):
+    return subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True, text=True)
+
+
+def test_a_kernels_reproduction_holds_only_that_node_and_the_right_values(tmp_path):
+    (folder,) = outcome_of(*write_case(tmp_path, parse(FAULTY_SUM), x=FAULTY_SUM_INPUT)).bundle.write(tmp_path / "out")
+    onnx.checker.check_model(folder / "model.onnx", full_check=True)
+    assert [node.name for node in onnx.load(folder / "model.onnx").graph.node] == ["axes", "total"]
+    right = onnx.numpy_helper.to_array(onnx.load_tensor(folder / "test_data_set_0/output_0.pb"))
+    assert right.tolist() == (-FAULTY_SUM_INPUT.sum(axis=1)).tolist()
+    assert (reproduce(folder).returncode, reproduce(folder).stdout[:5]) == (1, "WRONG")
+
+
+@pytest.mark.parametrize(("case", "rule"), [("div_mul", "DivMulFusion"), ("relu_clip", "FuseReluClip")])
+def test_an_optimisers_reproduction_fails_until_the_rule_is_off(request, tmp_path, case, rule):
+    (folder,) = outcome_of(*request.getfixturevalue(case)).bundle.write(tmp_path / "out")
+    assert reproduce(folder).returncode == 1
+    settings = json.loads((folder / "case.json").read_text())
+    (folder / "case.json").write_text(json.dumps(settings | {"disabled_optimizers": [rule]}))
+    assert reproduce(folder).returncode == 0
