@@ -1,5 +1,6 @@
 """What a verification is asked to do. Imports nothing heavy, since the front end builds these too."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
@@ -14,7 +15,7 @@ OPSET, OPSETS = 18, range(13, 29)
 
 @dataclass(frozen=True)
 class Source:
-    """A user's file: where it lies, and what the user calls it."""
+    """A user's file or folder: where it lies, and what the user calls it. `NAME=x.npy` names the tensor in it."""
 
     path: Path
     name: str
@@ -23,7 +24,21 @@ class Source:
 
     @classmethod
     def local(cls, path: Path) -> "Source":
-        return cls(path, path.name or str(path), has_neighbours=True)
+        key, _, rest = str(path).partition("=")
+        file = os.path.expanduser(rest)  # noqa: PTH111 - Path's methods raise for a name that cannot be looked up.
+        if key and os.path.exists(file) and not os.path.exists(path):  # noqa: PTH110
+            return cls(Path(file), f"{key}={Path(file).name}", has_neighbours=True)
+        return cls(path, path.name or path.resolve().name or str(path), has_neighbours=True)
+
+    @property
+    def key(self) -> str | None:
+        """The NAME of `NAME=x.npy`, unless that is simply what the file on the user's disk is called."""
+        key, equals, _ = self.name.partition("=")
+        return key if key and equals and self.name != self.path.name else None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.has_neighbours and os.path.isdir(self.path)  # noqa: PTH112
 
     def open(self) -> BinaryIO:
         try:

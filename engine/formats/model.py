@@ -1,43 +1,106 @@
-"""Opening a model file. Its bytes tell its format; its name does not."""
+"""Opening a model: a file, or a folder or zip that holds one. Its bytes tell its format; its name does not."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import onnx
 
 from engine.errors import InputError
 from engine.formats import cntk_dictionary, cntk_v1, cntk_v2, onnx_file
+from engine.formats.folder import DiskFolder, Folder, open_folder, require_enclosed
+from engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
+from engine.formats.limits import MAX_NODES, MAX_UNPACKED_BYTES, require_bytes, require_count
+from engine.formats.onnx_weights import Place, load_weights
 from engine.graph import Graph
 from engine.report import Format
 from engine.request import Source
 
 # Both protobuf formats open with field 1, a version number.
-PROTOBUF_MARK = b"\x08"
+MARKS = (b"\x08", cntk_dictionary.PREFIX, cntk_v1.MARK)
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
     format: Format
-    sha256: str
+    sha256: str  # Of the model's own file, without its external data or an archive around it.
     graph: Graph
     proto: onnx.ModelProto | None = None  # What onnxruntime is given. CNTK models have none.
+    # What another model, fed the same data, calls these inputs, in that model's order.
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 def load_model(source: Source) -> Model:
+    with locate(source) as (data, place):
+        model = _read(data, source.name, place)
+    require_count(source.name, len(model.graph.nodes), MAX_NODES, "nodes")
+    return model
+
+
+@contextmanager
+def locate(source: Source) -> Iterator[tuple[bytes, Place | None]]:
+    """The bytes of the model's file, and where it lies if it may refer to files beside it."""
+    with open_folder(source) as folder:
+        if folder is not None:
+            member = _only_model(folder)
+            yield folder.read(member), Place(folder, member)
+            return
     with source.open() as file:
+        require_bytes(source.name, source.path.stat().st_size, MAX_UNPACKED_BYTES)
         data = file.read()
+    path = source.path.resolve()
+    yield data, Place(DiskFolder(source.name, path.parent), path.name) if source.has_neighbours else None
+
+
+def models_in(folder: Folder) -> list[str]:
+    """Only where no file is called .onnx are the others looked into."""
+    named = [member for member in folder.files if member.lower().endswith(".onnx")]
+    return named or [m for m in folder.files if folder.read(m, 0, 64).startswith(MARKS) and _is_model(folder.read(m))]
+
+
+def _is_model(data: bytes) -> bool:
+    if data.startswith(cntk_v1.MARK) or onnx_file.parse(data, "A model") is not None:
+        return True
+    try:
+        return cntk_dictionary.parse(data, "") is not None
+    except InputError:  # A trainer's state, which lies beside its model.
+        return False
+
+
+def _only_model(folder: Folder) -> str:
+    require_enclosed(folder)
+    found = models_in(folder)
+    if len(found) > 1:
+        listed = ", ".join(found[:10])
+        raise InputError("not_a_model", f"{folder.title} holds {len(found)} models: {listed}. Give one of them.")
+    if not found:
+        tensors = folder.members and all(member.endswith(".npy") for member in folder.members)
+        kind = "a file of tensors" if tensors else kind_of_folder(folder.members)
+        raise _no_model(folder.title, f"it is {kind}" if kind else "none of the files in it is one")
+    if kind := kind_of_file(folder.read(found[0], 0, HEAD_BYTES)):
+        raise _no_model(folder.title, f'its "{found[0]}" is {kind}')
+    return found[0]
+
+
+def _read(data: bytes, name: str, place: Place | None) -> Model:
     digest = hashlib.sha256(data).hexdigest()
     if data.startswith(cntk_v1.MARK):
-        return Model(source.name, "cntk-v1", digest, cntk_v1.read_graph(data, source.name))
-    if (proto := onnx_file.parse(data, source)) is not None:
-        return Model(source.name, "onnx", digest, onnx_file.read_graph(proto, source.name), proto)
-    if (dictionary := cntk_dictionary.parse(data, source.name)) is not None:
-        return Model(source.name, "cntk-v2", digest, cntk_v2.read_graph(dictionary, source.name))
-    if not data:
-        cause = "the file is empty"
-    elif data.startswith((PROTOBUF_MARK, cntk_dictionary.PREFIX)):
-        cause = "it begins like one, so it may be cut off or damaged"
-    else:
-        cause = f"it begins with {data[:24]!r}"
-    raise InputError("not_a_model", f"{source.name} is not an ONNX or CNTK model: {cause}.")
+        return Model(name, "cntk-v1", digest, cntk_v1.read_graph(data, name))
+    if (proto := onnx_file.parse(data, name)) is not None:
+        load_weights(proto, name, len(data), place)
+        return Model(name, "onnx", digest, onnx_file.read_graph(proto, name), proto)
+    if kind := kind_of_file(data):
+        raise _no_model(name, f"the file is {kind}")
+    if (dictionary := cntk_dictionary.parse(data, name)) is not None:
+        return Model(name, "cntk-v2", digest, cntk_v2.read_graph(dictionary, name))
+    if data.startswith(MARKS):
+        raise _no_model(name, "it begins like one, so it may be cut off or damaged")
+    if data.startswith(b"\x93NUMPY") or data[8:10] == b'{"':
+        raise _no_model(name, "it is a file of tensors or weights (.npy or safetensors), with no graph")
+    raise _no_model(name, f"it begins with {data[:24]!r}")
+
+
+def _no_model(name: str, cause: str) -> InputError:
+    return InputError("not_a_model", f"{name} is not an ONNX or CNTK model: {cause}.")

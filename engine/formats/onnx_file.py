@@ -1,71 +1,34 @@
 """The one loader of ONNX files."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, external_data_helper, helper, numpy_helper
+from onnx import AttributeProto, helper, numpy_helper
 
 from engine.bodies import Body, FunctionNode
 from engine.errors import InputError, Unsupported
-from engine.formats.onnx_functions import instantiate, standard_function, subgraphs
+from engine.formats.limits import MAX_NESTING, MAX_NODES, OverLimit
+from engine.formats.onnx_functions import instantiate, standard_function
 from engine.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
-from engine.request import Source
 
 
-def parse(data: bytes, source: Source) -> onnx.ModelProto | None:
-    """The model with its external weights inside it, or None if the bytes are not ONNX."""
+def parse(data: bytes, file_name: str) -> onnx.ModelProto | None:
+    """The model without its external weights, or None if the bytes are not ONNX."""
     try:
         proto = onnx.load_model_from_string(data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise _too_deep(file_name) from error
         return None
-    if not proto.HasField("graph"):
-        return None
-    defaults = [attribute for function in proto.functions for attribute in function.attribute_proto]
-    attributes = [a for function in proto.functions for node in function.node for a in node.attribute]
-    graphs = [proto.graph, *(g for info in proto.training_info for g in (info.initialization, info.algorithm))]
-    size = len(data)
-    for tensor in _tensors(graphs, [*defaults, *attributes]):
-        if external_data_helper.uses_external_data(tensor):
-            _load_external(tensor, source)
-            size += len(tensor.raw_data)
-            if size > onnx.checker.MAXIMUM_PROTOBUF:
-                raise Unsupported(f"{source.name} has over 2 GB of weights, which is more than nodewise can check.")
-    return proto
+    return proto if proto.HasField("graph") else None
 
 
-def _tensors(graphs: list[onnx.GraphProto], attributes: list[AttributeProto]) -> Iterator[onnx.TensorProto]:
-    """Every tensor, however deep. Any one of them can name a file."""
-    attributes = [*attributes, *(a for graph in graphs for node in graph.node for a in node.attribute)]
-    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    for graph in graphs:
-        yield from graph.initializer
-    for attribute in attributes:
-        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-        sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
-    for tensor in sparse:
-        yield from (tensor.values, tensor.indices)
-    if inner := subgraphs(attributes):
-        yield from _tensors(inner, [])
-
-
-def _load_external(tensor: onnx.TensorProto, source: Source) -> None:
-    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
-    problem = f'{source.name} keeps the tensor "{tensor.name}" in the file "{location}"'
-    if not source.has_neighbours:
-        raise InputError("external_data", f"{problem}, but an upload must be one file with its weights inside.")
-    folder = source.path.resolve().parent
-    if not (folder / location).resolve().is_relative_to(folder):
-        raise InputError("external_data", f"{problem}, which lies outside the model's folder.")
-    try:
-        external_data_helper.load_external_data_for_tensor(tensor, str(folder))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise InputError("external_data", f"{problem}, which cannot be read: {error}") from error
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
+def _too_deep(file_name: str) -> OverLimit:
+    return OverLimit(f"{file_name} nests subgraphs and functions deeper than the limit of {MAX_NESTING}.")
 
 
 def read_graph(proto: onnx.ModelProto, file_name: str, *, any_inputs: bool = False) -> Graph:
@@ -78,7 +41,7 @@ def read_graph(proto: onnx.ModelProto, file_name: str, *, any_inputs: bool = Fal
             raise ValueError("it names no opset, so it may be cut off")
         for value in () if any_inputs else proto.graph.input:
             _require_feedable(value)
-        graph = _Reader(proto.functions).graph(proto.graph, _opsets(proto.opset_import))
+        graph = _Reader(proto.functions, file_name).graph(proto.graph, _opsets(proto.opset_import))
         _require_wired(graph)
     except (ValueError, TypeError, KeyError, IndexError) as error:
         raise InputError("invalid_model", f"{file_name} is not a valid ONNX model: {error}.") from error
@@ -94,7 +57,7 @@ def read_standard_call(node: Node, inputs: Sequence[tuple[DType, Shape] | None])
         function, call = found
         # A body outside the default domain need not say which opset it is written in, and then it is the newest.
         opsets = {"": onnx.defs.onnx_opset_version(), node.domain: node.opset} | _opsets(function.opset_import)
-        body = _Reader([]).body(instantiate(function, call, call.input), opsets)
+        body = _Reader([], node.op).body(instantiate(function, call, call.input), opsets)
     except (ValueError, TypeError, RuntimeError):  # onnx builds no body for attributes or inputs that it refuses.
         return None
     return FunctionNode(**vars(node), body=body, standard=True) if set(body.captures) <= set(node.captures) else None
@@ -118,36 +81,55 @@ def _name_nodes(graph: onnx.GraphProto) -> None:
 class _Reader:
     """Reads a graph and the graphs inside it. Calls of a function that are alike share one body."""
 
-    def __init__(self, functions: Iterable[onnx.FunctionProto]) -> None:
+    def __init__(self, functions: Iterable[onnx.FunctionProto], file_name: str) -> None:
+        self._file_name = file_name
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._bodies: dict[Hashable, Body] = {}
         self._open: set[int] = set()
+        # A shared body counts at each call, since onnxruntime copies it there.
+        self._nodes = self._depth = self._deepest = 0
+        self._extents: dict[Hashable, tuple[int, int]] = {}
+
+    def _count(self, nodes: int, levels: int = 0) -> None:
+        self._nodes += nodes
+        self._deepest = max(self._deepest, self._depth + levels)
+        if self._deepest > MAX_NESTING:
+            raise _too_deep(self._file_name)
+        if self._nodes > MAX_NODES:
+            counted = "counting those in subgraphs and in each call of a function"
+            raise OverLimit(f"{self._file_name} has more nodes than the limit of {MAX_NODES:,}, {counted}.")
 
     def graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:
+        self._count(len(graph.node))
         _name_nodes(graph)
         constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         constants |= {tensor.values.name: _dense(tensor) for tensor in graph.sparse_initializer}
         return Graph(
             nodes=producers_first([self._node(node, opsets) for node in graph.node]),
-            inputs=tuple(_port(value) for value in graph.input),
+            inputs=tuple(read_port(value) for value in graph.input),
             outputs=tuple(value.name for value in graph.output),
             constants=constants,
         )
 
     def body(self, proto: onnx.GraphProto, opsets: Mapping[str, int]) -> Body:
+        self._depth += 1
         graph = self.graph(proto, opsets)
+        self._depth -= 1
         own = {*graph.constants, *graph.producers, *(port.name for port in graph.inputs)}
         read = (*(name for node in graph.nodes for name in node.reads), *graph.outputs)
         captures = tuple(dict.fromkeys(name for name in read if name not in own))
         _require_wired(graph, captures)
-        return Body(graph, captures, tuple(_port(value) for value in proto.output), proto, opsets)
+        return Body(graph, captures, tuple(read_port(value) for value in proto.output), proto, opsets)
 
     def _called(
         self, function: onnx.FunctionProto, call: onnx.NodeProto, inputs: Sequence[str], opsets: Mapping[str, int]
     ) -> Body:
         attributes = tuple(attribute.SerializeToString() for attribute in call.attribute)
         key = id(function), attributes, tuple(map(bool, inputs)), len(call.output)
-        if key not in self._bodies:
+        if key in self._bodies:
+            self._count(*self._extents[key])
+        else:
+            nodes, deepest, self._deepest = self._nodes, self._deepest, 0
             if id(function) in self._open:
                 raise ValueError(f"the function {function.name} calls itself")
             self._open.add(id(function))
@@ -155,7 +137,8 @@ class _Reader:
             self._open.remove(id(function))
             if body.captures:
                 raise ValueError(f'the function {function.name} reads "{body.captures[0]}", which nothing produces')
-            self._bodies[key] = body
+            self._bodies[key], self._extents[key] = body, (self._nodes - nodes, self._deepest - self._depth)
+            self._deepest = max(self._deepest, deepest)
         return self._bodies[key]
 
     def _node(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> Node:
@@ -236,7 +219,7 @@ def _require_feedable(value: onnx.ValueInfoProto) -> None:
         raise ValueError(f'the input "{value.name}" has no known element type')
 
 
-def _port(value: onnx.ValueInfoProto) -> Port:
+def read_port(value: onnx.ValueInfoProto) -> Port:
     """Inside a body a type may be left out, and there float32 stands in for it."""
     tensor = _held(value.type).tensor_type
     # Some exporters write -1 for a size that is free.

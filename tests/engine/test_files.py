@@ -29,7 +29,7 @@ def test_the_bytes_tell_the_format_and_not_the_name(tmp_path):
     ("data", "cause"),
     [
         (b"", "the file is empty"),
-        (b"<!DOCTYPE html><html>", "it begins with .*DOCTYPE"),
+        (b"<!DOCTYPE html><html>", "an HTML page"),
         (TINY.read_bytes()[:900], "cut off"),
         (CONVNET.read_bytes()[:900], "cut off"),
         (TINY_INPUTS.read_bytes(), "not an ONNX or CNTK model"),
@@ -88,12 +88,12 @@ def external(tmp_path):
 def test_external_weights_are_read_from_beside_the_model(external):
     assert report_on(external, TINY_INPUTS).nodes == report_on(TINY, TINY_INPUTS).nodes
     external.with_name("m.data").unlink()
-    with pytest.raises(InputError, match=r'"m\.data", which cannot be read'):
+    with pytest.raises(InputError, match=r'"m\.data", which is missing'):
         report_on(external, TINY_INPUTS)
 
 
 def test_an_upload_cannot_refer_to_files_beside_it(external):
-    with pytest.raises(InputError, match="an upload must be one file"):
+    with pytest.raises(InputError, match="not uploaded with it"):
         load_model(Source(external, "m.onnx"))
 
 

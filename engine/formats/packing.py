@@ -1,0 +1,58 @@
+"""Making one file, fit to upload, of a source that is several."""
+
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from engine.formats import onnx_file
+from engine.formats.folder import DiskFolder, Folder
+from engine.formats.model import MARKS, models_in
+from engine.formats.onnx_weights import Place, external_files
+from engine.formats.stored import tensor_files_in
+from engine.request import Source
+
+
+def single_file(source: Source, scratch_folder: Path) -> Source:
+    """A model with external data, or a folder, as a zip under the same name. Any other source is returned as it is.
+
+    The zip holds only what nodewise would read, and its bytes depend on nothing but those files' names and contents.
+    """
+    if source.is_folder:
+        folder = DiskFolder(source.name, source.path)
+        models = models_in(folder)
+        weights = (name for model in models for name in _weights(folder.read(model), Place(folder, model)))
+        members = {*models, *weights, *tensor_files_in(folder)}
+        return _zipped(folder, {member: member for member in members}, scratch_folder)
+    with source.open() as file:
+        data = file.read(1)
+        if not source.has_neighbours or not data.startswith(MARKS):
+            return source
+        data += file.read()
+    path = source.path.resolve()
+    folder = DiskFolder(source.name, path.parent)
+    if not (beside := _weights(data, Place(folder, path.name))):
+        return source
+    # Inside a zip, the suffix tells the model from its data.
+    inner = path.name if path.suffix.lower() == ".onnx" else f"{path.name}.onnx"
+    return _zipped(folder, {inner.lstrip("."): path.name} | {member: member for member in beside}, scratch_folder)
+
+
+def _weights(data: bytes, place: Place) -> Iterable[str]:
+    proto = onnx_file.parse(data, place.folder.title)
+    return [] if proto is None else external_files(proto, place.folder.title, place)
+
+
+def _zipped(folder: Folder, members: dict[str, str], scratch_folder: Path) -> Source:
+    """`members` gives, for each name in the zip, the file in the folder."""
+    with (
+        tempfile.NamedTemporaryFile(dir=scratch_folder, suffix=".zip", delete=False) as file,
+        zipfile.ZipFile(file, "w") as archive,
+    ):
+        for name, member in sorted(members.items()):
+            entry = zipfile.ZipInfo(name)  # Dated 1980.
+            entry.create_system = 0
+            with folder.open(member) as original, archive.open(entry, "w", force_zip64=True) as copy:
+                shutil.copyfileobj(original, copy)
+    return Source(Path(file.name), folder.title)
