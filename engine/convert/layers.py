@@ -29,6 +29,26 @@ def _product(region: Region, b: Value, columns: Value, mapped: Shape, kept: Shap
     return region.reshape(y, (*mapped, *kept))
 
 
+def _one_hot_indices(region: Region, b: Value, depth: int) -> Value | None:
+    """The indices, if the product sums over just the new axis of a OneHot. In a loop's body they are out of reach."""
+    context, uid = region.context, region.source.inputs[1]
+    maker = context.graph.producers.get(uid)
+    if maker is None or maker.op != "OneHot" or context.values.get(uid) != b:
+        return None
+    indices = context.values[maker.inputs[0]]
+    last = axes.static_axis(maker.attributes["onehotAxis"], len(b.shape)) == len(indices.shape)
+    return indices if last and b.shape[-1] == depth > 1 else None
+
+
+def _looked_up(region: Region, table: Value, indices: Value) -> Value:
+    """An embedding, without the dense vectors. An index outside the table gives zeros."""
+    emit, wanted = region.emit, region.as_type(region.emit("Floor", indices), INT64)
+    rows = indices.become(emit("Max", emit("Min", wanted, table.shape[0] - 1), 0))
+    real = region.reshape(rows.become(emit("Equal", rows, wanted)), (*rows.shape, *[1] * (len(table.shape) - 1)))
+    name = emit("Where", real, emit("Gather", table, rows), region.constant(0, table.dtype))
+    return indices.become(name, (*indices.shape, *table.shape[1:]))
+
+
 @rule("Times")
 def times(
     region: Region,
@@ -41,6 +61,8 @@ def times(
 ) -> Value:
     """It has `lengths` if it also sums over the sequence."""
     depth, mapped, kept = axes.contraction(a.shape, b.shape, outputRank)
+    if lengths is None and not a.lead and (indices := _one_hot_indices(region, b, depth)):
+        return _looked_up(region, region.reshape(a, (depth, *kept)), indices)
     y = _product(region, b, region.reshape(a, (depth, math.prod(kept))), mapped, kept)
     return y if lengths is None else replace(y, name=region.reduce("ReduceSum", region.filled(y, lengths), [1]), lead=1)
 

@@ -39,7 +39,7 @@ NOT_FOR_INFERENCE = {
 def read_graph(model: Record, file_name: str) -> Graph:
     try:
         return replace(_Reader(model).graph(), remarks=tuple(model.get("remarks", ())))
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, ZeroDivisionError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError("invalid_model", f"{file_name} is a damaged CNTK model: {cause}.") from error
 

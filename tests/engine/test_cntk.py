@@ -15,6 +15,7 @@ from engine.convert.model import convert
 from engine.convert.names import Names
 from engine.device import CPU
 from engine.errors import InputError, Unsupported
+from engine.formats.cntk_dictionary import Axis
 from engine.formats.cntk_loops import functions_of
 from engine.formats.model import load_model
 from engine.graph import CNTK_DOMAIN, Graph, Node
@@ -119,6 +120,17 @@ def test_a_loop_becomes_a_standard_cell_just_where_that_is_exact(case, operators
     written = [node.op_type for node in convert(load(case)[0]).proto.graph.node]
     assert sorted(op for op in written if op in ("LSTM", "GRU", "RNN", "Scan")) == operators
     assert case != "cells" or "MatMul" not in written  # The cells project their own input.
+
+
+def test_a_product_with_one_hot_vectors_becomes_a_lookup():
+    draft = Draft(1)
+    words = draft.input((2,), 2)
+    draft.sample[words] *= 3  # Some indices are negative, and some too large.
+    model = draft.model(
+        draft.apply("Times", draft.weights(3, 4), draft.apply("OneHot", words, numClass=3, onehotAxis=Axis(0)))
+    )
+    assert "MatMul" not in [node.op_type for node in convert(model).proto.graph.node]
+    assert_same(run_converted(model, draft.sample), run_model(model, draft.sample, CPU))
 
 
 def swap_gates(monkeypatch):

@@ -66,8 +66,8 @@ def permutation(rank: int, axis1: Axis | None, axis2: Axis | None, order: Sequen
     """The order of the static axes after TransposeAxes. It is longer than `rank` if a new axis is named."""
     if order is not None:
         return [static_axis(axis, rank) for axis in reversed(order)]
-    assert axis1 is not None
-    assert axis2 is not None
+    if axis1 is None or axis2 is None:
+        raise ValueError("it does not name two axes")
     rank -= min(static_axis(axis1, rank), static_axis(axis2, rank), 0)
     first, second = static_axis(axis1, rank), static_axis(axis2, rank)
     return [{first: second, second: first}.get(position, position) for position in range(rank)]
@@ -77,7 +77,9 @@ def cuts(rank: int, attributes: Mapping[str, Any]) -> dict[int, tuple[int, int |
     """For each axis that Slice cuts: x[begin:end][::stride]. A stored end of 0 is the end of the axis."""
     if "axis" in attributes:  # One axis is stored plainly, and several as lists.
         attributes = {f"{key}Vec": [value] for key, value in attributes.items()}
-    named, begins, ends = (attributes[key] for key in ("axisVec", "beginIndexVec", "endIndexVec"))
+    named, begins, ends = (attributes.get(key) for key in ("axisVec", "beginIndexVec", "endIndexVec"))
+    if named is None or begins is None or ends is None:
+        raise ValueError("it does not say where to cut")
     strides = attributes.get("sliceStridesVec") or [1] * len(named)
     parts = zip(named, begins, ends, strides, strict=True)
     return {static_axis(axis, rank): (begin, end or None, stride) for axis, begin, end, stride in parts}

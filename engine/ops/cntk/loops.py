@@ -18,6 +18,7 @@ from engine.precision import Precision
 from engine.sequences import filled
 
 BROADCASTING = ("Plus", "Minus", "ElementTimes", "LogPlus", "Select", "Clip", "Pow", "Greater", "Less")
+NEARBY_STEPS, RUNTIMES = 2, 2
 Keep = Callable[[Result], Array]
 
 
@@ -108,6 +109,13 @@ def _state_shapes(xp: ArrayModule, loop: Loop, given: Mapping[str, Array], call:
     return settle_shapes(loop, outer | {name: x.shape[2:] for name, x in _initials(xp, loop, given).items()}, infer)
 
 
+def _largest_nearby(xp: ArrayModule, move: Array) -> Array:
+    """One draw can cancel at one element or step. Farther steps do not count: late chaos must not excuse the start."""
+    steps = move.max(axis=tuple(range(2, move.ndim)), keepdims=True)
+    near = xp.clip(xp.arange(move.shape[1])[:, None] + xp.arange(-NEARBY_STEPS, NEARBY_STEPS + 1), 0, move.shape[1] - 1)
+    return RUNTIMES * steps[:, near].max(axis=2)
+
+
 def with_measured_bounds(xp: ArrayModule, run: Callable[[Keep], list[Array]]) -> list[Result]:
     """The sequences that `run` gives, each bounded by how far it moves when every step errs by its own bound.
 
@@ -127,9 +135,7 @@ def with_measured_bounds(xp: ArrayModule, run: Callable[[Keep], list[Array]]) ->
             return y + push * xp.asarray(random.choice((-1.0, 1.0), y.shape))
 
         moves = (xp.nan_to_num(abs(x - y), nan=0.0, posinf=0.0) for x, y in zip(run(pushed), values, strict=True))
-        # One draw can cancel at one element or step, so each takes the largest move of its step, and the mean of those.
-        largest = (move.max(axis=tuple(range(2, move.ndim)), keepdims=True) for move in moves)
-        return [move + move.mean(axis=1, keepdims=True) for move in largest]
+        return [_largest_nearby(xp, move) for move in moves]
 
     def bounded(index: int, y: Array) -> Result:
         return Result(y, lambda p: spreads(p)[index] + LIBRARY * p.unit * abs(y))
