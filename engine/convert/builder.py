@@ -20,7 +20,9 @@ INT64, BOOL, FLOAT32, FLOAT64 = (np.dtype(name) for name in ("int64", "bool", "f
 # Their operands keep their own types. Those of any other function are cast to the type of its result.
 MIXED_TYPES = ("Cast", "BatchNormalization", "Recurrence", "ReconcileDynamicAxis")
 # The last opset at which onnxruntime's CPU provider has a kernel.
-LAST_OPSETS = {"MaxRoiPool": 21, "RandomUniformLike": 21, "RandomNormalLike": 21}
+LAST_OPSETS = dict.fromkeys(
+    ("MaxRoiPool", "RandomUniform", "RandomNormal", "RandomUniformLike", "RandomNormalLike"), 21
+)
 
 
 def rule(*operators: str) -> Callable[[Rule], Rule]:

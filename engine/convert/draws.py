@@ -12,12 +12,16 @@ from engine.graph import Shape
 from engine.ops.cntk.draws import BY_SIMULATION
 
 
-def _zeros(region: Region, shape: Shape) -> str:
-    return region.emit("ConstantOfShape", list(shape))
+def _draw(region: Region, op: str, like: Value, **parameters: float) -> str:
+    """float32 draws in the shape of `like`, which need not exist if it has no name."""
+    if like.name:
+        return region.emit(f"{op}Like", region.cast(like, FLOAT32), **parameters)
+    cells = like.become(region.emit(op, shape=like.shape or (1,), **parameters), like.shape or (1,))
+    return region.reshape(cells, like.shape).name
 
 
-def _gumbel(region: Region, like: str) -> str:
-    uniform = region.emit("RandomUniformLike", like, low=float(np.finfo(np.float32).tiny), high=1 - 2**-24)
+def _gumbel(region: Region, like: Value) -> str:
+    uniform = _draw(region, "RandomUniform", like, low=float(np.finfo(np.float32).tiny), high=1 - 2**-24)
     return region.emit("Neg", region.emit("Log", region.emit("Neg", region.emit("Log", uniform))))
 
 
@@ -32,21 +36,21 @@ def random_distribution(
     newDataType: int = 0,
 ) -> Value:
     emit, first, second = region.emit, float(randomDistributionArgs[0]), float(randomDistributionArgs[-1])
-    like = Value(_zeros(region, newShape), 0, newShape, FLOAT32) if like is None else region.cast(like, FLOAT32)
+    like = like or Value("", 0, newShape, FLOAT32)
     match randomDistributionType:
         case "uniform":
-            name = emit("RandomUniformLike", like, low=first, high=second)
+            name = _draw(region, "RandomUniform", like, low=first, high=second)
         case "normal":
-            name = emit("RandomNormalLike", like, mean=first, scale=second)
+            name = _draw(region, "RandomNormal", like, mean=first, scale=second)
         case "gumbel":
             scale, centre = (region.constant(value, FLOAT32) for value in (second, first))
-            name = emit("Add", emit("Mul", _gumbel(region, like.name), scale), centre)
+            name = emit("Add", emit("Mul", _gumbel(region, like), scale), centre)
         case "bernoulli":
-            drawn = emit("Less", emit("RandomUniformLike", like), region.constant(first, FLOAT32))
+            drawn = emit("Less", _draw(region, "RandomUniform", like), region.constant(first, FLOAT32))
             name = region.as_type(drawn, FLOAT32)
         case _:
             raise Unsupported(f"The converter has no {randomDistributionType} distribution.")
-    return region.cast(like.become(name), region.source.result_type or FLOAT32)
+    return region.cast(Value(name, like.lead, like.shape, FLOAT32), region.source.result_type or FLOAT32)
 
 
 @rule("RandomSample")
@@ -54,7 +58,7 @@ def random_sample(region: Region, weights: Value, *, numSamples: int, allowDupli
     """The class with the largest noisy log-weight is a fair draw."""
     count = math.prod(weights.shape)
     logarithms = region.emit("Log", region.cast(region.reshape(weights, (count,)), FLOAT32))
-    noise = _gumbel(region, _zeros(region, (numSamples, count) if allowDuplicates else (count,)))
+    noise = _gumbel(region, Value("", 0, (numSamples, count) if allowDuplicates else (count,), FLOAT32))
     keys = region.emit("Add", logarithms, noise)
     if allowDuplicates:
         classes = region.emit("ArgMax", keys, axis=1, keepdims=0)
