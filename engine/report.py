@@ -1,7 +1,7 @@
 """The report, as data. docs/report.md describes each field. Imports nothing heavy, since the front end reads it."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.deployment import Deployment
@@ -34,6 +34,52 @@ class Drift:
 
 
 @dataclass(frozen=True)
+class TensorReport:
+    name: str
+    type: str | None  # As it ran: `float32[2, 3]`.
+
+
+@dataclass(frozen=True)
+class Element:
+    """The two values are text, since JSON holds neither NaN nor every int64."""
+
+    at: list[int]
+    got: str
+    right: str
+    error: float
+    bound: float
+
+
+@dataclass(frozen=True)
+class Bin:
+    """The elements whose error is above the previous bin's `up_to`, counted by which side of their bound they are."""
+
+    up_to: float
+    within: int
+    beyond: int
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """Each cell has the largest error beyond its bound among `steps` elements along `axes`, and all along the rest."""
+
+    axes: list[int]
+    steps: list[int]
+    cells: list[list[float]]
+
+
+@dataclass(frozen=True)
+class ErrorProfile:
+    """How the error of a wrong tensor is spread."""
+
+    tensor: str
+    shape: list[int]
+    worst: list[Element]
+    histogram: list[Bin]
+    maps: list[HeatMap]
+
+
+@dataclass(frozen=True)
 class NodeReport:
     name: str
     op: str
@@ -42,6 +88,10 @@ class NodeReport:
     provider: str | None = None
     local: LocalError | None = None
     drift: Drift | None = None
+    inputs: list[TensorReport] = field(default_factory=list)
+    outputs: list[TensorReport] = field(default_factory=list)
+    attributes: dict[str, str] = field(default_factory=dict)
+    profile: ErrorProfile | None = None
 
 
 @dataclass(frozen=True)
@@ -113,4 +163,4 @@ class Report:
     names: list[Name] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), allow_nan=False)
+        return json.dumps(self, default=vars, allow_nan=False)

@@ -5,7 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from engine.graph import Node
-from engine.report import Drift, Finding, NodeReport, OutputReport, Verdict
+from engine.report import Drift, ErrorProfile, Finding, NodeReport, OutputReport, Verdict
+from engine.verify.description import attributes_of, tensors_of, types_of
 from engine.verify.local import Judgement
 from engine.verify.observe import Observation
 from engine.verify.subject import Subject
@@ -26,6 +27,8 @@ class Tally:
     drifts: dict[str, Drift | None] = field(default_factory=dict)
     providers: dict[str, str | None] = field(default_factory=dict)
     unproven: dict[str, str] = field(default_factory=dict)  # Why a node could not be held to an original, by its name.
+    profiles: dict[Node, ErrorProfile | None] = field(default_factory=dict)
+    types: dict[Node, dict[str, str]] = field(default_factory=dict)  # Of a node's tensors, in its worst sample.
 
     @property
     def functions_proven(self) -> int:
@@ -35,6 +38,10 @@ class Tally:
         for kept, new in ((self.judgements, seen.judgements), (self.conversions, seen.conversions)):
             for node, judgement in new.items():
                 kept[node] = max(kept.get(node, judgement), judgement, key=lambda candidate: candidate.gravity)
+        types = types_of(seen.trace.arrays)
+        for node, judgement in seen.judgements.items():
+            if self.judgements[node] is judgement:
+                self.types[node], self.profiles[node] = types, seen.profiles.get(node)
         for name, departure in seen.departures.items():
             self.drifts[name] = _worse(self.drifts.get(name), departure.drift)
         self.providers.update(seen.trace.providers)
@@ -54,11 +61,24 @@ class Tally:
             drifts = filter(None, map(self.drifts.get, node.writes))
             # The float64 run took an unchecked node's result from onnxruntime, so their agreement means nothing.
             drift = None if judgement.status == "unchecked" else min(drifts, key=lambda d: d.snr_db, default=None)
-            provider = self.providers.get(node.name)
-            reports.append(
-                NodeReport(node.name, node.op, judgement.status, judgement.reason, provider, judgement.error, drift)
-            )
+            reports.append(self._entry(node, judgement, drift))
         return reports
+
+    def _entry(self, node: Node, judgement: Judgement, drift: Drift | None) -> NodeReport:
+        types = self.types.get(node, {})
+        return NodeReport(
+            name=node.name,
+            op=node.op,
+            status=judgement.status,
+            reason=judgement.reason,
+            provider=self.providers.get(node.name),
+            local=judgement.error,
+            drift=drift,
+            inputs=tensors_of(node.reads, types),
+            outputs=tensors_of(node.writes, types),
+            attributes=attributes_of(node),
+            profile=self.profiles.get(node),
+        )
 
     def outputs(self) -> list[OutputReport]:
         graph = self.subject.graph

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from engine.device import Device, Tensor
 from engine.graph import Graph, Node
+from engine.report import ErrorProfile
 from engine.samples import Sample
 from engine.values import holds_numbers
 from engine.verify.compare import Departure, departure
 from engine.verify.conversion import check_conversion
 from engine.verify.drift import ideal_run, running_ahead
 from engine.verify.local import Judgement, check_node
+from engine.verify.profile import MAX_PROFILES, profile_of
 from engine.verify.subject import Subject
 from engine.verify.trace import Trace, Tracer
 
@@ -25,6 +27,7 @@ class Observation:
     conversions: dict[Node, Judgement] = field(default_factory=dict)  # By CNTK function.
     departures: dict[str, Departure] = field(default_factory=dict)  # By tensor.
     ideal_outputs: dict[str, Tensor] = field(default_factory=dict)
+    profiles: dict[Node, ErrorProfile | None] = field(default_factory=dict)  # Of the first wrong nodes.
 
     def first_upstream(self, tensor: str, *statuses: str) -> Node | None:
         return next((node for node in self.graph.upstream([tensor]) if self.judgements[node].status in statuses), None)
@@ -48,6 +51,8 @@ def observe(
             if got is not None and (distance := departure(device.xp, got.data, ideal.data)):
                 seen.departures[name] = distance
         advance()
+    wrong = [node for node, judgement in seen.judgements.items() if judgement.status == "wrong"]
+    seen.profiles.update((node, profile_of(node, seen.trace, seen.judgements[node])) for node in wrong[:MAX_PROFILES])
     if subject.conversion:
         seen.conversions.update(check_conversion(subject.model.graph, graph, subject.conversion, sample, seen.trace))
     return seen
