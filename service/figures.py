@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from engine.deployment import Deployment
 from engine.report import SNR_LIMIT_DB, UNBOUNDED, Drift, NodeReport
 
 GRAVEST_FIRST = ("wrong", "unchecked", "ambiguous", "random")
@@ -21,3 +22,12 @@ def agreement(drift: Drift | None) -> str:
 
 def needing_attention(nodes: Sequence[NodeReport]) -> list[NodeReport]:
     return sorted((node for node in nodes if node.status != "ok"), key=lambda node: GRAVEST_FIRST.index(node.status))
+
+
+def settings(deployment: Deployment | None) -> str:
+    if deployment is None:
+        return "not run"
+    words = [f"optimisation level {deployment.level}"]
+    words += [f"without {name}" for name in deployment.disabled_optimizers]
+    words += [f"{key}={value}" for key, value in (deployment.session_config | deployment.provider_options).items()]
+    return ", ".join(words + ([] if deployment.memory_reuse else ["no memory reuse"]))

@@ -1,31 +1,44 @@
-"""The pages: upload and history, one job, and signing in."""
+"""The pages: upload and history, one job, two side by side, and signing in."""
 
+import io
+from importlib import resources
 from typing import Annotated
 
-from fastapi import APIRouter, Form, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Form, HTTPException, Query, Request, Response, UploadFile
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from service import access, html
-from service.backend import Backend, Submitted, UsesBackend
+from service.backend import Backend, JobForm, Submitted, UsesBackend
+from service.changes import changes
+from service.report_page import reproductions_in
+from workers.jobs import Job
 
 router = APIRouter(include_in_schema=False, default_response_class=HTMLResponse)
 
 HISTORY_PAGE = 25
+EXAMPLE = resources.files("service") / "example" / "classifier.onnx"
 
 
-def _home(backend: Backend, before: int | None = None, **form: object) -> str:
-    jobs = backend.store.history(HISTORY_PAGE + 1, before)
+def _home(backend: Backend, before: int | None = None, query: str = "", verdict: str = "", **form: object) -> str:
+    jobs = backend.store.history(HISTORY_PAGE + 1, before, query, verdict or None)
     older = jobs[HISTORY_PAGE - 1].number if len(jobs) > HISTORY_PAGE else None
-    return html.render("home.html", **{"jobs": jobs[:HISTORY_PAGE], "older": older, "form": None, "error": None} | form)
+    history = {"jobs": jobs[:HISTORY_PAGE], "older": older, "query": query, "verdict": verdict}
+    return html.render("home.html", **history | {"form": None, "error": None} | form)
 
 
 @router.get("/")
-def home(backend: UsesBackend, before: Annotated[int | None, Query(ge=0, le=2**53)] = None) -> str:
-    return _home(backend, before)
+def home(
+    backend: UsesBackend,
+    before: Annotated[int | None, Query(ge=0, le=2**53)] = None,
+    query: str = "",
+    verdict: str = "",
+) -> str:
+    return _home(backend, before, query, verdict)
 
 
 @router.post("/jobs")
 def submit(request: Request, backend: UsesBackend, form: Submitted) -> Response:
+    """Without scripts, the form posts here."""
     try:
         job = backend.submit(form, str(request.base_url))
     except HTTPException as refusal:
@@ -33,12 +46,39 @@ def submit(request: Request, backend: UsesBackend, form: Submitted) -> Response:
     return RedirectResponse(f"/jobs/{job.id}", 303)
 
 
+@router.post("/jobs/example")
+def submit_example(request: Request, backend: UsesBackend) -> Response:
+    model = UploadFile(io.BytesIO(EXAMPLE.read_bytes()), filename=EXAMPLE.name)
+    job = backend.submit(JobForm(model, label="example"), str(request.base_url))
+    return RedirectResponse(f"/jobs/{job.id}", 303)
+
+
+def _previous(backend: Backend, job: Job) -> Job:
+    name = job.order.model.name
+    earlier = (other for other in backend.store.newest_first(job.number) if other.state == "done")
+    if (found := next((other for other in earlier if other.order.model.name == name), None)) is None:
+        raise HTTPException(404, f"There is no earlier report on {name}. Choose any two jobs in the history instead.")
+    return found
+
+
+@router.get("/jobs/compare")
+def compare(backend: UsesBackend, job: Annotated[list[str] | None, Query()] = None) -> str:
+    """Two jobs side by side. One job alone is set beside the previous report on a model of its name."""
+    if not job or len(job) > 2:
+        raise HTTPException(422, "Choose two jobs to compare.")
+    chosen = [backend.job(job_id) for job_id in job]
+    jobs = sorted(chosen, key=lambda each: each.number) if len(job) == 2 else [_previous(backend, chosen[0]), *chosen]
+    return html.render("compare.html", jobs=jobs, changes=changes(*(backend.report(each.id) for each in jobs)))
+
+
 @router.get("/jobs/{job_id}")
 def job_page(job_id: str, backend: UsesBackend) -> str:
     job = backend.job(job_id)
-    if job.state == "done":
-        return html.render("report.html", report=backend.report(job_id), job=job)
-    return html.render("job.html", job=job)
+    if job.state != "done":
+        return html.render("job.html", job=job)
+    bundle = backend.files.path(job.bundle_sha256) if job.bundle_sha256 else None
+    reproductions = reproductions_in(bundle) if bundle and bundle.exists() else {}
+    return html.report_of_job(backend.report(job_id), job, reproductions)
 
 
 @router.get(access.SIGN_IN)

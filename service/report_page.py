@@ -1,0 +1,71 @@
+"""What the report page needs beyond the report itself: whom to blame, and the data for its script."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.report import NodeReport, Report, TensorReport
+from service.figures import needing_attention
+
+REPRODUCED = ("kernel", "optimizer", "crash")
+
+
+@dataclass(frozen=True)
+class ReportPage:
+    rows: list[tuple[int, NodeReport]]  # Each node with its place in the graph, those that need attention first.
+    faults: dict[str, str]  # By node: the kind of the error that names it, waived or not.
+    data: dict[str, Any]
+
+
+def reproductions_in(bundle: Path) -> dict[str, str]:
+    """The folder of a bundle.zip that reproduces each node's fault."""
+    with zipfile.ZipFile(bundle) as archive:
+        cases = sorted((name for name in archive.namelist() if name.endswith("/case.json")), reverse=True)
+        return {node: case.partition("/")[0] for case in cases for node in json.loads(archive.read(case))["nodes"]}
+
+
+def prepare(report: Report, reproductions: Mapping[str, str]) -> ReportPage:
+    errors = [finding for finding in report.findings if finding.severity == "error" or finding.waived]
+    faults = {name: finding.kind for finding in reversed(errors) for name in finding.nodes}
+    places = {node.name: place for place, node in enumerate(report.nodes)}
+    named = [name for finding in errors for name in finding.nodes]
+    named += [node.name for node in report.nodes if node.status == "unchecked"]
+    named += [name for finding in report.findings for name in finding.nodes]
+    first = [places[name] for name in dict.fromkeys(named) if name in places]
+    tensors: dict[TensorReport, int] = {}
+    nodes = [_entry(node, tensors) for node in report.nodes]
+    for name, kind in faults.items():
+        if name in places:
+            nodes[places[name]].update(fault=kind, reproducible=kind in REPRODUCED, folder=reproductions.get(name))
+    data = {
+        "nodes": nodes,
+        "tensors": [(tensor.name, tensor.type) for tensor in tensors],
+        "findings": [vars(finding) for finding in report.findings],
+        "names": [vars(name) for name in report.names],
+        "culprit": first[0] if first else None,
+    }
+    order = dict.fromkeys(
+        [*first, *(places[node.name] for node in needing_attention(report.nodes)), *range(len(report.nodes))]
+    )
+    return ReportPage([(place, report.nodes[place]) for place in order], faults, data)
+
+
+def _entry(node: NodeReport, tensors: dict[TensorReport, int]) -> dict[str, Any]:
+    """A tensor is told once and then referred to by number, and what is empty is left out: a model has thousands."""
+    entry = {
+        "name": node.name,
+        "op": node.op,
+        "status": node.status,
+        "reads": [tensors.setdefault(tensor, len(tensors)) for tensor in node.inputs],
+        "writes": [tensors.setdefault(tensor, len(tensors)) for tensor in node.outputs],
+    }
+    rest = {
+        "reason": node.reason,
+        "attributes": node.attributes,
+        "local": node.local and vars(node.local),
+        "drift": node.drift and vars(node.drift),
+    }
+    return entry | {key: value for key, value in rest.items() if value}
