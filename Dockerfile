@@ -7,6 +7,12 @@ ENV ORT_DISABLE_TELEMETRY=1 \
     PYTHONUNBUFFERED=1 \
     NODEWISE_DATA=/data
 
+# onnxruntime's StringNormalizer asks for this locale, and refuses the model without it.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends locales \
+    && localedef --inputfile en_US --charmap UTF-8 en_US.UTF-8 \
+    && rm -rf /var/lib/apt/lists/*
+
 COPY pyproject.toml constraints.txt README.md /source/
 COPY engine /source/engine
 COPY service /source/service

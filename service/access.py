@@ -2,7 +2,7 @@
 
 import hmac
 import ipaddress
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from service.html import CONTENT_POLICY
 from workers.settings import Settings
 
-COOKIE, SIGN_IN = "nodewise", "/sign-in"
+COOKIE, SIGN_IN, HOOK = "nodewise", "/sign-in", "/api/v1/hooks/ci"
 MAX_SIGN_IN_BYTES = 1 << 14
 HEADERS = {"Content-Security-Policy": f"{CONTENT_POLICY}; frame-ancestors 'none'", "X-Content-Type-Options": "nosniff"}
 
@@ -35,26 +35,29 @@ def is_page(request: Request) -> bool:
     return request.url.path in ("/", "/jobs", SIGN_IN) or request.url.path.startswith("/jobs/")
 
 
-def _is_loopback(host: str) -> bool:
+def _names_loopback(request: Request) -> bool:
+    """Reads the header itself: for a name that it finds odd, Starlette puts in the address that we listen on."""
     try:
-        return ipaddress.ip_address(host).is_loopback
+        host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return host == "localhost"
+        return False
 
 
 def _refusal(request: Request, settings: Settings) -> Response | None:
+    path = request.scope["path"]  # What the router goes by. In `request.url`, an escaped ? would cut it short.
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-    if request.url.path == "/healthz" or (scheme.lower() == "bearer" and is_token(bearer.strip(), settings)):
+    if path == "/healthz" or (scheme.lower() == "bearer" and is_token(bearer.strip(), settings)):
         return None
     # A page of another site can make a browser post here, or point its own name at the loopback address.
     origin = request.headers.get("origin")
     if origin is not None and origin.partition("://")[2] != request.headers.get("host"):
         return JSONResponse({"detail": "Requests from another site's pages are refused."}, 403)
     if settings.token is None:
-        if _is_loopback(request.url.hostname or ""):
+        if _names_loopback(request):
             return None
         return JSONResponse({"detail": "Without NODEWISE_TOKEN, the service answers only as localhost."}, 403)
-    if request.url.path == SIGN_IN or _same(request.cookies.get(COOKIE, ""), cookie_value(settings)):
+    if path in (SIGN_IN, HOOK) or _same(request.cookies.get(COOKIE, ""), cookie_value(settings)):
         return None
     if is_page(request) and "text/html" in request.headers.get("accept", ""):
         return RedirectResponse(f"{SIGN_IN}?{urlencode({'then': request.url.path})}", 303)

@@ -2,6 +2,8 @@
 
 import socket
 import sys
+from functools import partial
+from types import FrameType
 
 import redis
 import uvicorn
@@ -9,31 +11,47 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from engine import __version__
 from service import access, html
-from service.backend import Backend, UsesBackend
-from service.routes import files, jobs, pages
+from service.backend import Backend
+from service.routes import files, health, hooks, jobs, pages
+from workers import processes, retention
+from workers.chores import Chore
+from workers.once import KeyReused
 from workers.settings import Settings
+from workers.store import QueueFull
 
-# Event streams and waiting requests never end by themselves, so a stop waits only this long for open requests.
-STOP_SECONDS = 3
+STOP_SECONDS = 3  # For uploads that are under way.
+RETRY_AFTER = {"Retry-After": "5"}
+EXPECTED = (HTTPException, RequestValidationError, redis.RedisError, OSError, KeyReused, QueueFull, ClientDisconnect)
+
+
+def _as_http(error: BaseException) -> HTTPException:
+    if isinstance(error, HTTPException):  # FastAPI blames the client for any failure while it reads a form.
+        return _as_http(error.__cause__) if error.status_code == 400 and isinstance(error.__cause__, OSError) else error
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        place = first["loc"][1 if len(first["loc"]) > 1 else 0]
+        return HTTPException(422, f"{place}: {first['msg']}.")
+    if isinstance(error, KeyReused):
+        return HTTPException(409, str(error))
+    if isinstance(error, QueueFull):
+        return HTTPException(429, str(error), RETRY_AFTER)
+    if isinstance(error, redis.RedisError):
+        return HTTPException(503, "The service cannot reach its Redis just now.", RETRY_AFTER)
+    if isinstance(error, OSError):
+        return HTTPException(507, f"The service cannot store the upload: {error.strerror}.")
+    return HTTPException(400, "The request was cut off.")
 
 
 def _problem(request: Request, error: Exception) -> Response:
-    headers = None
-    if isinstance(error, HTTPException):
-        status, detail, headers = error.status_code, str(error.detail), error.headers
-    elif isinstance(error, RequestValidationError):
-        first = error.errors()[0]
-        status, detail = 422, f"{first['loc'][1 if len(first['loc']) > 1 else 0]}: {first['msg']}."
-    elif isinstance(error, redis.RedisError):
-        status, detail = 503, "The service cannot reach its Redis just now."
-    else:
-        status, detail = 507, f"The service cannot store the upload: {getattr(error, 'strerror', error)}."
+    problem = _as_http(error)
+    detail = str(problem.detail).encode(errors="replace").decode()  # It may quote half of a surrogate pair.
     if access.is_page(request):
-        return HTMLResponse(html.render("problem.html", detail=detail), status, headers)
-    return JSONResponse({"detail": detail}, status, headers)
+        return HTMLResponse(html.render("problem.html", detail=detail), problem.status_code, problem.headers)
+    return JSONResponse({"detail": detail}, problem.status_code, problem.headers)
 
 
 def create_app(settings: Settings) -> FastAPI:
@@ -43,20 +61,27 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.backend = Backend.of(settings)
     app.add_middleware(access.Gate, settings=settings)
-    for kind in (HTTPException, RequestValidationError, redis.RedisError, OSError):
+    for kind in EXPECTED:
         app.add_exception_handler(kind, _problem)
-    for module in (jobs, files, pages):
+    for module in (jobs, files, hooks, health, pages):
         app.include_router(module.router)
-
-    @app.get("/healthz", tags=["service"])
-    def health(backend: UsesBackend) -> dict[str, str]:
-        """200 when jobs can be accepted."""
-        backend.store.now()
-        return {"status": "ok"}
-
     return app
 
 
+def main() -> None:
+    processes.start_logging()
+    app = create_app(settings := Settings())
+    backend: Backend = app.state.backend
+    Chore(partial(retention.tidy, backend.store, backend.files, settings), retention.EVERY_SECONDS)
+
+    class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            backend.stopping.set()  # Requests that wait for a job now answer with it as it stands.
+            super().handle_exit(sig, frame)
+
+    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=STOP_SECONDS)
+    Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+
+
 if __name__ == "__main__":
-    config = uvicorn.Config(create_app(Settings()), log_level="warning", timeout_graceful_shutdown=STOP_SECONDS)
-    uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
+    main()

@@ -2,25 +2,30 @@
 
 import contextlib
 import re
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import PureWindowsPath
 from typing import Annotated
 
 from celery import Celery
 from fastapi import Depends, File, Form, HTTPException, Request, UploadFile
-from kombu.exceptions import OperationalError
 from pydantic import TypeAdapter, ValidationError
 
 from engine.report import Report
 from workers import broker, outbound
+from workers.chores import REDIS_ERRORS
 from workers.files import FileStore, chunks_of
 from workers.jobs import Job, Order, Upload
+from workers.once import Once
 from workers.options import JobOptions, first_problem
 from workers.settings import Settings
-from workers.store import JobStore, KeyReused
+from workers.store import JobStore
 
 REPORT = TypeAdapter(Report)
-HELD = re.compile(r"sha256:(?P<sha256>[0-9a-f]{64})/(?P<name>.{1,4096})", re.DOTALL)
+MAX_LABEL, MAX_NAME = 200, 4096
+IDEMPOTENCY_KEY_LIFE = timedelta(days=1)
+HELD = re.compile(rf"sha256:(?P<sha256>[0-9a-f]{{64}})/(?P<name>.{{1,{MAX_NAME}}})", re.DOTALL)
 HELD_FORM = "the text sha256:<hex>/<file name> for a file that the service holds"
 
 Given = UploadFile | str
@@ -33,7 +38,7 @@ class JobForm:
     against: Annotated[Given | None, File(description="The model that `model` was derived from.")] = None
     expected: Annotated[Given | None, File(description="Tensors recorded elsewhere.")] = None
     options: Annotated[str, Form(description="A JSON object of the options of `nodewise check`.")] = ""
-    label: Annotated[str, Form(max_length=200)] = ""
+    label: Annotated[str, Form(max_length=MAX_LABEL)] = ""
     webhook_url: Annotated[str, Form(max_length=2000)] = ""
 
 
@@ -51,11 +56,12 @@ class Backend:
     store: JobStore
     files: FileStore
     celery: Celery
+    stopping: threading.Event = field(default_factory=threading.Event)
 
     @classmethod
     def of(cls, settings: Settings) -> "Backend":
         assert settings.redis_url is not None
-        store = JobStore(settings.redis_url, settings.lease_seconds)
+        store = JobStore(settings.redis_url, settings.lease_seconds, settings.max_queued_jobs)
         return cls(settings, store, FileStore(settings.data), broker.celery_app(settings.redis_url))
 
     def job(self, job_id: str) -> Job:
@@ -76,8 +82,8 @@ class Backend:
 
     def submit(self, form: JobForm, site: str, idempotency_key: str | None = None) -> Job:
         options = _parse_options(form.options)
-        if form.webhook_url:
-            self._vet_webhook(form.webhook_url)
+        once = Once("Idempotency-Key", idempotency_key, IDEMPOTENCY_KEY_LIFE) if idempotency_key else None
+        self.admit(form.webhook_url, once)
         if (model := self._keep("model", form.model)) is None:
             raise HTTPException(422, "model: No file was chosen.")
         order = Order(
@@ -89,13 +95,21 @@ class Backend:
             label=form.label or None,
             webhook_url=form.webhook_url or None,
         )
-        try:
-            job = self.store.submit(order, site, idempotency_key)
-        except KeyReused as error:
-            raise HTTPException(
-                409, f"This Idempotency-Key belongs to job {error}, which was another request."
-            ) from error
-        with contextlib.suppress(OperationalError):  # The job is stored, and the workers' sweep will announce it.
+        return self.enqueue(order, site, once)
+
+    def admit(self, webhook_url: str | None, once: Once | None) -> None:
+        """Refuse what can be refused before any file is stored."""
+        if webhook_url:
+            self._vet_webhook(webhook_url)
+        if self.store.earlier(once) is None:
+            self.files.require_room()
+            self.store.require_place()
+
+    def enqueue(self, order: Order, site: str, once: Once | None) -> Job:
+        if not all(self.files.holds(upload.sha256) for upload in order.uploads):
+            raise HTTPException(409, "Retention removed one file while the others arrived. Send the request again.")
+        job = self.store.submit(order, site, once)
+        with contextlib.suppress(*REDIS_ERRORS):  # The job is stored, and the workers' sweep will announce it.
             broker.wake_worker(self.celery)
         return job
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from engine.errors import InputError
+from workers.files import headroom_bytes
 
 MAX_SOCKET_PATH_BYTES = 100
 
@@ -20,6 +21,27 @@ class OwnRedis:
     command: list[str]
     url: str
     lock: int  # The server inherits it, so the folder stays locked for as long as anything may write there.
+
+
+class Reserve:
+    """Disk space that is held back, and given to Redis when another program fills the disk."""
+
+    def __init__(self, data: Path) -> None:
+        self._path = data / "redis" / "reserve"
+
+    def adjust(self) -> None:
+        # Half the headroom: when it is given up, uploads are still refused, and so cannot take it.
+        size, free = headroom_bytes(self._path.parent) // 2, shutil.disk_usage(self._path.parent).free
+        if free < size // 2:
+            self.give_up()
+        elif free > 4 * size and not self._path.exists():
+            try:
+                self._path.write_bytes(os.urandom(size))  # Zeros would take no room on a disk that compresses.
+            except OSError:
+                self.give_up()
+
+    def give_up(self) -> None:
+        self._path.unlink(missing_ok=True)
 
 
 def find_server() -> str:

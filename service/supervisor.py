@@ -2,12 +2,13 @@
 
 import contextlib
 import ipaddress
+import logging
 import os
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -15,14 +16,15 @@ from collections.abc import Mapping, Sequence
 import redis
 
 from engine.errors import InputError
-from service.redis_server import own_redis
+from service.redis_server import Reserve, own_redis
 from workers import processes
 from workers.files import FileStore
-from workers.settings import Settings
+from workers.settings import Settings, without_settings
+
+log = logging.getLogger("nodewise")
 
 REDIS_START_SECONDS = 10
-# How long a running job may take to end. After that its lease runs out, and it runs again at the next start.
-STOP_SECONDS = 30
+STOP_SECONDS = 8  # For a process to end by itself, once it has no job.
 WATCH_SECONDS = 1.0
 
 
@@ -40,14 +42,17 @@ class Part:
 
     def revive(self) -> None:
         if (status := self.process.poll()) is not None:
-            print(f"nodewise: {self.name} {processes.how_it_ended(status)}; starting it again", file=sys.stderr)
-            self.process = self._start()
+            log.warning("%s %s; starting it again", self.name, processes.how_it_ended(status))
+            try:
+                self.process = self._start()
+            except OSError as error:
+                log.warning("Cannot start %s just now: %s", self.name, error.strerror)
 
 
-def _stop(parts: Sequence[Part]) -> None:
+def _stop(parts: Sequence[Part], drain_seconds: float = 0) -> None:
     for part in parts:
         part.process.terminate()
-    deadline = time.monotonic() + STOP_SECONDS
+    deadline = time.monotonic() + drain_seconds + STOP_SECONDS
     for part in parts:
         with contextlib.suppress(subprocess.TimeoutExpired):
             part.process.wait(max(deadline - time.monotonic(), 0))
@@ -85,13 +90,25 @@ def wait_for_redis(url: str, whose: str, server: Part | None = None) -> None:
             return
         except redis.BusyLoadingError:
             deadline = time.monotonic() + REDIS_START_SECONDS
-        except (redis.RedisError, ValueError) as error:
+        except ValueError:  # Its text may quote the password.
+            raise InputError("no_redis", f"Cannot reach {whose}: that is no valid URL.") from None
+        except redis.RedisError as error:
             if time.monotonic() > deadline or (server and server.process.poll() is not None):
                 raise InputError("no_redis", f"Cannot reach {whose}: {error}") from error
         time.sleep(0.05)
 
 
+def _start_workers(count: int | None, environment: dict[str, str]) -> list[Part]:
+    gpus, pool = visible_gpus(), []
+    for index in range(max(len(gpus), 1) if count is None else count):
+        own_gpu = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
+        command = processes.python_module("workers.main", secrets.token_hex(8))
+        pool.append(Part(f"worker {index + 1}", command, environment | own_gpu))
+    return pool
+
+
 def serve(settings: Settings, host: str, port: int, workers: int | None) -> None:
+    processes.start_logging()
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stopping.set())
@@ -99,23 +116,22 @@ def serve(settings: Settings, host: str, port: int, workers: int | None) -> None
         listener = stack.enter_context(_listen(host, port, settings))
         FileStore(settings.data)
         storage: list[Part] = []
+        reserve = Reserve(settings.data)
         if (url := settings.redis_url) is not None:
             wait_for_redis(url, "the Redis at NODEWISE_REDIS_URL")
         else:
             own = stack.enter_context(own_redis(settings.data))
-            storage.append(Part("Redis", own.command, os.environ, own.lock))
+            stack.callback(reserve.give_up)
+            reserve.adjust()
+            storage.append(Part("Redis", own.command, without_settings(os.environ), own.lock))
             stack.callback(_stop, storage)
             wait_for_redis(url := own.url, f"the Redis just started (see {settings.data}/redis/log)", storage[0])
         environment = {**os.environ, "NODEWISE_REDIS_URL": url, "NODEWISE_DATA": str(settings.data.resolve())}
         environment.pop("NODEWISE_SERVER_URL", None)  # These workers share the front end's folder.
-        parts: list[Part] = []
-        stack.callback(_stop, parts)
-        front_end = processes.python_module("service.app", str(listener.fileno()))
-        parts.append(Part("the front end", front_end, environment, listener.fileno()))
-        gpus = visible_gpus()
-        for index in range(max(len(gpus), 1) if workers is None else workers):
-            own_gpu = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
-            parts.append(Part(f"worker {index + 1}", processes.python_module("workers.main"), environment | own_gpu))
+        command = processes.python_module("service.app", str(listener.fileno()))
+        stack.callback(_stop, [front_end := Part("the front end", command, environment, listener.fileno())])
+        # The workers stop first, so that a client that waits for a running job still gets its report.
+        stack.callback(_stop, pool := _start_workers(workers, environment), settings.drain_seconds)
         shown = f"[{host}]" if ":" in host else host
         print(
             f"nodewise is at http://{shown}:{listener.getsockname()[1]}/ and keeps its data in {settings.data}",
@@ -124,5 +140,7 @@ def serve(settings: Settings, host: str, port: int, workers: int | None) -> None
         if storage:
             print(f"For more workers on this machine: NODEWISE_REDIS_URL={url}", flush=True)
         while not stopping.wait(WATCH_SECONDS):
-            for part in (*storage, *parts):
+            if storage:
+                reserve.adjust()
+            for part in (*storage, front_end, *pool):
                 part.revive()

@@ -1,11 +1,14 @@
 """The child process: runs one verification after another for its worker."""
 
+import contextlib
+import errno
 import json
+import logging
 import shutil
+import signal
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -30,7 +33,7 @@ def _zipped(bundle: Bundle, files: FileStore) -> str | None:
             return files.add(chunks_of(archive))
 
 
-def verify(order: Order, files: FileStore, send: Send) -> dict[str, Any]:
+def verify(order: Order, files: FileStore, send: Send, after_death: str | None) -> dict[str, Any]:
     def source(upload: Upload) -> Source:
         return Source(files.path(upload.sha256), upload.name)
 
@@ -45,7 +48,7 @@ def verify(order: Order, files: FileStore, send: Send) -> dict[str, Any]:
     expected, against = (source(upload) if upload else None for upload in (order.expected, order.against))
     inputs = tuple(map(source, order.inputs))
     request = Request(source(order.model), inputs, expected, order.options.for_engine(), against)
-    outcome = check(request, progress)
+    outcome = check(request, progress, after_death=after_death)
     return {
         "state": "done",
         "report": outcome.report.to_json(),
@@ -56,11 +59,24 @@ def verify(order: Order, files: FileStore, send: Send) -> dict[str, Any]:
     }
 
 
+def _failure(error: Exception) -> tuple[str, str]:
+    if isinstance(error, InputError | Unsupported):
+        return error.code, str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "storage", f"The worker cannot store the job's files: {error.strerror}."
+    logging.getLogger("nodewise.child").error("The check failed", exc_info=error)
+    return unexpected(error)
+
+
 def main() -> None:
+    # A service manager may signal every process at once. The worker decides how long the job may still run.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with contextlib.suppress(OSError):  # When memory runs out, Linux is to kill this process and not Redis.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     line = Connection(int(sys.argv[1]))
 
     def send(message: dict[str, Any]) -> None:
-        line.send_bytes(json.dumps(message).encode())
+        line.send_bytes(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
 
     while True:
         try:
@@ -68,12 +84,9 @@ def main() -> None:
         except EOFError:
             return
         try:
-            send(verify(Order.model_validate(task["order"]), FileStore(Path(task["data"])), send))
-        except (InputError, Unsupported) as error:
-            send({"state": "error", "error": str(error), "error_code": error.code})
+            send(verify(Order.model_validate(task["order"]), FileStore(Path(task["data"])), send, task["after_death"]))
         except Exception as error:
-            traceback.print_exc()
-            code, message = unexpected(error)
+            code, message = _failure(error)
             send({"state": "error", "error": message, "error_code": code})
 
 

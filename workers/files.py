@@ -1,15 +1,20 @@
 """Uploads and converted models on disk, each under its SHA-256. A user's file name never becomes a path."""
 
+import contextlib
+import errno
 import hashlib
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 SHA256_PATTERN = "^[0-9a-f]{64}$"
 CHUNK_BYTES = 1 << 20
+INCOMING = "incoming-"
 
 
 class WrongHash(Exception):
@@ -18,6 +23,11 @@ class WrongHash(Exception):
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:
     return iter(lambda: file.read(CHUNK_BYTES), b"")
+
+
+def headroom_bytes(folder: Path) -> int:
+    """The part of the disk that files leave free, so that Redis can record the end of the jobs already accepted."""
+    return min(64 << 20, shutil.disk_usage(folder).total // 10)
 
 
 class FileStore:
@@ -38,13 +48,21 @@ class FileStore:
             return False
         return True
 
+    def room_bytes(self) -> int:
+        return max(shutil.disk_usage(self._folder).free - headroom_bytes(self._folder), 0)
+
+    def require_room(self, size: int = 1) -> None:
+        if self.room_bytes() < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
     def add(self, chunks: Iterable[bytes], announced: str | None = None) -> str:
         """A file appears under its hash only once it is whole and on the disk."""
         digest = hashlib.sha256()
-        handle, name = tempfile.mkstemp(dir=self._folder, prefix="incoming-")
+        handle, name = tempfile.mkstemp(dir=self._folder, prefix=INCOMING)
         try:
             with os.fdopen(handle, "wb") as file:
                 for chunk in chunks:
+                    self.require_room(len(chunk))
                     digest.update(chunk)
                     file.write(chunk)
                 file.flush()
@@ -54,4 +72,30 @@ class FileStore:
             Path(name).replace(self.path(digest.hexdigest()))
         finally:
             Path(name).unlink(missing_ok=True)
+        folder = os.open(self._folder, os.O_RDONLY)
+        try:
+            os.fsync(folder)  # Otherwise a power cut could keep the job's record and lose the file's name.
+        finally:
+            os.close(folder)
         return digest.hexdigest()
+
+    def _entries(self, pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
+        for path in self._folder.iterdir():
+            if re.match(pattern, path.name):
+                with contextlib.suppress(FileNotFoundError):
+                    yield path, path.stat()
+
+    def sizes(self) -> dict[str, int]:
+        return {path.name: status.st_size for path, status in self._entries(SHA256_PATTERN)}
+
+    def _drop(self, pattern: str, idle_seconds: float, but: Container[str] = ()) -> None:
+        for path, status in self._entries(pattern):
+            if path.name not in but and status.st_mtime < time.time() - idle_seconds:
+                path.unlink(missing_ok=True)
+
+    def drop_all_but(self, needed: Container[str], idle_seconds: float) -> None:
+        self._drop(SHA256_PATTERN, idle_seconds, needed)
+
+    def drop_unfinished(self, idle_seconds: float) -> None:
+        """What a process was writing when it was killed."""
+        self._drop(INCOMING, idle_seconds)

@@ -58,9 +58,13 @@ class Job(BaseModel):
     number: int  # Counts up, and so orders the queue and the history.
     order: Order
     site: str  # Where the user reached the service. Links in the webhook lead there.
+    request_sha256: str | None = None  # Of the message to the hook, if that started the job.
     created_at: datetime
     state: State = "queued"
     attempt: int = 0
+    workers_lost: int = 0
+    worker: str | None = None  # Of the last attempt, as is the next field.
+    started_at: datetime | None = None
     lease_until: datetime | None = None
     progress: Progress = Progress()
     ended_at: datetime | None = None
@@ -76,6 +80,21 @@ class Job(BaseModel):
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+    @property
+    def files(self) -> set[str]:
+        made = filter(None, (self.converted_sha256, self.bundle_sha256))
+        return {*(upload.sha256 for upload in self.order.uploads), *made}
+
+    def totals(self) -> dict[str, float]:
+        """What the job adds to the service's counters."""
+        failed = self.delivery is not None and self.delivery.state == "failed"
+        totals: dict[str, float] = {"workers_lost": self.workers_lost, "webhooks_failed": int(failed)}
+        if self.ended_at:
+            totals[self.verdict or self.state] = 1
+        if self.ended_at and self.started_at:
+            totals |= {"runs": 1, "seconds": (self.ended_at - self.started_at).total_seconds()}
+        return totals
 
     def matches(self, query: str, verdict: str | None) -> bool:
         """Each word must be in the label or the model's name. A state, such as `error`, may stand for the verdict."""

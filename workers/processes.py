@@ -1,10 +1,13 @@
-"""Starting processes that do not outlive the one that started them."""
+"""Starting processes that do not outlive the one that started them, and watching them."""
 
 import ctypes
+import logging
+import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
 
@@ -38,3 +41,21 @@ def start(
 
 def how_it_ended(status: int) -> str:
     return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def memory_bytes(pid: int) -> int:
+    """What a process and those below it hold, not counting mapped files. Zero where there is no /proc, as on macOS."""
+    try:
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
+        below = Path(f"/proc/{pid}/task/{pid}/children")
+        children = below.read_text().split() if below.exists() else []
+    except OSError:
+        return 0
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") + sum(memory_bytes(int(child)) for child in children)
+
+
+def start_logging() -> None:
+    """To standard error. Unlike print, logging carries on when that is a file on a full disk."""
+    logging.basicConfig(format="%(asctime)s %(name)s: %(message)s")
+    logging.getLogger("nodewise").setLevel(logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # Its warnings repeat URLs, which may hold secrets.

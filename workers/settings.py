@@ -2,12 +2,23 @@
 
 import base64
 import binascii
+import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 PREFIX = "NODEWISE_"
+
+
+def without_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a process that is to know none of the service's secrets."""
+    return {key: value for key, value in environment.items() if not key.upper().startswith(PREFIX)}
+
+
+def _most_of_the_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 4 // 5
 
 
 class Settings(BaseSettings):
@@ -22,6 +33,11 @@ class Settings(BaseSettings):
     outbound_hosts: str = ""
     max_upload_bytes: int = Field(default=4 << 30, gt=0)
     job_timeout_seconds: float = Field(default=3600, gt=0)
+    job_memory_bytes: int = Field(default_factory=_most_of_the_memory, gt=0)
+    max_queued_jobs: int = Field(default=1000, gt=0)
+    drain_seconds: float = Field(default=30, ge=0, allow_inf_nan=False)
+    retention_days: float | None = Field(default=None, gt=0)
+    retention_bytes: int | None = Field(default=None, gt=0)
     lease_seconds: float = Field(default=15, ge=1)
 
     @field_validator("webhook_secret")
@@ -37,5 +53,6 @@ class Settings(BaseSettings):
                 raise ValueError("it must be whsec_ followed by a key in base64")
         return secret
 
-    def allows_private(self, host: str) -> bool:
-        return host.lower() in {entry.strip().strip("[]").lower() for entry in self.outbound_hosts.split(",")}
+    def lists_host(self, host: str, port: int) -> bool:
+        spellings = {host, f"[{host}]", f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}
+        return any(entry.strip().lower() in spellings for entry in self.outbound_hosts.split(","))

@@ -5,8 +5,12 @@ the queue, the leases and the webhook outbox, so those can never disagree with i
 """
 
 import hashlib
+import math
 import secrets
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Any
@@ -14,19 +18,32 @@ from typing import Any
 import redis
 
 from workers.jobs import Attempt, Delivery, Job, Order, Progress
+from workers.once import Once
 
 COUNTER, HISTORY, QUEUE, LEASES, OUTBOX = (f"nodewise:{key}" for key in ("count", "jobs", "queue", "leases", "outbox"))
+TOTALS, WORKERS = "nodewise:totals", "nodewise:workers"
 WAKE_UPS = "nodewise:wake-ups"  # Celery's list of messages.
 MAX_ATTEMPTS = 3
 PAGE = 200
-IDEMPOTENCY_KEY_LIFE = timedelta(days=1)
+PRESENCE_SECONDS = 10
 
 # Alters the job in place, given Redis's time, and says whether it did.
 Change = Callable[[Job, datetime], bool]
 
 
-class KeyReused(Exception):
-    """An idempotency key came again with another request."""
+class QueueFull(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Census:
+    stored: int
+    queued: int
+    running: int
+    webhooks: int
+    workers: int
+    wait_seconds: float
+    totals: dict[str, float]
 
 
 def _job_key(job_id: str) -> str:
@@ -35,6 +52,10 @@ def _job_key(job_id: str) -> str:
 
 def _report_key(job_id: str) -> str:
     return f"nodewise:report:{job_id}"
+
+
+def _once_key(once: Once) -> str:
+    return f"nodewise:{once.header.lower()}:{hashlib.sha256(once.value.encode()).hexdigest()}"
 
 
 def _end(job: Job, now: datetime, **fields: Any) -> bool:
@@ -50,10 +71,24 @@ def _holds(job: Job, claim: Job) -> bool:
     return job.state == "running" and job.attempt == claim.attempt
 
 
+def _requeue(job: Job) -> bool:
+    job.state, job.lease_until, job.progress = "queued", None, Progress()
+    return True
+
+
+def _lose_worker(job: Job, now: datetime) -> bool:
+    job.workers_lost += 1
+    if job.workers_lost < MAX_ATTEMPTS:
+        return _requeue(job)
+    error = f"The job lost its worker {job.workers_lost} times. It may be using up the worker's memory."
+    return _end(job, now, state="error", error=error, error_code="worker_lost")
+
+
 class JobStore:
-    def __init__(self, url: str, lease_seconds: float) -> None:
+    def __init__(self, url: str, lease_seconds: float, max_queued: float = math.inf) -> None:
         self.redis: Any = redis.Redis.from_url(url, decode_responses=True)
         self._lease = timedelta(seconds=lease_seconds)
+        self._max_queued, self._submitting = max_queued, threading.Lock()
 
     def now(self) -> datetime:
         """Redis's clock is the only one that workers on different machines share."""
@@ -67,6 +102,9 @@ class JobStore:
     def report(self, job_id: str) -> str | None:
         report: str | None = self.redis.get(_report_key(job_id))
         return report
+
+    def report_bytes(self, job_id: str) -> int:
+        return int(self.redis.strlen(_report_key(job_id)))
 
     def newest_first(self, before: int | None = None) -> Iterator[Job]:
         below = "+inf" if before is None else f"({before}"
@@ -97,11 +135,16 @@ class JobStore:
         """The job after the change, or None if it is gone or the change did not apply."""
 
         def attempt(pipe: Any) -> Job | None:
-            job = self.get(job_id)
-            if job is None or not change(job, self.now()):
+            if (job := self.get(job_id)) is None:
+                return None
+            counted = job.totals()
+            if not change(job, self.now()):
                 return None
             pipe.multi()
             self._write(pipe, job)
+            for name, amount in job.totals().items():
+                if amount := amount - counted.get(name, 0):
+                    pipe.hincrbyfloat(TOTALS, name, amount)
             if report is not None:
                 pipe.set(_report_key(job_id), report)
             return job
@@ -109,32 +152,47 @@ class JobStore:
         changed: Job | None = self.redis.transaction(attempt, _job_key(job_id), value_from_callable=True)
         return changed
 
-    def submit(self, order: Order, site: str, idempotency_key: str | None = None) -> Job:
-        job_id = secrets.token_hex(8)
-        key = f"nodewise:idempotency:{hashlib.sha256((idempotency_key or job_id).encode()).hexdigest()}"
+    def earlier(self, once: Once | None) -> Job | None:
+        job_id = self.redis.get(_once_key(once)) if once else None
+        return self.get(job_id) if job_id else None
+
+    def require_place(self) -> None:
+        if (queued := self.redis.zcard(QUEUE)) >= self._max_queued:
+            raise QueueFull(f"The queue is full, with {queued} jobs waiting. Try again later.")
+
+    def submit(self, order: Order, site: str, once: Once | None = None) -> Job:
+        job_id, digest = secrets.token_hex(8), once.request_sha256 if once else None
 
         def attempt(pipe: Any) -> Job:
-            if earlier := self.get(pipe.get(key) or job_id):
-                if earlier.order != order:
-                    raise KeyReused(earlier.id)
+            if stored := self.get(job_id):  # The last try went through, and only its answer was lost.
+                return stored
+            if once and (earlier := self.earlier(once)):
+                if earlier.request_sha256 != digest if digest else earlier.order != order:
+                    raise once.reused(earlier)
                 return earlier
-            job = Job(id=job_id, number=pipe.incr(COUNTER), order=order, site=site, created_at=self.now())
+            self.require_place()
+            number = pipe.incr(COUNTER)
+            job = Job(id=job_id, number=number, order=order, site=site, request_sha256=digest, created_at=self.now())
             pipe.multi()
             self._write(pipe, job)
-            if idempotency_key:
-                pipe.set(key, job.id, ex=IDEMPOTENCY_KEY_LIFE)
+            if once:
+                pipe.set(_once_key(once), job.id, ex=once.life)
             return job
 
-        job: Job = self.redis.transaction(attempt, key, value_from_callable=True)
+        with self._submitting:  # Requests take turns, so that they cannot all take the queue's last place.
+            job: Job = self.redis.transaction(
+                attempt, _once_key(once) if once else _job_key(job_id), value_from_callable=True
+            )
         return job
 
-    def claim(self) -> Job | None:
+    def claim(self, worker: str = "") -> Job | None:
         """Take the oldest queued job, under a lease."""
 
         def start(job: Job, now: datetime) -> bool:
             if job.state != "queued":
                 return False
             job.state, job.attempt, job.lease_until = "running", job.attempt + 1, now + self._lease
+            job.worker, job.started_at = worker, now
             return True
 
         return next(filter(None, (self._change(job_id, start) for job_id in self.redis.zrange(QUEUE, 0, 63))), None)
@@ -146,7 +204,16 @@ class JobStore:
             job.lease_until, job.progress = now + self._lease, progress
             return _holds(job, claim)
 
-        return self._change(claim.id, extend) is not None
+        job = self.get(claim.id)
+        if job is None or job.lease_until is None or not _holds(job, claim):
+            return False
+        # Each write goes to the disk, so none is made without news or need.
+        fresh = job.progress == progress and job.lease_until - self.now() > self._lease * 0.8
+        return fresh or self._change(claim.id, extend) is not None
+
+    def release(self, claim: Job) -> bool:
+        """Put the job back in its place in the queue. This attempt is not held against it."""
+        return self._change(claim.id, lambda job, now: _holds(job, claim) and _requeue(job)) is not None
 
     def finish(self, claim: Job, report: str | None = None, **fields: Any) -> bool:
         """End the job, store its report and queue its webhook, all at once, unless this attempt has lost the job."""
@@ -169,16 +236,33 @@ class JobStore:
 
     def requeue_expired(self) -> None:
         def expire(job: Job, now: datetime) -> bool:
-            if job.lease_until is None or job.lease_until > now:
-                return False
-            if job.attempt >= MAX_ATTEMPTS:
-                error = f"The job lost its worker {job.attempt} times. It may be using up the worker's memory."
-                return _end(job, now, state="error", error=error, error_code="worker_lost")
-            job.state, job.lease_until, job.progress = "queued", None, Progress()
-            return True
+            return job.lease_until is not None and job.lease_until <= now and _lose_worker(job, now)
 
         for job_id in self._due(LEASES):
             self._change(job_id, expire)
+
+    def requeue_held_by(self, worker: str) -> None:
+        """For a worker that is known to be dead, there is no need to wait for its lease."""
+
+        def expire(job: Job, now: datetime) -> bool:
+            return job.state == "running" and job.worker == worker and _lose_worker(job, now)
+
+        for job_id in self.redis.zrange(LEASES, 0, -1):
+            self._change(job_id, expire)
+
+    def show_presence(self, worker: str) -> None:
+        now = self.now().timestamp()
+        self.redis.zadd(WORKERS, {worker: now + 3 * PRESENCE_SECONDS})
+        self.redis.zremrangebyscore(WORKERS, "-inf", now)
+
+    def census(self) -> Census:
+        now = self.now()
+        stored, queued, running, webhooks = (self.redis.zcard(index) for index in (HISTORY, QUEUE, LEASES, OUTBOX))
+        oldest = next(filter(None, map(self.get, self.redis.zrange(QUEUE, 0, 0))), None)
+        wait_seconds = (now - oldest.created_at).total_seconds() if oldest else 0
+        workers = self.redis.zcount(WORKERS, now.timestamp(), "+inf")
+        totals = defaultdict(float, {name: float(amount) for name, amount in self.redis.hgetall(TOTALS).items()})
+        return Census(stored, queued, running, webhooks, workers, wait_seconds, totals)
 
     def unannounced(self) -> int:
         """How many queued jobs have no wake-up call waiting for a worker."""

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from pathlib import PurePath
 from typing import Annotated, Literal
 
+import redis
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, HTMLResponse
@@ -41,9 +42,13 @@ async def _changes(backend: Backend, job: Job, seconds: float) -> AsyncIterator[
     """The job now and after each change, until it has ended, is gone or the time is up."""
     deadline = time.monotonic() + seconds
     yield job
-    while not job.ended and time.monotonic() < deadline:
+    while not job.ended and time.monotonic() < deadline and not backend.stopping.is_set():
         await asyncio.sleep(POLL_SECONDS)
-        if (now := await run_in_threadpool(backend.store.get, job.id)) is None:
+        try:
+            now = await run_in_threadpool(backend.store.get, job.id)
+        except redis.RedisError:  # The job is stored, and an error here would keep its id from the client.
+            continue
+        if now is None:
             return
         if (now.state, now.progress) != (job.state, job.progress):
             yield (job := now)

@@ -1,6 +1,8 @@
 import hashlib
 import json
 import subprocess
+from contextlib import closing
+from http.client import HTTPConnection
 from xml.etree import ElementTree
 
 import onnx
@@ -8,7 +10,6 @@ import pytest
 
 from tests.support.models import CNTK, FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, parse, write_case
 from tests.support.service import NODEWISE, PATIENCE_SECONDS, Service
-from workers.store import JobStore
 
 JOBS = "/api/v1/jobs"
 
@@ -117,7 +118,7 @@ def test_a_file_that_the_service_holds_is_named_by_its_hash(service):
 def test_a_tensors_name_in_a_file_name_keeps_its_slashes(service):
     files = {"model": ("folder/m.onnx", TINY.read_bytes()), "inputs": ("/a/b=x.npy", b"no tensor")}
     job = service.request("POST", JOBS, params={"wait": PATIENCE_SECONDS}, files=files).json()
-    order = JobStore(service.redis_url, 1).get(job["id"]).order
+    order = service.record(job["id"]).order
     assert [upload.name for upload in order.uploads] == ["m.onnx", "/a/b=x.npy"]
 
 
@@ -152,9 +153,22 @@ def test_the_schema_and_the_health_check_answer(service):
     assert "verdict" in schema["components"]["schemas"]["Report"]["properties"]
 
 
+def test_metrics_count_each_ended_job_once_and_outlast_its_deletion(service):
+    before = service.metrics()
+    service.submit(TINY_INPUTS)
+    service.request("DELETE", f"{JOBS}/{service.submit().json()['id']}")
+    after = service.metrics()
+    grown = {name.removeprefix("nodewise_"): after[name] - before[name] for name in after}
+    assert [grown[f"jobs_ended_total {outcome}"] for outcome in ("pass", "fail", "error")] == [1, 0, 1]
+    assert (grown["job_seconds_count"], grown["jobs_stored"], after["nodewise_workers"]) == (2, 1, 1)
+    assert grown["job_seconds_sum"] > 0
+
+
 def test_without_a_token_only_local_pages_and_names_are_served(service):
     assert service.submit(headers={"Origin": "https://elsewhere.example"}).status_code == 403
-    assert service.get(JOBS, headers={"Host": "elsewhere.example"}).status_code == 403
+    for host in ("elsewhere.example", "else_where!.example", "localhost.example", "[oops"):
+        assert service.get(JOBS, headers={"Host": host}).status_code == 403
+    assert service.submit(headers={"Origin": "null"}).status_code == 403
     assert service.submit(headers={"Origin": service.url}).status_code == 200
 
 
@@ -163,9 +177,13 @@ def test_a_token_guards_everything_but_the_health_check(tmp_path):
         assert service.submit(wait=0).status_code == 202
         assert service.submit(wait=0, label="x" * 100_000).status_code == 413
         assert "NODEWISE_WEBHOOK_SECRET" in service.submit(webhook_url="https://ci.example/").json()["detail"]
+        assert service.hook("msg", model="https://ci.example/m.onnx").status_code == 403
+        with closing(HTTPConnection(service.url.removeprefix("http://"), timeout=PATIENCE_SECONDS)) as unfinished:
+            unfinished.request("POST", JOBS, headers={"Content-Length": "9000"})  # The body is never sent.
+            assert unfinished.getresponse().status == 401
         for wrong in (None, "Bearer", "Bearer sesam", "Basic sesame"):
             headers = {"Authorization": wrong, "Cookie": "nodewise=sesame"}
             assert service.submit(wait=0, headers=headers).status_code == 401
-            for path in ("/", JOBS, "/openapi.json", f"/api/v1/files/{'0' * 64}"):
+            for path in ("/", JOBS, "/openapi.json", "/metrics", "/healthz%3F", f"/api/v1/files/{'0' * 64}"):
                 assert service.get(path, headers=headers).status_code == 401
             assert service.get("/healthz", headers=headers).ok

@@ -1,6 +1,8 @@
 """A real service and a real webhook receiver, both on loopback."""
 
+import contextlib
 import http.server
+import json
 import os
 import queue
 import re
@@ -9,16 +11,26 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
+import numpy as np
 import pytest
 import requests
+from prometheus_client.parser import text_string_to_metric_families
+from standardwebhooks import Webhook
 
-from tests.support.models import TINY, TINY_INPUTS
+from tests.support.models import TINY, TINY_INPUTS, parse, write_case
+from workers.store import JobStore
 
 NODEWISE = [sys.executable, "-c", "from service.cli import main; main()"]
 SECRET = "whsec_" + "dGVzdHMgb2Ygbm9kZXdpc2Ugb25seSEh"
 PATIENCE_SECONDS = 90
+ENDLESS = """(float[1] x, int64 count) => (float[1] y) {
+    y = Loop (count, "", x) <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
+        on = Identity (go)  b = Neg (a)
+    }>
+}"""
 
 
 def eventually(probe):
@@ -47,12 +59,26 @@ def descendants(pid):
     return found
 
 
+def alive(pids):
+    states = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(map(str, pids))], capture_output=True, text=True)
+    return [state for state in states.stdout.split() if not state.startswith("Z")]
+
+
+def signed(body, message_id, secret=SECRET, when=None):
+    """The headers of a message to the hook."""
+    when = when or datetime.now(UTC)
+    signature = Webhook(secret).sign(message_id, when, body)
+    return {"webhook-id": message_id, "webhook-timestamp": str(int(when.timestamp())), "webhook-signature": signature}
+
+
 class Service:
-    def __init__(self, data, *arguments, command=NODEWISE, cwd=None, **settings):
+    def __init__(self, data, *arguments, command=NODEWISE, cwd=None, log=None, **settings):
         self.data = data
         self.environment = os.environ | {f"NODEWISE_{name.upper()}": str(value) for name, value in settings.items()}
         serve = [*command, "serve", "--port", "0", "--data", str(data), *arguments]
-        self.process = subprocess.Popen(serve, env=self.environment, cwd=cwd, stdout=subprocess.PIPE, text=True)
+        self.process = subprocess.Popen(
+            serve, env=self.environment, cwd=cwd, stdout=subprocess.PIPE, stderr=log, text=True
+        )
         self.url = re.search(r"http://[^/]+", self.process.stdout.readline())[0]
         self.redis_url = settings.get("redis_url") or self.process.stdout.readline().strip().partition("URL=")[2]
         self.http = requests.Session()
@@ -82,6 +108,24 @@ class Service:
         files = [(key, (v.name, v.read_bytes()) if isinstance(v, Path) else (None, v)) for key, v in parts]
         return self.request("POST", "/api/v1/jobs", params={"wait": wait}, files=files, headers=headers)
 
+    def start(self, **fields):
+        """The id of a new job, once it is running."""
+        job_id = self.submit(**fields, wait=0).json()["id"]
+        eventually(lambda: self.job(job_id)["state"] == "running")
+        return job_id
+
+    def hook(self, message_id, **message):
+        body = json.dumps(message)
+        headers = signed(body, message_id) | {"Authorization": None}
+        return self.request("POST", "/api/v1/hooks/ci", data=body, headers=headers)
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return {" ".join((s.name, *s.labels.values())): s.value for family in families for s in family.samples}
+
+    def record(self, job_id):
+        return JobStore(self.redis_url, lease_seconds=1).get(job_id)
+
     def job(self, job_id, wait=0):
         return self.get(f"/api/v1/jobs/{job_id}", params={"wait": wait}).json()
 
@@ -95,13 +139,24 @@ def service(tmp_path_factory):
         yield running
 
 
+@pytest.fixture
+def endless(tmp_path):
+    model, inputs = write_case(tmp_path, parse(ENDLESS), x=np.ones(1, "float32"), count=np.array(2**62))
+    return {"model": model, "inputs": [inputs]}
+
+
 class Receiver(http.server.ThreadingHTTPServer):
-    """Answers with each of `statuses` in turn, and then with 204."""
+    """Answers with each of `statuses` in turn, and then with 204. Serves `files`, where a text is a redirect."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hook"
         self.statuses, self.received = [], queue.Queue()
+        self.files, self.fetched = {}, []
+
+    def offer(self, path, content):
+        self.files[path] = content.read_bytes() if isinstance(content, Path) else content
+        return self.url.removesuffix("/hook") + path
 
     def next(self):
         return self.received.get(timeout=PATIENCE_SECONDS)
@@ -115,13 +170,31 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_header("Location", self.server.url)
         self.end_headers()
 
+    def do_GET(self):
+        self.server.fetched.append(self.path)
+        content = self.server.files.get(self.path)
+        self.send_response({bytes: 200, str: 302}.get(type(content), 404))
+        if isinstance(content, str):
+            self.send_header("Location", content)
+        self.end_headers()
+        if isinstance(content, bytes):
+            self.wfile.write(content)
+
     def log_message(self, *_):
         pass
 
 
-@pytest.fixture
-def receiver():
+@contextlib.contextmanager
+def receiving():
     with Receiver() as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def receiver():
+    with receiving() as server:
         yield server
-        server.shutdown()

@@ -1,43 +1,25 @@
 """Real processes that are killed, stopped and started again."""
 
+import json
 import os
 import signal
 import subprocess
+import time
+from datetime import timedelta
 
 import numpy as np
 import pytest
 
 from tests.support.models import CNTK, parse, write_case
-from tests.support.service import NODEWISE, PATIENCE_SECONDS, Service, descendants, eventually
+from tests.support.service import NODEWISE, PATIENCE_SECONDS, SECRET, Service, alive, descendants, eventually
 
-ENDLESS = """(float[1] x, int64 count) => (float[1] y) {
-    y = Loop (count, "", x) <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
-        on = Identity (go)  b = Neg (a)
-    }>
-}"""
+LEASE = 2
 
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("data"), lease_seconds=2) as running:
+    with Service(tmp_path_factory.mktemp("data"), lease_seconds=LEASE) as running:
         yield running
-
-
-@pytest.fixture
-def endless(tmp_path):
-    model, inputs = write_case(tmp_path, parse(ENDLESS), x=np.ones(1, "float32"), count=np.array(2**62))
-    return {"model": model, "inputs": [inputs]}
-
-
-def start(service, case):
-    job_id = service.submit(**case, wait=0).json()["id"]
-    eventually(lambda: service.job(job_id)["state"] == "running")
-    return job_id
-
-
-def alive(pids):
-    states = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(map(str, pids))], capture_output=True, text=True)
-    return [state for state in states.stdout.split() if not state.startswith("Z")]
 
 
 def test_the_child_stays_warm_between_jobs_and_is_replaced_when_it_has_died(own):
@@ -49,37 +31,107 @@ def test_the_child_stays_warm_between_jobs_and_is_replaced_when_it_has_died(own)
     assert own.submit().json()["verdict"] == "pass"
 
 
-def test_a_crash_in_the_child_costs_one_job(own, endless):
-    job_id = start(own, endless)
+def hold_child(service):
+    """Stops the warm child, so that the next job stays at its start."""
+    service.submit()
+    (child,) = service.pids("workers.child_main")
+    os.kill(child, signal.SIGSTOP)
+    return child
 
-    def crashed():
+
+def test_a_kernel_that_brings_the_child_down_is_named(own, tmp_path):
+    text = '(float[3, 0] a) => (float[3, 3] y) { [product] y = Einsum <equation = "ij,kj->ik"> (a, a) }'
+    model, inputs = write_case(tmp_path, parse(text), a=np.zeros((3, 0), "float32"))
+    (finding,) = own.get(own.submit(model, [inputs]).json()["report_url"]).json()["findings"]
+    assert (finding["kind"], finding["nodes"], "SIGFPE" in finding["message"]) == ("crash", ["product"], True)
+    assert own.submit().json()["verdict"] == "pass"
+
+
+@pytest.mark.parametrize(("blow", "end"), [(signal.SIGSEGV, (None, "process_died")), (signal.SIGKILL, ("pass", None))])
+def test_a_signal_from_outside_is_never_blamed_on_the_model(own, blow, end):
+    child, job_id = hold_child(own), own.start()
+    eventually(lambda: own.record(job_id).lease_until > own.record(job_id).started_at + timedelta(seconds=LEASE))
+    os.kill(child, blow)
+    if blow != signal.SIGKILL:
+        os.kill(child, signal.SIGCONT)
+    job = own.job(job_id, wait=PATIENCE_SECONDS)
+    assert (job["verdict"], job["error_code"]) == end
+
+
+def test_a_job_whose_child_keeps_being_killed_ends_with_an_error_and_blocks_no_other(own, endless):
+    job_id = own.start(**endless)
+
+    def killed():
         for child in own.pids("workers.child_main"):
-            os.kill(child, signal.SIGSEGV)
-        return own.job(job_id, wait=2)["error"]
+            os.kill(child, signal.SIGKILL)
+        return own.job(job_id, wait=0.5)["error"]
 
-    assert "SIGSEGV" in eventually(crashed)
+    assert "SIGKILL" in eventually(killed)
     assert own.submit().json()["verdict"] == "pass"
 
 
 def test_cancelling_a_running_job_frees_the_worker(own, endless):
-    job_id = start(own, endless)
+    job_id = own.start(**endless)
     assert own.request("DELETE", f"/api/v1/jobs/{job_id}").json()["state"] == "cancelled"
     assert own.submit().json()["verdict"] == "pass"
 
 
-def test_a_killed_workers_job_is_run_again(own):
-    own.submit()
-    (child,), (worker,) = own.pids("workers.child_main"), own.pids("workers.main")
-    os.kill(child, signal.SIGSTOP)  # This holds the job at its start.
-    job_id = start(own, {})
-    os.kill(worker, signal.SIGKILL)
+def test_a_killed_workers_successor_takes_its_job_without_waiting_for_the_lease(tmp_path):
+    with Service(tmp_path, lease_seconds=3600) as service:
+        child, job_id = hold_child(service), service.start()
+        os.kill(*service.pids("workers.main"), signal.SIGKILL)
+        assert service.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
+        assert (alive([child]), service.metrics()["nodewise_workers_lost_total"]) == ([], 1)
+
+
+def test_a_job_outlasts_the_front_end(own):
+    child, job_id = hold_child(own), own.start()
+    (front_end,) = own.pids("service.app")
+    os.kill(front_end, signal.SIGKILL)
+    eventually(lambda: not alive([front_end]))
+    os.kill(child, signal.SIGCONT)
     assert own.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
-    assert not alive([child])
 
 
-def test_a_job_past_its_time_limit_ends_with_an_error(tmp_path, endless):
-    with Service(tmp_path / "data", job_timeout_seconds=1) as service:
-        assert service.submit(**endless).json()["error_code"] == "timeout"
+def test_a_redis_outage_answers_503_and_costs_a_running_job_nothing(own):
+    child, job_id = hold_child(own), own.start()
+    (server,) = own.pids("redis-server") or own.pids("valkey-server")
+    os.kill(own.process.pid, signal.SIGSTOP)  # So that Redis is not started again just yet.
+    try:
+        os.kill(server, signal.SIGKILL)
+        eventually(lambda: not alive([server]))
+        os.kill(child, signal.SIGCONT)
+        answers = [own.submit(), own.get("/healthz"), own.get("/")]
+        time.sleep(LEASE + 1)
+    finally:
+        os.kill(own.process.pid, signal.SIGCONT)
+    assert [answer.status_code for answer in answers] == [503] * 3
+    eventually(lambda: own.get("/healthz").ok)
+    assert (own.job(job_id, wait=PATIENCE_SECONDS)["verdict"], own.record(job_id).attempt) == ("pass", 1)
+    assert own.submit().json()["verdict"] == "pass"
+
+
+def test_sigterm_lets_the_running_job_end_and_leaves_the_next_queued(tmp_path, receiver):
+    with Service(tmp_path, webhook_secret=SECRET, outbound_hosts="127.0.0.1", drain_seconds=80) as service:
+        child, running = hold_child(service), service.start(webhook_url=receiver.url)
+        queued = service.submit(wait=0).json()["id"]
+        for pid in (service.process.pid, *service.pids("workers.")):
+            os.kill(pid, signal.SIGTERM)
+        os.kill(child, signal.SIGCONT)
+        assert service.process.wait(PATIENCE_SECONDS) == 0
+    ended = json.loads(receiver.next()[0])["data"]
+    assert (ended["id"], ended["verdict"]) == (running, "pass")
+    with Service(tmp_path, "--workers", "0") as service:
+        assert service.job(queued)["state"] == "queued"
+
+
+def test_a_job_that_outlasts_the_drain_goes_back_to_the_queue(tmp_path, endless):
+    with Service(tmp_path / "data", drain_seconds=0) as service:
+        job_id = service.start(**endless)
+        events = service.get(f"/api/v1/jobs/{job_id}/events", stream=True)
+    assert "event: progress" in events.text  # The stream was ended in good order.
+    with Service(tmp_path / "data", "--workers", "0") as service:
+        assert (service.job(job_id)["state"], service.record(job_id).workers_lost) == ("queued", 0)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
@@ -95,14 +147,6 @@ def test_a_stop_leaves_no_process_and_loses_no_job(tmp_path, stop):
         assert second.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
         parts = descendants(second.process.pid)
     assert (len(parts), alive(parts), second.process.returncode) == (4, [], 0)
-
-
-def test_redis_is_started_again_with_its_jobs(own):
-    job_id = own.submit().json()["id"]
-    (server,) = own.pids("redis-server") or own.pids("valkey-server")
-    os.kill(server, signal.SIGKILL)
-    eventually(lambda: not alive([server]) and own.get("/healthz").ok)
-    assert (own.job(job_id)["verdict"], own.submit().json()["verdict"]) == ("pass", "pass")
 
 
 def test_with_no_server_on_the_path_the_embedded_one_runs(tmp_path, monkeypatch):

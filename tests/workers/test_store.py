@@ -1,33 +1,17 @@
 """The job record, on a real Redis."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
-from service.redis_server import own_redis
-from service.supervisor import wait_for_redis
 from workers.jobs import Order, Progress, Upload
-from workers.store import MAX_ATTEMPTS, JobStore, KeyReused
+from workers.once import KeyReused, Once
+from workers.store import MAX_ATTEMPTS, PAGE, JobStore
 
 ORDER = Order(model=Upload(name="m.onnx", sha256="0" * 64), webhook_url="https://ci.example/hook")
+ONCE = Once("Idempotency-Key", "key", timedelta(days=1))
 SITE = "http://localhost/"
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    with own_redis(tmp_path_factory.mktemp("store")) as own, subprocess.Popen(own.command) as server:
-        wait_for_redis(own.url, "the test's Redis")
-        yield own.url
-        server.terminate()
-
-
-@pytest.fixture
-def store(url):
-    store = JobStore(url, lease_seconds=60)
-    store.redis.flushall()
-    return store
 
 
 @pytest.fixture
@@ -96,7 +80,28 @@ def test_a_webhook_stays_in_the_outbox_until_it_is_settled(store):
 
 def test_one_idempotency_key_makes_one_job_even_in_a_race(store):
     with ThreadPoolExecutor(8) as pool:
-        ids = set(pool.map(lambda _: store.submit(ORDER, SITE, "key").id, range(16)))
+        ids = set(pool.map(lambda _: store.submit(ORDER, SITE, ONCE).id, range(16)))
     assert len(ids) == len(store.history(10)) == 1
     with pytest.raises(KeyReused):
-        store.submit(ORDER.model_copy(update={"label": "other"}), SITE, "key")
+        store.submit(ORDER.model_copy(update={"label": "other"}), SITE, ONCE)
+
+
+def test_a_job_that_is_released_is_not_held_to_have_lost_its_worker(store):
+    job = store.submit(ORDER, SITE)
+    for _ in range(MAX_ATTEMPTS + 1):
+        assert store.release(claim := store.claim())
+    assert (store.get(job.id).state, store.finish(claim, "late", state="done")) == ("queued", False)
+
+
+def test_a_successor_takes_only_the_job_of_the_worker_that_it_replaces(store):
+    ids = [store.submit(ORDER, SITE).id for _ in range(2)]
+    store.claim("dead"), store.claim("living")
+    store.requeue_held_by("dead")
+    assert [store.get(job_id).state for job_id in ids] == ["queued", "running"]
+
+
+def test_a_search_reaches_jobs_beyond_the_first_page(store):
+    wanted = store.submit(ORDER.model_copy(update={"label": "needle"}), SITE)
+    for _ in range(PAGE):
+        store.submit(ORDER, SITE)
+    assert (store.history(5, query="needle"), len(store.history(2 * PAGE))) == ([wanted], PAGE + 1)

@@ -1,0 +1,60 @@
+from datetime import timedelta
+
+import pytest
+
+from workers.files import FileStore
+from workers.jobs import Order, Upload
+from workers.retention import tidy
+from workers.settings import Settings
+
+AT_ONCE = timedelta(seconds=-1)
+A_MOMENT_IN_DAYS = 1e-10
+
+
+@pytest.fixture
+def files(tmp_path):
+    return FileStore(tmp_path)
+
+
+def submit(store, files, content, **fields):
+    return store.submit(Order(model=Upload(name="m", sha256=files.add([content])), **fields), "http://localhost/")
+
+
+def done(store, files, content, report="{}", bundle=None, **fields):
+    job = submit(store, files, content, **fields)
+    store.finish(store.claim(), report, state="done", bundle_sha256=bundle)
+    return store.get(job.id)
+
+
+def test_nothing_is_removed_by_default_but_what_a_killed_process_was_writing(store, files, tmp_path):
+    job, stray = done(store, files, b"model"), files.add([b"stray"])
+    (tmp_path / "files/incoming-half").touch()
+    tidy(store, files, Settings(), AT_ONCE)
+    assert store.history(9) == [job]
+    assert {path.name for path in (tmp_path / "files").iterdir()} == job.files | {stray}
+
+
+def test_old_jobs_go_with_the_files_that_no_other_job_needs(store, files):
+    old = [done(store, files, b"shared"), done(store, files, b"own", bundle=files.add([b"bundle"]))]
+    unannounced = done(store, files, b"webhook", webhook_url="https://ci.example/hook")
+    queued = submit(store, files, b"shared")
+    tidy(store, files, Settings(retention_days=1), AT_ONCE)
+    assert (len(store.history(9)), len(files.sizes())) == (4, 4)
+    files.add([b"stray"])
+    tidy(store, files, Settings(retention_days=A_MOMENT_IN_DAYS), AT_ONCE)
+    assert (store.history(9), store.report(old[0].id)) == ([queued, unannounced], None)
+    assert set(files.sizes()) == queued.files | unannounced.files
+
+
+def test_the_oldest_jobs_go_until_files_and_reports_fit(store, files):
+    jobs = [done(store, files, letter * 100, "r" * 50) for letter in (b"a", b"b", b"c", b"c")]
+    tidy(store, files, Settings(retention_bytes=350), AT_ONCE)
+    assert (store.history(9), len(files.sizes())) == (jobs[:0:-1], 2)
+    tidy(store, files, Settings(retention_bytes=349), AT_ONCE)
+    assert (store.history(9), len(files.sizes())) == (jobs[:1:-1], 1)
+
+
+def test_what_was_used_just_now_is_spared(store, files):
+    job, unnamed = done(store, files, b"model"), files.add([b"sent ahead of its job"])
+    tidy(store, files, Settings(retention_bytes=1, retention_days=A_MOMENT_IN_DAYS))
+    assert (store.history(9), set(files.sizes())) == ([job], job.files | {unnamed})

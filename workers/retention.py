@@ -1,0 +1,43 @@
+"""Removing old jobs, and the files that no job needs. Nothing is removed unless the operator has set a limit."""
+
+import logging
+from datetime import timedelta
+
+from workers.files import FileStore
+from workers.jobs import Job
+from workers.settings import Settings
+from workers.store import JobStore
+
+log = logging.getLogger("nodewise.retention")
+
+EVERY_SECONDS = 60
+# Time for a client to fetch the report of a job that has just ended, or to name a file that it has just sent.
+GRACE = timedelta(minutes=10)
+
+
+def tidy(store: JobStore, files: FileStore, settings: Settings, grace: timedelta = GRACE) -> None:
+    files.drop_unfinished(grace.total_seconds())
+    days, limit = settings.retention_days, settings.retention_bytes
+    if days is None and limit is None:
+        return
+    now, sizes = store.now(), files.sizes()
+
+    def age(job: Job) -> timedelta:
+        return now - (job.ended_at or now)
+
+    def in_use(job: Job) -> bool:
+        return not job.ended or job.deliver_at is not None or age(job) < grace
+
+    needed: set[str] = set()
+    used_bytes = 0
+    # Jobs in use come first and the rest newest first, so once the limit is passed, every older job goes.
+    for job in sorted(store.newest_first(), key=in_use, reverse=True):
+        too_old = days is not None and age(job) / timedelta(days=1) > days
+        if limit is not None and (in_use(job) or not too_old):
+            used_bytes += store.report_bytes(job.id) + sum(sizes.get(file, 0) for file in job.files - needed)
+        if in_use(job) or not (too_old or (limit is not None and used_bytes > limit)):
+            needed |= job.files
+        else:
+            store.delete(job.id)
+            log.info("job %s: removed", job.id)
+    files.drop_all_but(needed, grace.total_seconds())
