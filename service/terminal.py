@@ -1,41 +1,78 @@
-"""A report as the command line prints it."""
+"""A check as a terminal shows it: its progress, and then its report."""
 
-from collections import Counter
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import typer
 
 from engine.report import Report
-from service.figures import agreement
+from service import digest
+from service.digest import printable
 
 LISTED = 10
+REFRESH_SECONDS = 0.1
+COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow"}
+
+Show = Callable[[str, int, int], None]  # What is going on, how much of it is done, and of how much (0 if unknown).
 
 
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal, so control characters are spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Show]:
+    """A log gets nothing, even where colour is forced."""
+    if not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    # It is drawn by the caller's thread, because a process with threads cannot safely fork.
+    with Progress(
+        *columns,
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.tasks[bar.add_task("", total=None)]
+
+        def show(stage: str, done: int, total: int) -> None:
+            task.description, task.completed, task.total = printable(stage), done, total or None
+            bar.refresh()
+
+        yield show
 
 
 def _some(lines: list[str]) -> list[str]:
     return lines[:LISTED] + ([f"... and {len(lines) - LISTED} more; see --json or --html."] if lines[LISTED:] else [])
 
 
-def report_text(report: Report) -> str:
-    reasons = Counter(node.reason for node in report.nodes if node.status == "unchecked")
-    example = {node.reason: node.name for node in reversed(report.nodes)}
-    environment = report.environment
-    lines = [
-        *_some([f"{finding.severity} ({finding.kind}): {finding.message}" for finding in report.findings]),
-        *_some(
-            [
-                f"unchecked: {example[reason]}{f' and {count - 1} more' if count > 1 else ''}. {reason}"
-                for reason, count in reasons.items()
-                if reason and report.summary not in reason
-            ]
-        ),
-        *_some([f"output {o.name}: against float64, {agreement(o.drift)}" for o in report.outputs if o.drift]),
+def _worst(report: Report) -> list[str]:
+    rows = [digest.WORST_COLUMNS, *(tuple(map(printable, digest.worst_row(n))) for n in digest.worst_nodes(report))]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if rows[1:] else []
+
+
+def print_report(report: Report, pointers: Sequence[str]) -> None:
+    """`pointers` are further lines for its end."""
+    verdict = report.verdict.upper()
+    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        verdict = typer.style(verdict, COLOURS[report.verdict], bold=True)
+    print(verdict, printable(f"{report.model.name}: {report.summary}"))
+    blocks = [
+        _some([f"{digest.standing(finding)}: {finding.message}" for finding in report.findings])
+        + _some([f"unchecked: {line}" for line in digest.unchecked_lines(report)]),
+        _worst(report),
+        [
+            *_some([f"output {line}" for line in digest.output_lines(report)]),
+            *(f"recorded tensors: {line}" for line in digest.recorded_lines(report)),
+            *(f"remark: {remark}" for remark in report.remarks),
+            digest.environment_line(report),
+            *pointers,
+        ],
     ]
-    if report.expected:
-        agreeing = sum(tensor.error is not None and tensor.error.ratio <= 1 for tensor in report.expected)
-        lines.append(f"recorded tensors: {agreeing} of {len(report.expected)} agree")
-    lines += [f"remark: {remark}" for remark in report.remarks]
-    lines.append(f"engine {environment.engine}, onnxruntime {environment.onnxruntime} on {environment.provider}")
-    head = f"{report.verdict.upper()} {report.model.name}: {report.summary}"
-    return "\n".join([printable(head), *(f"  {printable(line)}" for line in lines)])
+    for block in filter(None, blocks):
+        print("", *(f"  {printable(line)}" for line in block), sep="\n", flush=True)

@@ -1,0 +1,79 @@
+"""`run` and `convert`, which work on a model without judging it."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from engine.errors import InputError
+from engine.request import OPSET, Options, Source
+from service.cli.arguments import DeviceOption, InputPaths, ModelPath, OpsetOption, OutputsOption, require_writable
+from service.digest import printable
+
+
+def run(
+    model: ModelPath,
+    output: Annotated[Path, Option(metavar="OUT.npz", help="Where to write the tensors.")],
+    inputs: InputPaths = None,
+    all_nodes: Annotated[bool, Option("--all-nodes", help="Write every node's result, not only the outputs.")] = False,
+    outputs: OutputsOption = None,
+    device: DeviceOption = "auto",
+) -> None:
+    """Run a model in the engine alone."""
+    require_writable([output], [model, *(inputs or ())])
+    from engine.batches import read_batches, run_batch
+    from engine.device import choose_device
+    from engine.formats.model import load_model
+    from engine.formats.tensors import save_tensors
+    from engine.outputs import with_outputs
+
+    chosen, loaded = choose_device(device), with_outputs(load_model(Source.local(model)), outputs or ())
+    remarks = list(loaded.graph.remarks)
+    samples = read_batches(loaded, [Source.local(path) for path in inputs or ()], remarks)
+    if len(samples) > 1:
+        raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")
+    tensors = run_batch(loaded, samples[0], chosen, all_nodes=all_nodes)
+    save_tensors(output, tensors)
+    for line in [
+        *remarks,
+        f"Wrote {len(tensors)} tensor{'s' * (len(tensors) != 1)} to {output} (engine {chosen.engine}).",
+    ]:
+        print(printable(line))
+
+
+def convert(
+    model: Annotated[Path, Argument(metavar="CNTK_MODEL")],
+    output: Annotated[Path, Argument(metavar="OUT.onnx")],
+    inputs: InputPaths = None,
+    names: Annotated[Path | None, Option(metavar="NAMES.json", help="Write each CNTK uid's ONNX name.")] = None,
+    outputs: OutputsOption = None,
+    opset: OpsetOption = OPSET,
+    test_data: Annotated[Path | None, Option(metavar="DIR", help="Write test_data_set folders from INPUTS.")] = None,
+) -> None:
+    """Convert a CNTK model to ONNX. `check` on the CNTK model proves the same conversion."""
+    require_writable([output, names], [model, *(inputs or ())])
+    if inputs and not test_data:
+        raise InputError("wrong_options", "convert reads INPUTS only to write test data. Add --test-data DIR.")
+    from engine.convert.model import convert as convert_model
+    from engine.convert.saving import require_empty, save_model, save_test_data
+    from engine.formats.model import load_model
+    from engine.outputs import with_outputs
+    from engine.samples import generate_sample, read_samples
+
+    loaded = with_outputs(load_model(Source.local(model)), outputs or ())
+    conversion = convert_model(loaded, opset)
+    remarks = [*loaded.graph.remarks, *conversion.remarks]
+    if test_data:
+        require_empty(test_data)
+        sources = list(map(Source.local, inputs or ()))
+        samples = read_samples(loaded, sources, remarks) if sources else [generate_sample(loaded, Options(), remarks)]
+        save_test_data(loaded, conversion, samples, test_data)
+        remarks.append(f"Wrote test data. To run it: python {test_data / 'run.py'}")
+    save_model(conversion.proto, output)
+    if names:
+        listing = json.dumps([asdict(name) for name in conversion.names], indent=1, ensure_ascii=False)
+        names.write_text(listing + "\n", encoding="utf-8")
+    for line in [*remarks, f"Wrote {output}. To prove the conversion on your data: nodewise check {model} INPUTS"]:
+        print(printable(line))

@@ -1,0 +1,140 @@
+"""A check on a server: send the files that it lacks, start a job, follow it, and fetch what it made."""
+
+import contextlib
+import hashlib
+import io
+import shutil
+import tempfile
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import requests
+from pydantic import TypeAdapter, ValidationError
+
+from engine import __version__
+from engine.report import Report
+from engine.request import Request, Source
+from service.cli.checked import Checked, reproduction_lines
+from service.cli.connection import Connection
+from service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
+from service.terminal import Show
+from workers.files import chunks_of
+from workers.jobs import JobView
+
+WAIT_SECONDS = 1
+CANCEL_SECONDS = 3
+# The other codes are those of a wrong file or option.
+NOT_THE_USERS_FAULT = (
+    "unsupported",
+    "process_died",
+    "internal",
+    "out_of_memory",
+    "timeout",
+    "transfer",
+    "storage",
+    "worker_lost",
+)
+
+Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class Body:
+    """A file that is sent piece by piece, and from its start whenever a request is repeated."""
+
+    source: Source
+    show: Show
+
+    def __len__(self) -> int:
+        return self.source.path.stat().st_size
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self.source.open() as file:
+            for chunk in chunks_of(file):
+                self.show(f"Sending {self.source.name}", file.tell(), len(self))
+                yield chunk
+
+
+def _read(kind: type[Answer], response: requests.Response) -> Answer:
+    try:
+        return TypeAdapter(kind).validate_json(response.content)
+    except ValidationError:
+        raise Stop(NO_VERDICT, f"{response.url} does not answer as a service of nodewise {__version__} does.") from None
+
+
+def _sent(server: Connection, given: Source, show: Show) -> str:
+    """See that the server holds the file, and give the form's name for it."""
+    from engine.formats.packing import single_file
+
+    show(f"Reading {given.name}", 0, 0)
+    with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
+        source = single_file(given, Path(scratch))
+        with source.open() as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        if server.call("HEAD", f"files/{sha256}", may_be_absent=True).status_code == 404:
+            server.call("PUT", f"files/{sha256}", data=Body(source, show) or b"")
+    return f"sha256:{sha256}/{f'{source.key}=' if source.key else ''}{source.name}"
+
+
+def _submit(server: Connection, request: Request, fields: Mapping[str, str | None], show: Show) -> JobView:
+    sources = [("model", request.model), ("against", request.against), ("expected", request.expected)]
+    sources += [("inputs", source) for source in request.inputs]
+    form = [*((field, _sent(server, source, show)) for field, source in sources if source), *fields.items()]
+    parts = [(field, (None, text.encode(errors="backslashreplace"))) for field, text in form if text]
+    return _read(JobView, server.call("POST", "jobs", files=parts, headers={"Idempotency-Key": str(uuid.uuid4())}))
+
+
+def _cancel(server: Connection, job: JobView) -> None:
+    # To a job that has ended, the same request would mean that its report is to be deleted.
+    with contextlib.suppress(OSError, Stop):
+        if _read(JobView, server.once("GET", f"jobs/{job.id}", timeout=CANCEL_SECONDS)).ended_at is None:
+            server.once("DELETE", f"jobs/{job.id}", timeout=CANCEL_SECONDS)
+
+
+def _followed(server: Connection, job: JobView, show: Show) -> JobView:
+    """Short requests, since proxies buffer or cut off a stream of events."""
+    try:
+        while job.ended_at is None:
+            stage = "Checking nodes" if job.progress.total else "Running the model"
+            show("Waiting for a worker" if job.state == "queued" else stage, job.progress.done, job.progress.total)
+            job = _read(JobView, server.call("GET", f"jobs/{job.id}", params={"wait": WAIT_SECONDS}))
+    except (KeyboardInterrupt, SystemExit):
+        _cancel(server, job)
+        raise
+    return job
+
+
+def _reproductions(server: Connection, job: JobView, bundle: Path) -> list[Path]:
+    response = server.call("GET", f"jobs/{job.id}/bundle.zip", may_be_absent=True)
+    if response.status_code == 404:
+        return []
+    with (
+        tempfile.TemporaryDirectory(prefix="nodewise-") as scratch,
+        zipfile.ZipFile(io.BytesIO(response.content)) as packed,
+    ):
+        packed.extractall(scratch)
+        folders = [bundle / folder.name for folder in sorted(Path(scratch).glob("test_*"))]
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+            shutil.copytree(Path(scratch, folder.name), folder)
+    return folders
+
+
+def check_on_server(
+    url: str, request: Request, fields: Mapping[str, str | None], bundle: Path | None, show: Show
+) -> Checked:
+    """`fields` are the job form's fields other than its files."""
+    server = Connection(url)
+    job = _followed(server, _submit(server, request, fields, show), show)
+    if job.state == "cancelled":
+        raise Stop(NO_VERDICT, "The job was cancelled on the server.")
+    if job.state == "error":
+        raise Stop(NO_VERDICT if job.error_code in NOT_THE_USERS_FAULT else WRONG_INPUT, str(job.error))
+    report = _read(Report, server.call("GET", f"jobs/{job.id}/report"))
+    pointers = reproduction_lines(_reproductions(server, job, bundle) if bundle else ())
+    pointers.append(f"report: {server.url}/jobs/{job.id}")
+    return Checked(report, lambda form: server.call("GET", f"jobs/{job.id}/{form}").content, pointers)

@@ -1,0 +1,56 @@
+"""`serve` and `worker`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from engine.errors import InputError
+
+if TYPE_CHECKING:
+    from workers.settings import Settings
+
+DataOption = Annotated[Path | None, Option(metavar="DIR", help="The data folder. [default: nodewise-data]")]
+
+
+def _settings(data: Path | None) -> "Settings":
+    if os.name != "posix":
+        raise InputError("wrong_platform", "The service runs on Linux and macOS. Here, use docker-compose.yml.")
+    from pydantic import ValidationError
+
+    from workers.settings import PREFIX, Settings
+
+    try:
+        return Settings(data=data) if data else Settings()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = problem["msg"].removeprefix("Value error, ")
+        raise InputError("wrong_setting", f"{PREFIX}{str(problem['loc'][0]).upper()} is wrong: {cause}.") from None
+
+
+def serve(
+    host: Annotated[str, Option(help="Beyond loopback, NODEWISE_TOKEN must be set.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    data: DataOption = None,
+    workers: Annotated[int | None, Option(min=0, help="[default: one for each GPU, else one]")] = None,
+) -> None:
+    """Run the whole service: front end, workers and, unless NODEWISE_REDIS_URL is set, its own Redis."""
+    settings = _settings(data)
+    from service import supervisor
+
+    supervisor.serve(settings, host, port, workers)
+
+
+def worker(data: DataOption = None) -> None:
+    """Run one more worker for the service at NODEWISE_REDIS_URL."""
+    settings = _settings(data)
+    if settings.redis_url is None:
+        raise InputError(
+            "wrong_setting", "Set NODEWISE_REDIS_URL to the Redis of the service that is to get this worker."
+        )
+    from service.supervisor import wait_for_redis
+    from workers.main import run_worker
+
+    wait_for_redis(settings.redis_url, "the Redis at NODEWISE_REDIS_URL")
+    run_worker(settings)
