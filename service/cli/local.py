@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
@@ -116,7 +117,7 @@ def _attempt(request: Request, bundle: Path | None, show: Show, after_death: str
 def _rendered(report: Report, form: Form) -> bytes:
     from service import html, junit, markdown
 
-    renderers = {
+    renderers: dict[Form, Callable[[Report], str]] = {
         "report": lambda report: report.to_json() + "\n",
         "report.html": html.standalone_report,
         "junit.xml": junit.junit_xml,

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import io
 import shutil
+import sys
 import tempfile
 import uuid
 import zipfile
@@ -21,6 +22,7 @@ from engine.request import Request, Source
 from service.cli.checked import Checked, reproduction_lines
 from service.cli.connection import Connection
 from service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
+from service.digest import printable
 from service.terminal import Show
 from workers.files import chunks_of
 from workers.jobs import JobView
@@ -66,7 +68,7 @@ def _read(kind: type[Answer], response: requests.Response) -> Answer:
         raise Stop(NO_VERDICT, f"{response.url} does not answer as a service of nodewise {__version__} does.") from None
 
 
-def _sent(server: Connection, given: Source, show: Show) -> str:
+def _sent(server: Connection, field: str, given: Source, show: Show) -> str:
     """See that the server holds the file, and give the form's name for it."""
     from engine.formats.packing import single_file
 
@@ -74,16 +76,18 @@ def _sent(server: Connection, given: Source, show: Show) -> str:
     with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
         source = single_file(given, Path(scratch))
         with source.open() as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         if server.call("HEAD", f"files/{sha256}", may_be_absent=True).status_code == 404:
             server.call("PUT", f"files/{sha256}", data=Body(source, show) or b"")
-    return f"sha256:{sha256}/{f'{source.key}=' if source.key else ''}{source.name}"
+    # The server would take a tensor file that is merely called lr=0.1.npz for NAME=FILE.
+    is_plain = given.key is None and field in ("inputs", "expected")
+    return f"sha256:{sha256}/{source.name.replace('=', '-') if is_plain else source.name}"
 
 
 def _submit(server: Connection, request: Request, fields: Mapping[str, str | None], show: Show) -> JobView:
     sources = [("model", request.model), ("against", request.against), ("expected", request.expected)]
     sources += [("inputs", source) for source in request.inputs]
-    form = [*((field, _sent(server, source, show)) for field, source in sources if source), *fields.items()]
+    form = [*((field, _sent(server, field, source, show)) for field, source in sources if source), *fields.items()]
     parts = [(field, (None, text.encode(errors="backslashreplace"))) for field, text in form if text]
     return _read(JobView, server.call("POST", "jobs", files=parts, headers={"Idempotency-Key": str(uuid.uuid4())}))
 
@@ -98,6 +102,8 @@ def _cancel(server: Connection, job: JobView) -> None:
 def _followed(server: Connection, job: JobView, show: Show) -> JobView:
     """Short requests, since proxies buffer or cut off a stream of events."""
     try:
+        if not sys.stderr.isatty():  # A log has no progress bar, and is all that is left of a build that timed out.
+            print(printable(f"Following {server.url}/jobs/{job.id}"), file=sys.stderr, flush=True)
         while job.ended_at is None:
             stage = "Checking nodes" if job.progress.total else "Running the model"
             show("Waiting for a worker" if job.state == "queued" else stage, job.progress.done, job.progress.total)

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.support.command import nodewise
 from tests.support.devices import has_gpu
 from tests.support.models import (
     CNTK,
@@ -20,14 +20,6 @@ from tests.support.models import (
     parse,
     write_case,
 )
-from tests.support.service import NODEWISE, PATIENCE_SECONDS
-
-
-def nodewise(*arguments, **environment):
-    command = [*NODEWISE, *arguments]
-    return subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | environment, timeout=PATIENCE_SECONDS
-    )
 
 
 def test_a_pass_exits_0_and_writes_its_reports(tmp_path):
@@ -66,6 +58,9 @@ def test_no_verdict_exits_3(tmp_path):
         (["check", TINY, "--shape", "image=1x3x8x8"], "the shape is wrong"),
         (["check", TINY, "--shape", "image=1,3"], "NAME=2x3"),
         (["check", TINY, "--json", "absent/r.json"], "there is no folder absent"),
+        (["check", TINY, "--bundle", TINY_INPUTS], "it is no folder"),
+        (["check", TINY, "--label", "a"], "Add --server URL"),
+        (["check", TINY, "--server", "localhost:8000"], "not of the form http://"),
         (["convert", TINY, "out.onnx"], "already an ONNX model"),
         (["worker"], "Set NODEWISE_REDIS_URL"),
         (["serve", "--host", "0.0.0.0", "--port", "0"], "Set NODEWISE_TOKEN"),
@@ -123,3 +118,9 @@ def test_convert_writes_test_data_whose_script_passes_and_can_fail(tmp_path):
     assert stored.name == "lstm"
     onnx.save_tensor(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(stored) * 1.01, stored.name), path)
     assert subprocess.run([sys.executable, folder / "run.py"]).returncode == 1
+
+
+def test_help_loads_nothing_heavy():
+    loaded = nodewise("check", "--help", PYTHONPROFILEIMPORTTIME="1").stderr
+    modules = {line.rpartition("|")[2].strip() for line in loaded.splitlines()}
+    assert modules & {"typer", "numpy", "onnx", "pydantic", "requests", "rich", "jinja2"} == {"typer"}
