@@ -37,7 +37,8 @@ def progress_bar() -> Iterator[Show]:
         redirect_stdout=False,
         redirect_stderr=False,
     ) as bar:
-        task = bar.tasks[bar.add_task("", total=None)]
+        bar.add_task("", total=None)
+        (task,) = bar.tasks
 
         def show(stage: str, done: int, total: int) -> None:
             task.description, task.completed, task.total = printable(stage), done, total or None

@@ -76,7 +76,7 @@ def _sent(server: Connection, field: str, given: Source, show: Show) -> str:
     with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
         source = single_file(given, Path(scratch))
         with source.open() as file:
-            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         if server.call("HEAD", f"files/{sha256}", may_be_absent=True).status_code == 404:
             server.call("PUT", f"files/{sha256}", data=Body(source, show) or b"")
     # The server would take a tensor file that is merely called lr=0.1.npz for NAME=FILE.

@@ -104,7 +104,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_does_not():
     with started("check", TINY, TINY_INPUTS, stderr=terminal, TERM="xterm") as process:
         os.close(terminal)
         drawn = b""
-        with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as stream:  # Linux ends it with an error.
+        with contextlib.suppress(OSError), os.fdopen(screen, "rb", 0) as stream:  # Linux ends it with an error.
             while chunk := stream.read(4096):
                 drawn += chunk
         printed = process.stdout.read()
