@@ -1,5 +1,7 @@
 """`check`: its options, and what it prints and writes, which is the same here and on a server."""
 
+import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,7 +46,10 @@ def _job_options(**given: object) -> "JobOptions":
 
 
 def _deliver(checked: Checked, files: dict[Form, Path | None]) -> None:
-    print_report(checked.report, checked.pointers)
+    try:
+        print_report(checked.report, checked.pointers)
+    except BrokenPipeError:  # A reader such as `head` has had enough. The files and the status are still wanted.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     for form, path in files.items():
         if path:
             path.write_bytes(checked.rendered(form))

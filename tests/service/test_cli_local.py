@@ -112,3 +112,10 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_does_not():
     logged = nodewise("check", TINY, TINY_INPUTS, FORCE_COLOR="1")
     assert (logged.stderr, logged.stdout, "\x1b" in printed) == ("", printed, False)
     assert printed.splitlines()[2].split()[:2] == ["worst", "nodes"]
+
+
+def test_a_reader_that_leaves_early_costs_neither_the_files_nor_the_status(tmp_path):
+    with started("check", TINY, TINY_INPUTS, "--json", tmp_path / "r.json") as process:
+        process.stdout.close()
+        assert (process.wait(PATIENCE_SECONDS), process.stderr.read()) == (0, "")
+    assert json.loads((tmp_path / "r.json").read_text())["verdict"] == "pass"
