@@ -36,6 +36,7 @@ NOT_THE_USERS_FAULT = (
     "internal",
     "out_of_memory",
     "timeout",
+    "over_limit",
     "transfer",
     "storage",
     "worker_lost",

@@ -123,4 +123,4 @@ def test_convert_writes_test_data_whose_script_passes_and_can_fail(tmp_path):
 def test_help_loads_nothing_heavy():
     loaded = nodewise("check", "--help", PYTHONPROFILEIMPORTTIME="1").stderr
     modules = {line.rpartition("|")[2].strip() for line in loaded.splitlines()}
-    assert modules & {"typer", "numpy", "onnx", "pydantic", "requests", "rich", "jinja2"} == {"typer"}
+    assert modules & {"typer", "numpy", "onnx", "fastapi", "requests", "rich", "jinja2"} == {"typer"}
