@@ -18,6 +18,13 @@ COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow"}
 Show = Callable[[str, int, int], None]  # What is going on, how much of it is done, and of how much (0 if unknown).
 
 
+def stage_at(done: int, total: int) -> str:
+    """What a check is doing once it has got through this many of its nodes."""
+    if not total:
+        return "Running the model"
+    return "Checking nodes" if done < total else "Checking the model as deployed"
+
+
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Show]:
     """A log gets nothing, even where colour is forced."""

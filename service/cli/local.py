@@ -20,7 +20,7 @@ from engine.report import Report
 from engine.request import Request
 from service.cli.checked import Checked, Form, reproduction_lines
 from service.cli.exits import Stop, stop_for
-from service.terminal import REFRESH_SECONDS, Show
+from service.terminal import REFRESH_SECONDS, Show, stage_at
 from workers.processes import how_it_ended
 
 # A fork costs no second start of Python. It is safe because this process has no threads and has not touched CUDA.
@@ -73,7 +73,7 @@ def _child(line: Connection, scratch: str, request: Request, bundle: Path | None
         nonlocal last_sent
         if done == total or time.monotonic() - last_sent > REFRESH_SECONDS:
             last_sent = time.monotonic()
-            line.send({"stage": "Checking nodes", "progress": (done, total)})
+            line.send({"stage": stage_at(done, total), "progress": (done, total)})
 
     try:
         from engine.verify.check import check
@@ -96,7 +96,7 @@ def _listen(line: Connection, attempt: Attempt, show: Show) -> None:
 
 
 def _attempt(request: Request, bundle: Path | None, show: Show, after_death: str | None = None) -> Attempt:
-    attempt = Attempt("Finding the node at which onnxruntime dies" if after_death else "Running the model")
+    attempt = Attempt("Finding the node at which onnxruntime dies" if after_death else stage_at(0, 0))
     ours, theirs = CONTEXT.Pipe(duplex=False)
     with ours, tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True) as scratch:
         child = CONTEXT.Process(target=_child, args=(theirs, scratch, request, bundle, after_death))

@@ -23,7 +23,7 @@ from service.cli.checked import Checked, reproduction_lines
 from service.cli.connection import Connection
 from service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
 from service.digest import printable
-from service.terminal import Show
+from service.terminal import Show, stage_at
 from workers.files import chunks_of
 from workers.jobs import JobView
 
@@ -106,8 +106,8 @@ def _followed(server: Connection, job: JobView, show: Show) -> JobView:
         if not sys.stderr.isatty():  # A log has no progress bar, and is all that is left of a build that timed out.
             print(printable(f"Following {server.url}/jobs/{job.id}"), file=sys.stderr, flush=True)
         while job.ended_at is None:
-            stage = "Checking nodes" if job.progress.total else "Running the model"
-            show("Waiting for a worker" if job.state == "queued" else stage, job.progress.done, job.progress.total)
+            done, total = job.progress.done, job.progress.total
+            show("Waiting for a worker" if job.state == "queued" else stage_at(done, total), done, total)
             job = _read(JobView, server.call("GET", f"jobs/{job.id}", params={"wait": WAIT_SECONDS}))
     except (KeyboardInterrupt, SystemExit):
         _cancel(server, job)

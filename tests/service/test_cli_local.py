@@ -96,7 +96,7 @@ def test_the_child_can_be_spawned_where_there_is_no_fork(monkeypatch):
     shown = []
     request = Request(Source.local(TINY), (Source.local(TINY_INPUTS),))
     assert local.check_here(request, None, lambda *state: shown.append(state)).report.verdict == "pass"
-    assert shown[-1] == ("Checking nodes", 6, 6)
+    assert shown[-1] == ("Checking the model as deployed", 6, 6)
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_log_does_not():
