@@ -56,9 +56,11 @@ class Folder(ABC):
 
 
 class DiskFolder(Folder):
-    def __init__(self, title: str, path: Path) -> None:
+    def __init__(self, title: str, path: Path, store: Path | None = None) -> None:
+        """Links may lead into the folder itself, or into `store`."""
         super().__init__(title)
         self._path = path.resolve()
+        self._roots = self._path, store or self._path
 
     @cached_property
     def members(self) -> list[str]:
@@ -71,7 +73,9 @@ class DiskFolder(Folder):
         return found
 
     def contains(self, member: str) -> bool:
-        return super().contains(member) and Path(os.path.realpath(self._path / member)).is_relative_to(self._path)
+        return super().contains(member) and any(
+            map(Path(os.path.realpath(self._path / member)).is_relative_to, self._roots)
+        )
 
     def size(self, member: str) -> int | None:
         with suppress(OSError):

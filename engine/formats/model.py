@@ -50,8 +50,13 @@ def locate(source: Source) -> Iterator[tuple[bytes, Place | None]]:
     with source.open() as file:
         require_bytes(source.name, source.path.stat().st_size, MAX_UNPACKED_BYTES)
         data = file.read()
-    path = source.path.resolve()
-    yield data, Place(DiskFolder(source.name, path.parent), path.name) if source.has_neighbours else None
+    yield data, place_on_disk(source) if source.has_neighbours else None
+
+
+def place_on_disk(source: Source) -> Place:
+    """In Hugging Face's cache, a model and its data are both links into one other folder."""
+    path = source.path
+    return Place(DiskFolder(source.name, path.parent, path.resolve().parent), path.name)
 
 
 def models_in(folder: Folder) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from engine.formats import onnx_file
 from engine.formats.folder import DiskFolder, Folder
-from engine.formats.model import MARKS, models_in
+from engine.formats.model import MARKS, models_in, place_on_disk
 from engine.formats.onnx_weights import Place, external_files
 from engine.formats.stored import tensor_files_in
 from engine.request import Source
@@ -23,20 +23,21 @@ def single_file(source: Source, scratch_folder: Path) -> Source:
         folder = DiskFolder(source.name, source.path)
         models = models_in(folder)
         weights = (name for model in models for name in _weights(folder.read(model), Place(folder, model)))
-        members = {*models, *weights, *tensor_files_in(folder)}
+        # Beside a model, JSON and safetensors are its settings and its weights in another form.
+        tensors = (m for m in tensor_files_in(folder) if not (models and m.endswith((".json", ".safetensors"))))
+        members = {*models, *weights, *tensors}
         return _zipped(folder, {member: member for member in members}, scratch_folder)
     with source.open() as file:
         data = file.read(1)
         if not source.has_neighbours or not data.startswith(MARKS):
             return source
         data += file.read()
-    path = source.path.resolve()
-    folder = DiskFolder(source.name, path.parent)
-    if not (beside := _weights(data, Place(folder, path.name))):
+    place = place_on_disk(source)
+    if not (beside := _weights(data, place)):
         return source
     # Inside a zip, the suffix tells the model from its data.
-    inner = path.name if path.suffix.lower() == ".onnx" else f"{path.name}.onnx"
-    return _zipped(folder, {inner.lstrip("."): path.name} | {member: member for member in beside}, scratch_folder)
+    inner = place.member if place.member.lower().endswith(".onnx") else f"{place.member}.onnx"
+    return _zipped(place.folder, {inner.lstrip("."): place.member} | {m: m for m in beside}, scratch_folder)
 
 
 def _weights(data: bytes, place: Place) -> Iterable[str]:

@@ -1,12 +1,47 @@
 """Tensors as a file holds them, before they are linked to a model."""
 
 import re
+from dataclasses import dataclass, field
 
+from engine.errors import InputError
+from engine.formats.cntk_text import Stream
 from engine.formats.folder import Folder
+from engine.graph import HostArray
 
-TEST_DATA = re.compile(r"(?:^|/)(input|output)_(\d{1,6})\.pb$", re.IGNORECASE)
+TEST_DATA = re.compile(r"(?:^|/)(input|output)_([0-9]{1,6})\.pb$", re.IGNORECASE)
 SUFFIXES = (".npy", ".npz", ".pb", ".safetensors")
 TEXT_SUFFIXES = (".json", ".csv", ".ctf")
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    values: HostArray | Stream
+    file: str
+    name: str | None = None  # The one that the file gives it.
+    key: str | None = None  # From NAME=file.
+    stem: str | None = None  # What its file is called, which may be the tensor's name.
+    position: int | None = None  # The N of input_N.pb or arr_N.
+    lone: bool = False  # It has no name, and suits a model that has only one place for it.
+    typed: bool = True  # Text gives numbers no type,
+    shaped: bool = True  # and a table has two axes whatever the tensor has.
+    remark: str | None = None
+
+    @property
+    def called(self) -> str:
+        return self.key or self.name or (f"arr_{self.position}" if self.position else self.file)
+
+
+@dataclass(frozen=True)
+class TensorSet:
+    """Tensors that belong together: one file, one iteration in a file, or one test_data_set folder."""
+
+    title: str
+    tensors: list[Stored]
+    outputs: list[Stored] = field(default_factory=list)  # Only test data has them.
+
+
+def unreadable(file_name: str, cause: object) -> InputError:
+    return InputError("not_tensors", f"Cannot read the tensors in {file_name}: {cause}.")
 
 
 def tensor_files_in(folder: Folder) -> list[str]:

@@ -1,38 +1,165 @@
-"""Tensor files: NumPy's .npz, and .npy for a lone tensor."""
+"""Reading a file or folder of tensors, whose form its content tells, and writing an .npz. See docs/files.md."""
 
+import io
+import posixpath
+import re
 import zipfile
-import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from tokenize import TokenError
+from typing import IO
 
 import numpy as np
 
 from engine.device import HostValue, storable
 from engine.errors import InputError
+from engine.formats import cntk_text, onnx_file
+from engine.formats.folder import Folder, ZipFolder, open_folder, open_zip, require_enclosed
+from engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
+from engine.formats.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES, require_bytes
+from engine.formats.stored import TEST_DATA, Stored, TensorSet, tensor_files_in, unreadable
+from engine.formats.tensor_bytes import NPY_MARK, is_safetensors, read_npy, read_safetensors, read_tensor_proto
+from engine.formats.tensor_json import read_json
+from engine.formats.tensor_table import read_table
 from engine.graph import HostArray
 from engine.request import Source
 from engine.values import holds_numbers
 
 # What numpy.savez calls an array that was given no name.
 UNNAMED = "arr_0"
-MARKS = (b"PK\x03\x04", b"PK\x05\x06", b"\x93NUM")
+NUMBERED = re.compile(r"arr_([0-9]{1,6})")
+JSON_MARK = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[\[{]")  # After any byte order mark.
+FORMS = ".npz, .npy, safetensors, TensorProto, JSON, CSV or CNTK text format"
+
+
+def load_sets(source: Source) -> list[TensorSet]:
+    with open_folder(source) as folder:
+        if folder is None:
+            with source.open() as file:
+                sets = _file_sets(file, source.path.stat().st_size, source.name)
+        else:
+            sets = _folder_sets(folder)
+    return [_keyed(found, source.key) for found in sets] if source.key else sets
 
 
 def load_tensors(source: Source) -> dict[str, HostArray]:
-    with source.open() as file:
-        if file.read(4) not in MARKS:
-            raise InputError("not_tensors", f"{source.name} is not a NumPy .npz or .npy file.")
-        file.seek(0)
-        try:
-            loaded = np.load(file, allow_pickle=False)
-            tensors = {UNNAMED: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, OSError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-            raise InputError("not_tensors", f"Cannot read the tensors in {source.name}: {error}.") from error
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, np.ndarray):
-            raise InputError("not_tensors", f'{source.name} is a zip archive, but its "{name}" is no NumPy array.')
-    return {name: t.astype(t.dtype.newbyteorder("="), order="C", copy=False) for name, t in tensors.items()}
+    """The arrays of a file that needs no model to be understood, by the names in it."""
+    first, *others = load_sets(source)
+    stored = first.tensors or first.outputs
+    arrays = {s.name or f"arr_{s.position or 0}": s.values for s in stored if isinstance(s.values, np.ndarray)}
+    if others or len(arrays) < len(stored):
+        raise unreadable(source.name, "only one sample is taken here, and no CNTK text format")
+    return arrays
+
+
+def holds_test_data(source: Source) -> bool:
+    with open_folder(source) as folder:
+        return any(map(TEST_DATA.search, folder.files if folder else [source.name.rpartition("=")[2]]))
+
+
+def _keyed(found: TensorSet, key: str) -> TensorSet:
+    """A key names a lone tensor. With several, it is taken for a part of the file's name."""
+    stored = found.tensors + found.outputs
+    return TensorSet(found.title, [replace(stored[0], key=key)]) if len(stored) == 1 else found
+
+
+def _folder_sets(folder: Folder) -> list[TensorSet]:
+    if _is_npz(folder):
+        return [_npz_set(folder, folder.members)]
+    require_enclosed(folder)
+    members = tensor_files_in(folder)
+    if not members:
+        kind = kind_of_folder(folder.members)
+        raise unreadable(folder.title, f"it is {kind}" if kind else f"none of its files is {FORMS}")
+    if all(member.lower().endswith(".npy") for member in members):
+        return [_npz_set(folder, members)]
+    sets: dict[str, list[TensorSet]] = {}
+    unpacked = 0
+    for member in members:
+        title, data = f"{folder.title}/{member}", folder.read(member)
+        with open_zip(title, io.BytesIO(data)) as inner:
+            if inner and not _is_npz(inner):
+                raise unreadable(title, "it is an archive inside another, and no .npz")
+            unpacked += sum(inner.size(name) or 0 for name in inner.members) if inner else len(data)
+            require_bytes(f"Unpacked, {folder.title}", unpacked, MAX_UNPACKED_BYTES)
+            found = [_npz_set(inner, inner.members)] if inner else _file_sets(io.BytesIO(data), len(data), title)
+        sets.setdefault(posixpath.dirname(title) if TEST_DATA.search(member) else title, []).extend(found)
+    if not TEST_DATA.search(members[0]):
+        return [one for found in sets.values() for one in found]
+    return [
+        TensorSet(title, [s for one in found for s in one.tensors], [s for one in found for s in one.outputs])
+        for title, found in sets.items()
+    ]
+
+
+def _is_npz(folder: Folder) -> bool:
+    """Its members are tensors' names, which may look like hidden files or like paths that lead outside."""
+    names = folder.members
+    return isinstance(folder, ZipFolder) and all(n.endswith(".npy") and "__MACOSX/" not in n for n in names)
+
+
+def _npz_set(folder: Folder, members: list[str]) -> TensorSet:
+    top = posixpath.commonprefix(members).rpartition("/")[0]
+    tensors = []
+    for member in members:
+        name = (folder.written_name(member) if isinstance(folder, ZipFolder) else member)[: -len(".npy")]
+        with folder.open(member) as file:
+            array = read_npy(file, folder.size(member) or 0, f'{folder.title} ("{name}")')
+        if numbered := NUMBERED.fullmatch(name):
+            stem = _stem(folder.title) if len(members) == 1 else name
+            tensors.append(Stored(array, folder.title, stem=stem, position=int(numbered[1]), lone=name == UNNAMED))
+        else:
+            tensors.append(Stored(array, folder.title, name, stem=member[: -len(".npy")].removeprefix(f"{top}/")))
+    return TensorSet(folder.title, tensors)
+
+
+def _stem(title: str) -> str:
+    return posixpath.splitext(posixpath.basename(title))[0]
+
+
+def _file_sets(file: IO[bytes], size: int, title: str) -> list[TensorSet]:
+    require_bytes(title, size, MAX_UNPACKED_BYTES)
+    head = file.read(HEAD_BYTES)
+    file.seek(0)
+    if head.startswith(NPY_MARK):
+        return [TensorSet(title, [Stored(read_npy(file, size, title), title, stem=_stem(title), lone=True)])]
+    if kind := kind_of_file(head):
+        raise unreadable(title, f"it is {kind}")
+    data = file.read()
+    if is_safetensors(data):
+        return [TensorSet(title, [Stored(array, title, name) for name, array in read_safetensors(data, title).items()])]
+    if proto := read_tensor_proto(data, title):
+        return [_proto_set(*proto, title)]
+    if data.startswith(b"\x08"):
+        model = onnx_file.parse(data, title) is not None
+        raise unreadable(title, "it is an ONNX model" if model else "it is a CNTK model, or a .pb file that is cut off")
+    return [
+        replace(found, tensors=[s if s.name else replace(s, stem=_stem(title), lone=True) for s in found.tensors])
+        for found in _text_sets(data, title)
+    ]
+
+
+def _proto_set(name: str, array: HostArray, title: str) -> TensorSet:
+    place = TEST_DATA.search(title.rpartition("=")[2])
+    if place is None:
+        return TensorSet(title, [Stored(array, title, name or None, stem=_stem(title), lone=not name)])
+    # With no stem: an exporter may call the first input "input_1", which is then not the one in input_1.pb.
+    stored = Stored(array, title, name or None, position=int(place[2]))
+    return TensorSet(title, [], [stored]) if place[1].lower() == "output" else TensorSet(title, [stored])
+
+
+def _text_sets(data: bytes, title: str) -> list[TensorSet]:
+    require_bytes(f"The text of {title}", len(data), MAX_TEXT_BYTES)
+    if JSON_MARK.match(data):
+        return read_json(data, title)
+    if b"\0" in data:
+        raise unreadable(title, f"it is none of {FORMS}. Text must be saved as UTF-8")
+    # Only headings and comments can hold more than ASCII.
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
+    if cntk_text.MARK.match(text):
+        streams = cntk_text.read_streams(text, title)
+        return [TensorSet(title, [Stored(stream, title, stream.name, typed=False, shaped=False) for stream in streams])]
+    return [TensorSet(title, [read_table(text, title)])]
 
 
 def save_tensors(path: Path, tensors: Mapping[str, HostValue]) -> None:

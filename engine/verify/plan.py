@@ -1,18 +1,21 @@
 """From the user's files to the runs that a verification makes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from engine.batches import batch_size, fixed_batch, piece, read_batches, rows_of
 from engine.device import Device
 from engine.errors import InputError
 from engine.formats.model import Model, load_model
 from engine.formats.onnx_file import read_graph
+from engine.formats.tensors import holds_test_data
 from engine.outputs import with_outputs
 from engine.request import Request
 from engine.samples import Sample, generate_sample
 from engine.verify.against.edges import pair_by_name, unpaired
 from engine.verify.against.feeding import Feeding
-from engine.verify.recorded import Recording, read_recording
+from engine.verify.expectations import outputs_in_test_data, read_expected
+from engine.verify.opsets import as_accepted
+from engine.verify.recorded import Recording
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Trial:
     original: Sample  # The same data, for the model that it is checked against.
     rows: slice  # Of the batch that the user gave.
     batch: int | None
+    number: int = 0  # Of the sample that the rows belong to.
 
 
 @dataclass(frozen=True)
@@ -28,12 +32,18 @@ class Plan:
     model: Model
     trials: list[Trial]
     feeding: Feeding | None = None
+    expected: list[Recording | None] = field(default_factory=list)  # For each sample.
 
 
 def make_plan(model: Model, request: Request, device: Device, remarks: list[str]) -> Plan:
     if request.inputs and request.options.shapes:
         raise InputError("wrong_options", "Shapes are for generated inputs. Give shapes or input files, not both.")
+    model = as_accepted(model, remarks)
+    if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
+        request = replace(request, inputs=(request.model,))
+        remarks.append(f"No inputs were given, so the test data in {model.name} was used.")
     plan = _against(model, request, device, remarks) if request.against else _alone(model, request, remarks)
+    plan = replace(plan, expected=_expected(plan, request, remarks))
     if any(trial.rows != slice(None) and trial.rows.start for trial in plan.trials):
         remarks.append(f"{model.name} does not take the whole batch at once, so it ran piece by piece.")
     if len(plan.trials) > 1:
@@ -49,11 +59,11 @@ def _alone(model: Model, request: Request, remarks: list[str]) -> Plan:
         else [generate_sample(model, request.options, remarks)]
     )
     trials = []
-    for sample in samples:
+    for number, sample in enumerate(samples):
         count = batch_size(graph, sample)
         for rows in rows_of(count, fixed_batch(graph)):
             part = sample if rows == slice(None) else piece(graph, sample, rows)
-            trials.append(Trial(part, part, rows, count))
+            trials.append(Trial(part, part, rows, count, number))
     return Plan(model, trials)
 
 
@@ -76,7 +86,9 @@ def _against(model: Model, request: Request, device: Device, remarks: list[str])
         )
     original = _trimmed(load_model(request.against), model, request)
     remarks += original.graph.remarks
-    feeding = Feeding(original, model, device)
+    pairs = Feeding(original, model, device).inputs
+    aliases = {name: port.name for port in model.graph.inputs for name in pairs if pairs[name] == port.name}
+    feeding = Feeding(replace(original, aliases=aliases), model, device)
     samples = (
         feeding.read(request.inputs, remarks)
         if request.inputs
@@ -90,25 +102,40 @@ def _against(model: Model, request: Request, device: Device, remarks: list[str])
             f"The batch could not be split for {original.name}, so the batch size of {model.name} was relaxed."
         )
     trials = []
-    for sample, parts in zip(samples, pieces, strict=True):
+    for number, (sample, parts) in enumerate(zip(samples, pieces, strict=True)):
         for rows in parts or [slice(None)]:
             part = sample if rows == slice(None) else piece(original.graph, sample, rows)
-            trials.append(
-                Trial(feeding.feeds(part, model.graph.inputs, remarks), part, rows, batch_size(original.graph, sample))
-            )
+            feeds = feeding.feeds(part, model.graph.inputs, remarks)
+            trials.append(Trial(feeds, part, rows, batch_size(original.graph, sample), number))
     return Plan(model, trials, feeding)
+
+
+def _expected(plan: Plan, request: Request, remarks: list[str]) -> list[Recording | None]:
+    samples = plan.trials[-1].number + 1
+    if request.expected is None:
+        if plan.feeding and plan.feeding.original.graph.lengths and any(map(holds_test_data, request.inputs)):
+            remarks.append(
+                "The outputs in the test data were not compared: the two models may lay sequences out apart."
+            )
+            return [None] * samples
+        return outputs_in_test_data(plan.model, request.inputs, samples, request.options, remarks)
+    found = read_expected(plan.model, request.expected, request.options, remarks)
+    generated = plan.trials[0].sample and not request.inputs
+    if generated or len(found) != samples:
+        given = "no inputs were" if generated else "one sample was" if samples == 1 else f"{samples} samples were"
+        held = "one sample" if len(found) == 1 else f"{len(found)} samples"
+        raise InputError("wrong_options", f"{request.expected.name} belongs to {held} of inputs, but {given} given.")
+    return list(found)
 
 
 def recordings(plan: Plan, request: Request) -> list[Recording | None]:
     """The part of the recorded tensors that belongs to each trial."""
-    if request.expected is None:
-        return [None] * len(plan.trials)
-    whole = read_recording(plan.model, request.expected)
-    samples = sum(not trial.rows.start for trial in plan.trials)
-    if samples > 1 or (plan.trials[0].sample and not request.inputs):
-        given = f"{samples} samples were" if request.inputs else "no inputs were"
-        raise InputError("wrong_options", f"{whole.file} belongs to one sample of inputs, but {given} given.")
-    return [
-        replace(whole, tensors={n: a[t.rows] if a.shape[:1] == (t.batch,) else a for n, a in whole.tensors.items()})
-        for t in plan.trials
-    ]
+    return [_part(plan.expected[trial.number], trial) for trial in plan.trials]
+
+
+def _part(whole: Recording | None, trial: Trial) -> Recording | None:
+    if whole is None:
+        return None
+    return replace(
+        whole, tensors={n: a[trial.rows] if a.shape[:1] == (trial.batch,) else a for n, a in whole.tensors.items()}
+    )

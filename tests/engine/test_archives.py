@@ -89,6 +89,14 @@ def test_a_zipped_model_reaches_no_file_outside_the_zip(folder, way):
         load_model(upload(folder / "uploads/up", {"m.onnx": proto.SerializeToString()}))
 
 
+def test_a_model_and_its_data_may_be_links_into_one_store(folder, tmp_path):
+    (store := tmp_path / "blobs").mkdir()
+    for number, name in enumerate(("M.ONNX", DATA)):
+        (folder / name).symlink_to((folder / name).rename(store / str(number)))
+    assert_is_tiny(Source.local(folder / "M.ONNX"))
+    assert_is_tiny(single_file(Source.local(folder / "M.ONNX"), tmp_path))
+
+
 def test_a_link_out_of_the_folder_is_neither_read_nor_packed(folder, tmp_path):
     (folder / DATA).symlink_to(shutil.move(folder / DATA, tmp_path))
     for act in (load_model, lambda source: single_file(source, tmp_path)):
@@ -107,7 +115,7 @@ def test_a_data_file_that_is_not_whole_is_named(folder, data, cause):
 
 @pytest.mark.parametrize("part", ["M.ONNX", ""])
 def test_packing_takes_only_what_is_read_and_always_gives_the_same_bytes(folder, tmp_path, part):
-    (folder / "private.txt").write_text("not for upload")
+    (folder / "private.json").write_text("not for upload")
     source = Source.local(folder / part)
     first = single_file(source, tmp_path)
     os.utime(folder / DATA, (0, 0))

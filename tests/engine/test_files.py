@@ -1,8 +1,11 @@
 """Model and tensor files: good ones as people save them, and bad ones."""
 
+import gzip
+import pickle
 import shutil
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -14,7 +17,8 @@ from engine.errors import InputError, Unsupported
 from engine.formats.model import load_model
 from engine.formats.tensors import load_tensors, save_tensors
 from engine.request import Source
-from tests.support.models import CNTK, TINY, TINY_INPUTS, noise, parse, report_on, write_case
+from engine.samples import read_samples
+from tests.support.models import CNTK, TINY, TINY_INPUTS, model_of, noise, parse, report_on, write_case
 
 CONVNET = CNTK / "convnet/model.cntk"
 IMAGE = np.load(TINY_INPUTS)["image"]
@@ -32,9 +36,19 @@ def test_the_bytes_tell_the_format_and_not_the_name(tmp_path):
         (b"<!DOCTYPE html><html>", "an HTML page"),
         (TINY.read_bytes()[:900], "cut off"),
         (CONVNET.read_bytes()[:900], "cut off"),
-        (TINY_INPUTS.read_bytes(), "not an ONNX or CNTK model"),
+        (TINY_INPUTS.read_bytes(), "a file of tensors"),
+        (TINY_INPUTS.read_bytes()[:900], "cut off"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "a Git LFS pointer"),
+        (pickle.dumps(0x1950A86A20F9469CFC6C, 2), "a PyTorch file"),
+        (pickle.dumps({"weights": [1]}), "a Python pickle"),
+        (b"\x0a\x10\x0a\x01x\x12\x0bPlaceholder", "a TensorFlow"),
+        (b"\x08\x01\x12\x09\x0a\x07\x22\x05serve", "a TensorFlow"),
+        (b"\x89HDF\r\n\x1a\n", "an HDF5 file"),
+        (b"\x1c\0\0\0TFL3", "TensorFlow Lite"),
+        (gzip.compress(TINY.read_bytes(), mtime=0), "Unpack it first"),
+        (b"hello", "it begins with b'hello'"),
     ],
-    ids=["empty", "page", "cut onnx", "cut cntk", "tensors"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_is_no_model_is_named(tmp_path, data, cause):
     (tmp_path / "m.bin").write_bytes(data)
@@ -133,13 +147,16 @@ def test_tensors_as_people_save_them_read_like_clean_ones(tmp_path, save):
     [
         ({"imag": IMAGE}, "missing_input", r'needs the input "image", float32\[batch, 3, 16, 16\].* x\.npz.*imag'),
         (
-            {"image": IMAGE[0]},
+            {"image": IMAGE[0, 0]},
             "wrong_shape",
-            r"is float32\[3, 16, 16\], but tiny.onnx takes float32\[batch, 3, 16, 16\]",
+            r"is float32\[16, 16\], but tiny.onnx takes float32\[batch, 3, 16, 16\]",
         ),
+        ({"imgae": IMAGE}, "missing_input", 'Did you mean "image"'),
+        ({"image": np.moveaxis(IMAGE, 1, -1)}, "wrong_shape", r"data is channels-last.*moveaxis\(x, -1, 1\)"),
+        ({"image": np.moveaxis(IMAGE[0], 0, -1)}, "wrong_shape", r"data is channels-last.*moveaxis\(x, -1, 0\)"),
         ({"image": IMAGE.astype("uint8")}, "wrong_type", r"is uint8\[2, 3, 16, 16\].*the type is wrong"),
         ({"image": IMAGE.astype("float64") * 1e300}, "wrong_type", "do not fit"),
-        ({"image": np.array([{}])}, "not_tensors", "Object arrays"),
+        ({"image": np.array([{}])}, "not_tensors", "pickled objects"),
     ],
 )
 def test_inputs_that_do_not_suit_the_model_are_refused(tmp_path, tensors, code, message):
@@ -177,3 +194,72 @@ def test_any_tensor_name_can_be_saved(tmp_path):
     tensors = {name: noise(2) for name in ("file", "/a/b:0", "größe", "allow_pickle")}
     save_tensors(tmp_path / "out", tensors)
     assert set(load_tensors(Source.local(tmp_path / "out"))) == set(tensors)
+
+
+def fitted(tmp_path, signature, array):
+    np.save(tmp_path / "x.npy", array)
+    model, remarks = model_of(parse(f"({signature} x) => ({signature} y) {{ y = Identity (x) }}")), []
+    return read_samples(model, [Source.local(tmp_path / "x.npy")], remarks)[0]["x"], remarks
+
+
+@pytest.mark.parametrize(
+    ("kind", "array"),
+    [
+        ("int64", np.int32([-3, 7])),
+        ("int64", np.float64([-3, 2**53])),
+        ("int32", np.int64([-(2**31), 0])),
+        ("float", np.int32([-3, 2**24])),
+        ("bool", np.int64([0, 1])),
+    ],
+)
+def test_a_type_is_converted_with_a_remark_where_no_value_changes(tmp_path, kind, array):
+    got, remarks = fitted(tmp_path, f"{kind}[2]", array)
+    assert got.tolist() == array.tolist()
+    assert remarks == [f'The input "x" was converted from {array.dtype} to {got.dtype}.']
+
+
+@pytest.mark.parametrize(
+    ("kind", "array"),
+    [
+        ("int64", np.float64([1.5])),
+        ("int64", np.float64([np.nan])),
+        ("int64", np.uint64([2**63])),
+        ("uint64", np.int64([-1])),
+        ("int32", np.int64([2**31])),
+        ("float", np.int32([2**24 + 1])),
+        ("double", np.int64([2**53 + 1])),
+        ("float16", np.float32([1e5])),
+        ("bool", np.int64([2])),
+    ],
+)
+def test_a_value_that_would_overflow_or_lose_its_integer_is_refused(tmp_path, kind, array):
+    with pytest.raises(InputError, match="do not fit that type"):
+        fitted(tmp_path, f"{kind}[1]", array)
+
+
+def test_bfloat16_survives_numpy_save(tmp_path):
+    assert fitted(tmp_path, "bfloat16[2]", np.array([1.5, -3], ml_dtypes.bfloat16))[0].tolist() == [1.5, -3]
+
+
+def test_a_missing_batch_axis_is_added_only_where_that_is_the_one_reading(tmp_path):
+    got, remarks = fitted(tmp_path, "float[n, 3, h, w]", noise(3, 4, 5))
+    assert (got.shape, remarks) == ((1, 3, 4, 5), ['The input "x" had no batch axis, so one of size 1 was added.'])
+    with pytest.raises(InputError, match=r"Save it as \[1, 5\] or \[5, 1\]"):
+        fitted(tmp_path, "float[n, m]", noise(5))
+
+
+@pytest.mark.parametrize("original", [False, True])
+def test_an_opset_too_new_for_onnxruntime_is_checked_where_no_operator_changed(tmp_path, original):
+    proto = parse("(float[2] x) => (float[2] y) { y = Neg (x) }", onnx.defs.onnx_opset_version())
+    proto.ir_version = onnx.IR_VERSION
+    model, inputs = write_case(tmp_path, proto, x=noise(2))
+    report = report_on(model, inputs, against=model if original else None)
+    assert report.verdict == "pass"
+    assert "None of its operators has changed" in report.remarks[0]
+
+
+@pytest.mark.parametrize(("ahead", "cause"), [(0, "It uses Gemm, changed since"), (1, "does not know what changed")])
+def test_an_opset_too_new_for_onnxruntime_is_otherwise_named(tmp_path, ahead, cause):
+    proto = parse("(float[2, 2] x) => (float[2, 2] y) { y = Gemm (x, x) }", onnx.defs.onnx_opset_version() + ahead)
+    with pytest.raises(Unsupported, match=f"accepts up to .*{cause}"):
+        report_on(*write_case(tmp_path, proto, x=noise(2, 2)))
