@@ -32,7 +32,7 @@ class NodeChange:
 @dataclass(frozen=True)
 class Changes:
     facts: list[tuple[str, object, object]]
-    findings: list[tuple[str, Finding]]  # Each is `new`, `gone` or `still there`.
+    findings: list[tuple[str, Finding]]  # Each with what became of it.
     outputs: list[tuple[str, Drift | None, Drift | None]]
     nodes: list[NodeChange]
 
@@ -55,7 +55,7 @@ def _findings(before: Report, after: Report) -> list[tuple[str, Finding]]:
     )
     return [
         *(("new", finding) for key, finding in new.items() if key not in old),
-        *(("gone", finding) for key, finding in old.items() if key not in new),
+        *(("no longer reported", finding) for key, finding in old.items() if key not in new),
         *(("still there", finding) for key, finding in new.items() if key in old),
     ]
 

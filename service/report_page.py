@@ -16,7 +16,7 @@ REPRODUCED = ("kernel", "optimizer", "crash")
 @dataclass(frozen=True)
 class ReportPage:
     rows: list[tuple[int, NodeReport]]  # Each node with its place in the graph, those that need attention first.
-    faults: dict[str, str]  # By node: the kind of the error that names it, waived or not.
+    faults: Mapping[str, str]  # By node: the kind of the error that names it, waived or not.
     data: dict[str, Any]
 
 

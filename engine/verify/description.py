@@ -36,6 +36,8 @@ def _text(value: object) -> str:
     if isinstance(value, list | tuple):
         more = [f"and {len(value) - MAX_ITEMS} more"] if len(value) > MAX_ITEMS else []
         return f"[{', '.join([*map(_text, value[:MAX_ITEMS]), *more])}]"
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     if isinstance(value, Body):
         return f"a graph of {len(value.graph.nodes)} nodes"
     return f"{value:.7g}" if isinstance(value, float) else str(value)

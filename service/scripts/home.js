@@ -2,7 +2,7 @@
 
 const form = document.getElementById("upload");
 const [bar, progress, send] = ["progress", "output", "button"].map((tag) => form.querySelector(tag));
-const TENSOR_FILE = /\.(npz|npy|pb|safetensors|json|ctf|png|jpe?g)$/i;
+const TENSOR_FILE = /\.(npz|npy|pb|safetensors|json|csv|ctf|png|jpe?g)$/i;
 
 function clearProblems() {
   for (const problem of form.querySelectorAll(".problem")) problem.textContent = "";

@@ -5,8 +5,8 @@ const nodeLink = (node, text) => html("a", { href: linkTo(node), class: "name" }
 const paragraph = (...children) => html("p", {}, ...children);
 
 function pairs(title, rows) {
-  const lines = rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell))));
-  return rows.length ? [html("h4", {}, title), html("table", { class: "pairs" }, lines)] : [];
+  const lines = rows.map(([key, value]) => html("div", {}, html("dt", {}, key), html("dd", {}, value)));
+  return rows.length ? [html("h4", {}, title), html("dl", { class: "pairs" }, lines)] : [];
 }
 
 function boundInWords({ local, status }) {
@@ -32,11 +32,11 @@ function reproduction(node) {
 function showPanel(node, { findings, tensors, names }) {
   // A kernel finding and an ambiguous one only repeat the node's reason.
   const named = findings.filter((finding) => finding.nodes.includes(node.name) && !["kernel", "ambiguous"].includes(finding.kind));
-  const status = node.status === "ok" && node.fault ? "ok as written, on its own inputs" : node.status;
+  const status = node.status === "ok" && node.fault ? "ok by itself" : node.status;
   const neighbour = (others, side, number) => others.find((other) => other[side].some((n) => tensors[n][0] === tensors[number][0]));
   const tensorRow = (number, other) => {
     const [name, type] = tensors[number];
-    return [other ? nodeLink(other, name) : html("span", { class: "name" }, name), html("span", { class: "word" }, type)];
+    return [other ? nodeLink(other, name) : html("span", { class: "name" }, name), type];
   };
   const written = node.writes.map((number) => tensors[number][0]);
   const originals = names.filter((name) => written.includes(name.target));

@@ -3,14 +3,14 @@
 const PLOT_LEFT = 52, STRIP = 88;
 const STRIPS = [
   {
-    title: "Error / bound (above the dashed line is wrong)",
+    title: "Error / bound (above 1 is wrong)",
     top: 24,
     value: (node) => node.local?.ratio || undefined,
     height: (ratio) => (Math.log10(ratio) + 3) / 5,
     ticks: [[0.001, "≤ 0.001"], [1, "1"], [100, "≥ 100"]],
   },
   {
-    title: "Drift from the float64 run (identical tensors are left out)",
+    title: "Drift from the float64 run, where there is any",
     top: 140,
     value: (node) => (node.drift?.snr_db < IDENTICAL_DB ? node.drift.snr_db : undefined),
     height: (decibels) => 1 - decibels / 160,

@@ -126,7 +126,7 @@ def test_names_are_found_from_either_side_and_stay_text_everywhere(page, show):
     names = [Name("=1+1", odd, "t1"), Name("Times7", None, None)]
     report = chain([odd, "__proto__"], odd)
     show(replace(report, names=names, nodes=[replace(report.nodes[0], attributes={odd: odd}), report.nodes[1]]))
-    expect(page.locator("#panel-foot td").first).to_have_text(odd)
+    expect(page.locator("#panel-foot dt").first).to_have_text(odd)
     expect(page.locator("img")).to_have_count(0)
     for word, source in (("t1", "=1+1"), ("times", "Times7")):
         page.get_by_role("searchbox", name="Search either side").fill(word)
