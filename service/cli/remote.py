@@ -37,6 +37,7 @@ NOT_THE_USERS_FAULT = (
     "out_of_memory",
     "timeout",
     "over_limit",
+    "opset_too_new",
     "transfer",
     "storage",
     "worker_lost",

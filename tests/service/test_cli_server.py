@@ -1,6 +1,7 @@
 """`nodewise check --server` against a real service."""
 
 import hashlib
+import importlib
 import json
 import shutil
 import signal
@@ -12,7 +13,8 @@ import numpy as np
 import onnx
 import pytest
 
-from service.cli import connection
+from engine.errors import Unsupported
+from service.cli import connection, remote
 from service.cli.exits import Stop
 from tests.support.command import nodewise, started
 from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, noise, parse, write_case
@@ -133,3 +135,8 @@ def test_a_check_outlasts_a_restart_of_the_service_and_gives_up_on_one_that_stay
     monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.5)
     with pytest.raises(Stop, match="Cannot reach"):
         server.call("GET", "jobs")
+
+
+def test_every_kind_of_unsupported_model_is_no_verdict_on_a_server_too():
+    importlib.import_module("engine.verify.check")
+    assert {kind.code for kind in (Unsupported, *Unsupported.__subclasses__())} <= set(remote.NOT_THE_USERS_FAULT)
