@@ -30,7 +30,7 @@ def fit(model: Model, port: Port, stored: Stored, remarks: list[str]) -> HostArr
     if not stored.shaped and not isinstance(stored.values, Stream):
         array = _from_table(port, array)
     if not _fits(port, array.shape):
-        if _with_one_more_axis(port, array.shape) != {(1, *array.shape)}:
+        if not lacks_batch_axis(port, array.shape):
             raise InputError("wrong_shape", f"{mismatch}: {_wrong_shape(port, array.shape)}.")
         remarks.append(f"The input {title} had no batch axis, so one of size 1 was added.")
         array = array[None]
@@ -58,6 +58,10 @@ def _fits(port: Port, shape: Sequence[int]) -> bool:
 
 def _with_one_more_axis(port: Port, shape: Sequence[int]) -> set[tuple[int, ...]]:
     return {wider for axis in range(len(shape) + 1) if _fits(port, wider := (*shape[:axis], 1, *shape[axis:]))}
+
+
+def lacks_batch_axis(port: Port, shape: Sequence[int]) -> bool:
+    return port.shape is not None and _with_one_more_axis(port, shape) == {(1, *shape)}
 
 
 def _wrong_shape(port: Port, shape: tuple[int, ...]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from engine.errors import InputError
-from engine.fitting import convert
+from engine.fitting import convert, lacks_batch_axis
 from engine.formats.model import Model
 from engine.formats.onnx_file import read_port
 from engine.formats.stored import Stored
@@ -31,7 +31,7 @@ def read_expected(model: Model, source: Source, options: Options, remarks: list[
             if not (stored.key or stored.name):
                 held = f"an unnamed tensor, which could be any of {model.name}. Give it as NAME=FILE"
             raise InputError("unknown_tensor", f"{stored.file} holds {held}.{hint}")
-        recordings.append(_recording(model, found.title, links.linked, options))
+        recordings.append(_recording(model, found.title, links.linked, options, remarks))
     return recordings
 
 
@@ -52,7 +52,7 @@ def outputs_in_test_data(
         remarks += [
             f"{stored.file} names none of the chosen outputs, so it was not compared." for stored in links.spare
         ]
-        recordings.append(_recording(model, title, links.linked, options) if links.linked else None)
+        recordings.append(_recording(model, title, links.linked, options, remarks) if links.linked else None)
     return recordings
 
 
@@ -71,11 +71,17 @@ def _link(model: Model, groups: Sequence[Sequence[Stored]], options: Options, re
     return link(groups, _table(model), model.graph.outputs, remarks, by_position=not options.outputs)
 
 
-def _recording(model: Model, title: str, linked: Mapping[str, Stored], options: Options) -> Recording:
+def _recording(
+    model: Model, title: str, linked: Mapping[str, Stored], options: Options, remarks: list[str]
+) -> Recording:
     outputs = model.proto.graph.output if model.proto else ()
-    types = {value.name: read_port(value).dtype for value in outputs if value.type.tensor_type.elem_type}
+    ports = {value.name: read_port(value) for value in outputs if value.type.tensor_type.elem_type}
     order = [*_names(model), *map(lengths_key, model.graph.lengths)]
-    return Recording(title, {n: _array(n, linked[n], types.get(n), options) for n in order if n in linked})
+    tensors = {n: _array(n, linked[n], ports[n].dtype if n in ports else None, options) for n in order if n in linked}
+    for name in (name for name in ports if name in tensors and lacks_batch_axis(ports[name], tensors[name].shape)):
+        remarks.append(f'The expected "{name}" had no batch axis, so one of size 1 was added.')
+        tensors[name] = tensors[name][None]
+    return Recording(title, tensors)
 
 
 def _array(name: str, stored: Stored, dtype: DType | None, options: Options) -> HostArray:

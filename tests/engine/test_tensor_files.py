@@ -111,6 +111,12 @@ def test_a_lone_tensor_is_not_guessed_at():
         read(NEGATE, "aa=one.npy")
 
 
+def test_a_sample_and_its_expected_output_may_both_lack_the_batch_axis():
+    inputs, expected = write("x.npz", saved(np.savez, a=A[0], b=B[0])), write("y.json", str((A - B)[0].tolist()))
+    report = report_on(Path("subtract.onnx"), Path(inputs), expected=Path(expected))
+    assert (report.verdict, len(report.expected)) == ("pass", 1)
+
+
 def test_skipped_headings_are_owned_up_to():
     report = report_on(Path("subtract.onnx"), Path(write("a.csv", LONE["pandas"])), Path(write("b.csv", table(B))))
     assert report.remarks == ["a.csv has headings, so it was read from line 2."]
