@@ -66,7 +66,7 @@ def edit_distance(
     b: Builder, first: Value, second: Value, *, penalties: Sequence[float], squash: bool, ignored: Sequence[int]
 ) -> Value:
     costs = dict(zip(("SubstitutionPenalty", "DeletionPenalty", "InsertionPenalty"), penalties, strict=True))
-    attributes = {"SquashInputs": squash, "TokensToIgnore": list(ignored), **costs}
+    attributes = {"SquashInputs": squash, "TokensToIgnore": list(ignored), "relativeToFirst": True, **costs}
     return b.apply("EditDistanceError", [flat(b, first), flat(b, second)], (), STATIC, **attributes)
 
 

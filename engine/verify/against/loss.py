@@ -37,7 +37,7 @@ def loss_note(matching: Matching) -> list[Finding]:
     for shown, target in sorted(noise, key=noise.__getitem__, reverse=True)[:RANKED]:
         region = working(
             derived.region(target if target in derived.graph.producers else shown, matching.boundary),
-            derived.wiring.varying,
+            derived.wiring,
         )
         if region:
             main = next((node for node in region if any(word in node.op for word in PRODUCTS)), region[-1])

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from engine.graph import Node
 from engine.precision import is_float
 from engine.verify.pairs import layouts
-from engine.verify.pairs.matching import MOVERS, Match, Matching, Pair
+from engine.verify.pairs.matching import MOVERS, UNMEASURED, Match, Matching, Pair
 from engine.verify.pairs.replay import numeric
 from engine.verify.pairs.twins import differences
+from engine.verify.pairs.wiring import Wiring
 
 # Past these limits the search stops, and a difference is reported at the output that it reaches.
 MAX_PINS, MAX_TRIALS = 40, 2000
@@ -56,6 +57,8 @@ def match_pair(pair: Pair) -> Matching:
     for name in doubtful:  # A harmless difference on a side branch can have been blamed for a later fault.
         if not _explains(name, without := _unpinned(matching, name), matching):
             matching = without
+    for name in [name for name, match in matching.matches.items() if match.failure is UNMEASURED]:
+        matching.add(name, matching.output(name, measure=True))
     return matching
 
 
@@ -69,7 +72,7 @@ def _rematched(matching: Matching, stale: Container[str], nodes: Sequence[Node],
 
 
 def _pinned(matching: Matching, name: str, pin: Match, limit: int | None = None) -> Matching:
-    region = matching.pair.wiring.after([name], matching.matches.__contains__)[:limit]
+    region = _open_behind(matching, name)[:limit]
     return _rematched(matching, {later for node in region for later in node.writes}, region, {name: pin})
 
 
@@ -98,7 +101,7 @@ def _next_pin(matching: Matching, tried: set[tuple[str, str]], harmless: set[str
 def _hypotheses(matching: Matching) -> Iterator[tuple[str, str]]:
     """Unmatched tensors of the two graphs that lie between the same matched ones, and not far behind them."""
     pair, depths = matching.pair, dict[str, int]()
-    for node in pair.nodes:
+    for node in filter(pair.wiring.carries_values, pair.nodes):
         depth = 1 + max((depths.get(name, 0) for name in node.reads), default=0)
         for name in (name for name in node.writes if name not in matching.matches):
             depths[name] = depth
@@ -117,7 +120,7 @@ def _possible_partners(matching: Matching, name: str, node: Node) -> list[str]:
     )
     free = [
         (target != name, step.op != node.op, target)
-        for step in [step for step in behind if step in between][:MAX_DEPTH]
+        for step in [step for step in behind if step in between and derived.wiring.carries_values(step)][:MAX_DEPTH]
         for target in step.writes
         if target not in matching.boundary and derived.shape(target) is not None
         if step.op not in HELPERS or step.op == node.op or target == name
@@ -167,10 +170,16 @@ def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
     )
 
 
+def _open_behind(matching: Matching, name: str) -> list[Node]:
+    """The nodes that this tensor's values reach before they meet matched tensors."""
+    wiring = matching.pair.wiring
+    behind = wiring.after([name], lambda later: later in matching.matches or later in wiring.sizes)
+    return list(filter(wiring.carries_values, behind))
+
+
 def _closing(matching: Matching, name: str) -> list[str]:
     """The first matched tensors behind this one."""
-    behind = matching.pair.wiring.after([name], matching.matches.__contains__)
-    return [later for node in behind for later in node.writes if later in matching.matches]
+    return [later for node in _open_behind(matching, name) for later in node.writes if later in matching.matches]
 
 
 def _fit_db(matching: Matching, name: str) -> float:
@@ -195,18 +204,8 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     return any(mended) or any(_fit_db(pinned, later) > _fit_db(unpinned, later) + GAIN_DB for later in agreeing)
 
 
-def working(nodes: Sequence[Node], varying: set[str]) -> list[Node]:
-    """A region without the nodes that only make its weights and shapes."""
-    shapes = {"Shape", "Size"}
-    derived_from_shapes: set[str] = set()
-    kept = []
-    for node in nodes:
-        live = [name for name in node.reads if name in varying]
-        if node.op in shapes or (live and derived_from_shapes.issuperset(live)):
-            derived_from_shapes.update(node.writes)
-        elif not varying.isdisjoint(node.writes):
-            kept.append(node)
-    return kept or list(nodes[-1:])
+def working(nodes: Sequence[Node], wiring: Wiring) -> list[Node]:
+    return list(filter(wiring.carries_values, nodes)) or list(nodes[-1:])
 
 
 def _first_reshaped(matching: Matching, name: str) -> str:
@@ -229,9 +228,9 @@ def faults_of(matching: Matching) -> list[Fault]:
         match = matching.matches[name]
         if match.failure and all(fault.tensor != name for fault in faults):
             origin = _first_reshaped(matching, name) if match.failure.error.at == [] else name
-            ours = working(matching.replay.region(origin), pair.wiring.varying)
+            ours = working(matching.replay.region(origin), pair.wiring)
             theirs = derived.region(matching.matches[origin].target, matching.boundary)
-            theirs = working(theirs, derived.wiring.varying)
+            theirs = working(theirs, derived.wiring)
             causes = differences(
                 ours, theirs, lambda n: None if n in pair.wiring.varying else matching.weight(n), derived.weight
             )

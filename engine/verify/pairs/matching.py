@@ -10,6 +10,7 @@ from engine.device import Array, Device, Tensor
 from engine.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node
 from engine.ops.registry import Result
 from engine.precision import is_float
+from engine.report import UNBOUNDED, LocalError
 from engine.sequences import filled
 from engine.verify.compare import Comparison, compare_result
 from engine.verify.pairs.agreement import agreement, snr_db
@@ -29,6 +30,10 @@ SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"}
     "ReLU",
 }
 MOVERS = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+# Behind a fault nothing agrees, and measuring a tolerance for each tensor there would take a run of the whole tail.
+# So this many nodes behind the last match, only a tensor that is all but equal is judged.
+FAR, PLAINLY_SAME_DB = 32, 80.0
+UNMEASURED = Comparison(LocalError(UNBOUNDED, UNBOUNDED, []))  # Stands for a far output's failure until it is measured.
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class Matching:
         pair = self.pair
         self.taken = {match.target for match in self.matches.values()}
         self.boundary = self.taken | {match.read_as for match in self.matches.values()}
+        self._depths: dict[str, int] = {}
         self.replay = Replay(pair.device, pair.wiring, pair.feeds, self.is_cut, self._cut)
 
     def add(self, name: str, match: Match) -> None:
@@ -112,9 +118,14 @@ class Matching:
         for node in nodes:
             open_names = [name for name in node.writes if name not in self.matches]
             if open_names and not self._match_twin(node):
+                depth = 1 + max((self._depths.get(n, 0) for n in node.reads if n not in self.matches), default=0)
                 for name in open_names:
+                    self._depths[name] = depth if self.pair.wiring.carries_values(node) else 0
                     if match := self.output(name) if name in self.pair.outputs else self._by_value(name):
                         self.add(name, match)
+
+    def _is_far(self, name: str) -> bool:
+        return self._depths.get(name, 0) > FAR
 
     def _match_twin(self, node: Node) -> bool:
         """The same operation on the same tensors needs no computing."""
@@ -195,7 +206,7 @@ class Matching:
         for view in options:
             likeness = self.likeness(name, target, view, want)
             best = (likeness, view) if best is None or likeness > best[0] else best
-            if likeness > 2 * LIKENESS_DB:
+            if likeness > PLAINLY_SAME_DB:
                 break
         return best
 
@@ -213,7 +224,7 @@ class Matching:
         match = self.as_read(name, replace(match, failure=comparison if comparison.failed else None))
         return replace(match, loss_db=self.likeness(name, match.target, match.view, want)) if loss else match
 
-    def output(self, name: str) -> Match:
+    def output(self, name: str, measure: bool = False) -> Match:
         """An output's partner is known, so a difference there is a fault."""
         target, want = self.pair.outputs[name], self.replay.value(name)
         match, shape = Match(target, "name" if name == target else "structure"), self.pair.derived.shape(target)
@@ -237,6 +248,8 @@ class Matching:
             ]
             if best := self._best_view(name, target, want, options):
                 match = replace(match, view=best[1])
+        if not measure and self._is_far(name) and self.likeness(name, target, match.view, want) < PLAINLY_SAME_DB:
+            return replace(match, failure=UNMEASURED)
         return self.judge(name, match, want)
 
     def unproven(self) -> list[str]:
@@ -244,7 +257,10 @@ class Matching:
 
         def explained(name: str) -> bool:
             region = self.replay.region(name)
-            want, doers = self.replay.value(name), [node for node in region if node.op not in {*MOVERS, "Block"}]
+            want, doers = (
+                self.replay.value(name),
+                [node for node in filter(self.pair.wiring.carries_values, region) if node.op not in {*MOVERS, "Block"}],
+            )
             drawn = any("Random" in node.op for node in region)
             return want is not None and any(map(self.replay.is_open, region)) and (not drawn or len(doers) == 1)
 
@@ -258,10 +274,11 @@ class Matching:
         namesake = name in derived.graph.producers and name not in self.taken
         if want is None or not numeric(want):
             return Match(name, "name", unjudged=True) if namesake else None
-        if namesake and (best := self._best_view(name, name, want, self.views_of(name, want))):
+        best = self._best_view(name, name, want, self.views_of(name, want)) if namesake else None
+        if best and (best[0] > PLAINLY_SAME_DB or not self._is_far(name)):
             match = self.judge(name, Match(name, "name", best[1]), want)
             if not match.failure and (
-                best[0] > 2 * LIKENESS_DB or not self._next_fits_better(name, match, want, best[0])
+                best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0])
             ):
                 return match
         if found := self._lookalike(name, want):
@@ -279,7 +296,7 @@ class Matching:
             or data.min() == data.max()
         ):
             return None
-        needed = LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
+        needed = PLAINLY_SAME_DB if self._is_far(name) else LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
         ours, found = math.sqrt(energy(derived.trace, want)), []
         slack = ours * 10 ** (-needed / 20)
         for target in derived.sized_like(data.shape):

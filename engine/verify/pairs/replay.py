@@ -18,7 +18,7 @@ from engine.verify.pairs.wiring import Wiring
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.
 DRAWS = (1, -1, 2, -2, 3, -3)
-KEPT_BYTES = 256 << 20
+KEPT_BYTES, KEPT_NODES = 256 << 20, 256
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,8 @@ class Replay:
         assert ideal is not None
         for draw in DRAWS:
             other = self._value(name, loss, draw)
+            if len(self._runs.get((loss, draw), ())) > KEPT_NODES:
+                del self._runs[loss, draw]
             if other is not None and other.data.shape == ideal.data.shape:
                 with np.errstate(all="ignore"):
                     yield abs(other.data.astype(xp.float64, copy=False) - ideal.data)

@@ -13,11 +13,19 @@ class Wiring:
         self.readers: dict[str, list[Node]] = defaultdict(list)
         # The tensors that depend on an input or on chance. The rest are weights, however they are written.
         self.varying = set(feeds)
+        self.sizes: set[str] = set()  # Those of them that depend only on an input's shape.
         for node in graph.nodes:
             for name in dict.fromkeys(node.reads):
                 self.readers[name].append(node)
             if "Random" in node.op or not self.varying.isdisjoint(node.reads):
+                live = self.varying.intersection(node.reads)
+                if node.op in ("Shape", "Size") or ("Random" not in node.op and live <= self.sizes):
+                    self.sizes.update(node.writes)
                 self.varying.update(node.writes)
+
+    def carries_values(self, node: Node) -> bool:
+        """Whether the node works on the data, and does not merely make weights or shapes."""
+        return any(name in self.varying and name not in self.sizes for name in node.writes)
 
     def before(self, name: str, stop: Callable[[str], bool]) -> list[Node]:
         """The node that makes this tensor, and those that it depends on as far as `stop`, producers first."""
