@@ -115,15 +115,10 @@ class Verification:
             diagnosis = Diagnosis(self._deployed, feeds, distrusted)
             found = [diagnosis.crash(self.subject.proto, outcome)] if outcome.crash else diagnosis.faults(outcome)
             self._add(found, feeds, as_deployed=True)
-        for maker in (
-            maker
-            for name in outcome.unproven
-            if not seen.first_upstream(name, "unchecked")
-            for maker in self.subject.maker(name)
-        ):
-            self.tally.unproven[maker] = (
-                "It is right as written, but what the optimiser made of it could not be checked."
-            )
+        why = "It is right as written, but what the optimiser made of it could not be checked."
+        for name in outcome.unproven:
+            if not seen.first_upstream(name, "unchecked"):
+                self.tally.unproven |= dict.fromkeys(self.subject.maker(name), why)
         if outcome.unjudged:
             self.remarks.append(
                 f"As deployed, {listed(outcome.unjudged)} could not be judged: the optimiser rewrote a part that is "
@@ -149,10 +144,17 @@ class Verification:
             right |= {name: (tensor, origin) for name, tensor in self._against.ideal_outputs(trial.original).items()}
         if recording:
             right |= {subject.target(name): (device.upload(a), recording.file) for name, a in recording.tensors.items()}
-        for name in subject.graph.outputs:
-            got = seen.trace.tensor(name)
-            if got is not None and name in right and holds_numbers(got.data):
-                want, origin = right[name]
-                if clause := breach(device.xp, self._options.budget, got.data, want.data):
-                    message = f'"{name}" exceeds the budget. Against {origin}, {clause}.'
-                    self._add([Finding("expected", "error", subject.maker(name), message)], {})
+
+        def breaches(outputs: Mapping[str, Tensor | None]) -> list[Finding]:
+            judged = ((name, got) for name, got in outputs.items() if got and name in right and holds_numbers(got.data))
+            clauses = {
+                name: breach(device.xp, self._options.budget, got.data, right[name][0].data) for name, got in judged
+            }
+            messages = {n: f'"{n}" exceeds the budget. Against {right[n][1]}, {c}.' for n, c in clauses.items() if c}
+            return [Finding("expected", "error", subject.maker(name), message) for name, message in messages.items()]
+
+        found = breaches({name: seen.trace.tensor(name) for name in subject.graph.outputs})
+        self._add(found, {})
+        if found and self._against and "advice" not in self._findings:
+            for note in self._against.advice(trial.sample, lambda outputs: not breaches(outputs)):
+                self._findings["advice"] = note

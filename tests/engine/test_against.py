@@ -135,6 +135,26 @@ def test_deliberate_loss_is_a_ranked_note_and_fails_only_a_budget(device, agains
     assert [kind for kind, _ in blamed(against(derived, min_snr=90))] == ["expected"]
 
 
+def test_a_breached_budget_names_the_nodes_to_keep_and_following_that_meets_it(device, tmp_path):
+    outlier = noise(16, 16, seed=1)
+    outlier[0] = 0, 90, *[0] * 14  # It sets the scale, and no input reaches it.
+    gate = np.float32([0, *[1] * 15])
+    text = """(float[32, 16] x) => (float[32, 16] y) {
+        [first] a = MatMul (x, w)  b = Mul (a, gate)  [coarse] c = MatMul (b, outlier)
+        d = Tanh (c)  [last] y = MatMul (d, v)
+    }"""
+    weights = {"w": noise(16, 16) / 16, "v": noise(16, 16, seed=2), "outlier": outlier, "gate": gate}
+    original, inputs = write_case(tmp_path, parse(text, **weights), x=noise(32, 16, seed=3))
+
+    def quantised(*excluded):
+        quantization.quantize_dynamic(original, tmp_path / "q.onnx", nodes_to_exclude=list(excluded))
+        return report_on(tmp_path / "q.onnx", inputs, against=original, min_snr=30, device=device)
+
+    advice = quantised().findings[-1]
+    assert (advice.nodes, "keep 1 of the 3" in advice.message) == (["coarse_quant"], True)
+    assert quantised("coarse").verdict == "pass"
+
+
 def test_a_fault_in_a_quantised_model_is_no_deliberate_loss(against):
     derived = derive(quantization.QuantFormat.QDQ, against.original)
     node = set_attribute(nth(derived, "Conv", 1), "pads", [0, 0, 2, 2]) or "c2"

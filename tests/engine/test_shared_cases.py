@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from engine.device import CPU
@@ -16,28 +17,49 @@ pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="there is no shared 
 
 FAULTS = sorted(path.parent for path in SHARED.glob("faults/*/case.json"))
 CNTK = sorted(path.parent for path in SHARED.glob("cntk/*/*/model.cntk"))
+EXPORTS = [case for case in CNTK if (case / "export.onnx").exists()]
+EXPORT_FINDINGS = {
+    "agrees": set(),
+    "differs": {"conversion", "kernel"},
+    "rejected": {"crash", "conversion"},
+    "runtime": {"crash", "optimizer"},
+}
 
 
-def saturates():
-    """Without VNNI instructions, onnxruntime's 8-bit products saturate."""
-    case = SHARED / "faults/kernel-matmulinteger-saturation"
-    return report_on(case / "model.onnx", case / "inputs.npz", expected=case / "expected.npz").verdict == "fail"
+def shows_here(case):
+    """Two faults depend on the processor: 8-bit saturation needs x86 without VNNI, and the blocked layout x86."""
+    session = onnxruntime.InferenceSession(case / "model.onnx", providers=[CPU.provider])
+    right = np.load(case / "expected.npz")
+    results = zip(session.run(list(right), dict(np.load(case / "inputs.npz"))), right.values(), strict=True)
+    return any(got.shape != want.shape or not np.allclose(got, want, 1e-3, 1e-3) for got, want in results)
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
-def test_no_node_is_blamed_wrongly_and_no_live_kernel_fault_passes(case):
+def test_a_fault_case_gets_its_kind_its_culprit_and_its_cure(case):
     facts = json.loads((case / "case.json").read_text())
+    kind, culprits = facts["kind"], set(facts["culprits"])
     report = report_on(case / "model.onnx", case / "inputs.npz")
-    live = any(who.startswith("onnxruntime") for who in facts["wrong_in"]) and not facts["optimizer"]
-    if facts["kind"] == "kernel" and live and ("saturation" not in case.name or saturates()):
-        unchecked = [node.name for node in report.nodes if node.status == "unchecked"]
-        assert blamed(report) == [("kernel", facts["culprits"])] or (
-            not blamed(report) and unchecked == facts["culprits"]
-        )
-    elif facts["kind"] == "crash" and live:
-        assert blamed(report) in ([("crash", facts["culprits"])], [("crash", [])])
+    live = kind in ("kernel", "optimizer", "crash") and any(who.startswith("onnxruntime") for who in facts["wrong_in"])
+    if ("saturation" in case.name or "nchwc" in case.name) and not shows_here(case):
+        live = False
+    if kind in ("precision", "ambiguous"):
+        assert [(finding.kind, set(finding.nodes)) for finding in report.findings] == [(kind, culprits)]
+        assert report.verdict == "pass" or "NaN or infinite" in report.summary
+    elif live:
+        ((found, nodes),) = blamed(report)
+        assert (found, set(report.findings[0].optimizers)) == (kind, set(facts["optimizer"]))
+        assert set(nodes) == culprits if kind == "kernel" else set(nodes) & culprits
     else:
-        assert {kind for kind, _ in blamed(report)} <= {facts["kind"]} & {"precision"}
+        assert report.verdict == "pass", report.summary
+
+
+@pytest.mark.parametrize("case", EXPORTS, ids=lambda case: case.name)
+def test_cntks_own_export_is_judged_as_labelled(case):
+    wanted = EXPORT_FINDINGS[json.loads((case / "case.json").read_text())["export"]]
+    if case.name == "norm-mvn":  # Its label allows 1e-3. The export drops epsilon, which moves the result by 1e-5.
+        wanted = {"conversion"}
+    report = report_on(case / "export.onnx", case / "inputs.npz", against=case / "model.cntk")
+    assert wanted & {kind for kind, _ in blamed(report)} if wanted else report.verdict == "pass", report.summary
 
 
 @pytest.mark.parametrize("case", CNTK, ids=lambda case: case.name)

@@ -1,6 +1,7 @@
 """One sample through the original's regions, and what the report says of it."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -14,7 +15,8 @@ from engine.samples import Sample
 from engine.values import holds_numbers
 from engine.verify.against.edges import pair_by_name, unpaired
 from engine.verify.against.feeding import Feeding
-from engine.verify.against.loss import loss_note
+from engine.verify.against.loss import loss_note, ranked_losses
+from engine.verify.against.mixed import keeping_advice
 from engine.verify.observe import Observation
 from engine.verify.pairs.derived import Derived, is_quantised
 from engine.verify.pairs.faults import Fault, faults_of, match_pair
@@ -66,7 +68,7 @@ class Against:
             )
             findings.append(Finding("conversion", "error", [], message))
         self._note_unproven(matching)
-        return findings + loss_note(matching)
+        return findings + loss_note(ranked_losses(matching))
 
     def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:
         """By name where the names tell. The rest go to the output that holds the most similar values."""
@@ -117,6 +119,11 @@ class Against:
             if match and shape is not None and math.prod(shape) == array.size:
                 ideal[target] = device.upload((array.swapaxes(0, 1) if match.view.order else array).reshape(shape))
         return ideal
+
+    def advice(self, feeds: Sample, meets: Callable[[Mapping[str, Tensor]], bool]) -> list[Finding]:
+        """For the sample that was checked last."""
+        assert self._latest is not None
+        return keeping_advice(self._latest, feeds, meets)
 
     def names(self) -> list[Name]:
         graph = self.feeding.original.graph

@@ -1,15 +1,24 @@
-"""Ranking the regions of a quantised or half-precision model by the noise that each adds itself."""
+"""The regions of a quantised or half-precision model, ranked by the noise that each adds itself."""
 
 import math
+from dataclasses import dataclass
 
+from engine.graph import Node
 from engine.report import SNR_LIMIT_DB, Finding
 from engine.verify.pairs.agreement import snr_db
 from engine.verify.pairs.derived import PRODUCTS
 from engine.verify.pairs.faults import working
 from engine.verify.pairs.matching import Match, Matching
-from engine.verify.wording import title
+from engine.verify.wording import counted, title
 
 RANKED = 5
+
+
+@dataclass(frozen=True)
+class Lossy:
+    tensor: str  # Of the original.
+    node: Node  # The one that the derived region is known by.
+    noise: float  # Its power, as a share of the signal's.
 
 
 def _requantising_db(matching: Matching, name: str, match: Match) -> float:
@@ -19,34 +28,31 @@ def _requantising_db(matching: Matching, name: str, match: Match) -> float:
         return SNR_LIMIT_DB
     # A quantiser whose range starts at 0 does the work of the Relu that follows, and that is no loss.
     rectified = all(node.op in ("Relu", "Clip", "ReLU") for node in matching.pair.wiring.readers.get(name, ()))
-    return snr_db(
-        device, after.data, device.xp.maximum(before.data, 0) if rectified and after.data.min() >= 0 else before.data
-    )
+    right = device.xp.maximum(before.data, 0) if rectified and after.data.min() >= 0 else before.data
+    return snr_db(device, after.data, right)
 
 
-def loss_note(matching: Matching) -> list[Finding]:
-    derived, noise = matching.pair.derived, {}
+def ranked_losses(matching: Matching) -> list[Lossy]:
+    derived, losses = matching.pair.derived, []
     for name, match in matching.matches.items():
-        if not match.failure and matching.is_cut(name) and (match.loss_db is not None or match.read_as):
-            parts = (SNR_LIMIT_DB if match.loss_db is None else match.loss_db, _requantising_db(matching, name, match))
-            if min(parts) < SNR_LIMIT_DB and math.isfinite(min(parts)):
-                noise[match.read_as or match.target, match.target] = sum(10 ** (-part / 10) for part in parts)
-    if not noise:
-        return []
-    total, nodes, shares = sum(noise.values()), [], []
-    for shown, target in sorted(noise, key=noise.__getitem__, reverse=True)[:RANKED]:
-        region = working(
-            derived.region(target if target in derived.graph.producers else shown, matching.boundary),
-            derived.wiring,
-        )
-        if region:
+        if match.failure or not matching.is_cut(name) or (match.loss_db is None and not match.read_as):
+            continue
+        parts = (SNR_LIMIT_DB if match.loss_db is None else match.loss_db, _requantising_db(matching, name, match))
+        end = match.target if match.target in derived.graph.producers else match.read_as
+        region = working(derived.region(end, matching.boundary), derived.wiring)
+        if region and -math.inf < min(parts) < SNR_LIMIT_DB:
             main = next((node for node in region if any(word in node.op for word in PRODUCTS)), region[-1])
-            nodes.append(main.name)
-            shares.append(
-                f"{title(main)} at {-10 * math.log10(noise[shown, target]):.1f} dB ({noise[shown, target] / total:.0%})"
-            )
+            losses.append(Lossy(name, main, sum(10 ** (-part / 10) for part in parts)))
+    return sorted(losses, key=lambda loss: loss.noise, reverse=True)
+
+
+def loss_note(losses: list[Lossy]) -> list[Finding]:
+    total, largest = sum(loss.noise for loss in losses), losses[:RANKED]
+    shares = [f"{title(x.node)} at {-10 * math.log10(x.noise):.1f} dB ({x.noise / total:.0%})" for x in largest]
     message = (
-        f"{len(noise)} regions give up precision on purpose. By the noise that each adds to its own result, "
-        f"the largest losses are: {'; '.join(shares)}. Keep these in higher precision first."
+        f"{counted(len(losses), 'region gives', 'regions give')} up precision on purpose. By the noise that each adds "
+        f"to its own result, the largest losses are: {'; '.join(shares)}."
     )
-    return [Finding("quantization", "note", list(dict.fromkeys(nodes)), message)]
+    return (
+        [Finding("quantization", "note", list(dict.fromkeys(x.node.name for x in largest)), message)] if losses else []
+    )
