@@ -26,7 +26,7 @@ function reproduction(node) {
       html("pre", {}, `unzip bundle.zip\npython ${node.folder}/reproduce.py`),
     );
   }
-  return node.reproducible && section(paragraph("This page has none. ", html("code", {}, "nodewise check --bundle DIR"), " writes those that it can."));
+  return node.reproducible && section(paragraph("None comes with this page. ", html("code", {}, "nodewise check --bundle DIR"), " writes one where it can."));
 }
 
 function showPanel(node, { findings, tensors, names }) {

@@ -5,7 +5,7 @@ const STRIPS = [
   {
     title: "Error / bound (above 1 is wrong)",
     top: 24,
-    value: (node) => node.local?.ratio || undefined,
+    value: (node) => node.local?.ratio || (node.fault ? 0 : undefined),
     height: (ratio) => (Math.log10(ratio) + 3) / 5,
     ticks: [[0.001, "≤ 0.001"], [1, "1"], [100, "≥ 100"]],
   },
@@ -68,7 +68,7 @@ class Plot {
         svg("path", { class: number === 1 ? "limit" : "grid", d: `M${PLOT_LEFT},${y(number)}H${this.width}` }),
         svg("text", { x: PLOT_LEFT - 6, y: y(number) + 4, "text-anchor": "end" }, words),
       ]),
-      svg("path", { class: "dots", d: path(false, "h0"), "stroke-width": points.length > 300 ? 2.5 : 6 }),
+      svg("path", { class: "dots", d: path(false, "h0"), "stroke-width": this.nodes.length > 300 ? 3 : 6 }),
       svg("path", { class: "cross", d: path(true, "m-4,-4l8,8m0,-8l-8,8") }),
     ];
   }
