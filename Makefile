@@ -10,13 +10,16 @@ install = $(BIN)/python -m pip install --quiet --constraint constraints.txt --ed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test lint format docs constraints
+.PHONY: serve test soak lint format docs constraints
 
 serve: .venv/.serve$(GPU)
 	exec $(BIN)/nodewise serve $(ARGS)
 
 test: lint
 	$(BIN)/pytest $(ARGS)
+
+soak: .venv/.dev$(GPU)
+	$(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/.dev$(GPU)
 	$(BIN)/ruff check .

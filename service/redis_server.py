@@ -78,6 +78,7 @@ def own_redis(data: Path) -> Iterator[OwnRedis]:
             "dir": str(folder),
             "appendonly": "yes",
             "appendfsync": "always",  # A job that was answered with 202 is on the disk.
+            "aof-use-rdb-preamble": "no",  # Redis cannot read the snapshots of Valkey, and either may run next time.
             "save": "",
             "loglevel": "warning",
             "logfile": str(folder / "log"),

@@ -16,12 +16,14 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 
+import redis
 import requests
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from tests.support.service import SECRET, Service, receiving
+from tests.support.service import SECRET, Service, descendants, receiving
 from workers.store import JobStore
 
 PARTS = {"child": "workers.child_main", "worker": "workers.main", "front end": "service.app", "Redis": "-server"}
@@ -29,10 +31,11 @@ AGAIN = (429, 503)
 
 
 class Soak:
-    def __init__(self, service, receiver, minutes):
+    def __init__(self, service, receiver, workers, minutes):
         self.service, self.receiver, self.store = service, receiver, JobStore(service.redis_url, lease_seconds=1)
-        self.deadline, self.over = time.monotonic() + 60 * minutes, threading.Event()
+        self.workers, self.deadline, self.over = workers, time.monotonic() + 60 * minutes, threading.Event()
         self.kills, self.page_seconds, self.page_failures = collections.Counter(), [], 0
+        self.orphaned_at = {}  # By job: when its worker was last killed.
         self.announced = collections.defaultdict(list)
 
     def until(self, probe):
@@ -68,9 +71,13 @@ class Soak:
         while self.kills.total() < count and not self.over.wait(chance.uniform(0.5, 3)):
             part = chance.choice(list(PARTS))
             if pids := self.service.pids(PARTS[part]):
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(chance.choice(pids), signal.SIGKILL)
+                pid = chance.choice(pids)
+                command = descendants(self.service.process.pid).get(pid, "")
+                with contextlib.suppress(ProcessLookupError, redis.RedisError):
+                    os.kill(pid, signal.SIGKILL)
                     self.kills[part] += 1
+                    now, running = datetime.now(UTC), self.store.history(self.workers, verdict="running")
+                    self.orphaned_at |= {job.id: now for job in running if job.worker in command}
 
     def all_announced(self, ids):
         while not self.receiver.received.empty():
@@ -96,7 +103,8 @@ class Soak:
         jobs = list(self.store.newest_first())
         ends = collections.Counter(job.verdict or job.error_code for job in jobs)
         yield f"{len(jobs)} jobs in {seconds:.0f} s: {dict(ends)}; kills: {dict(self.kills)}"
-        yield f"Jobs that ran again after losing a worker: {sum(job.workers_lost > 0 for job in jobs)}"
+        if waits := [job.started_at - self.orphaned_at[job.id] for job in jobs if job.id in self.orphaned_at]:
+            yield f"{len(waits)} jobs lost their worker, and ran again within {max(waits).total_seconds():.1f} s"
         yield f"Webhooks: {sum(map(len, self.announced.values()))} for {len(self.announced)} jobs"
         median, slowest = statistics.median(self.page_seconds), max(self.page_seconds)
         yield f"Pages: median {median:.2f} s, slowest {slowest:.2f} s; {self.page_failures} did not answer"
@@ -111,7 +119,7 @@ def soak_once(folder, arguments, kills):
         ThreadPoolExecutor(2) as background,
         ThreadPoolExecutor(arguments.clients) as clients,
     ):
-        soak = Soak(service, receiver, arguments.minutes)
+        soak = Soak(service, receiver, arguments.workers, arguments.minutes)
         service.get("/healthz")
         start = time.monotonic()
         chores = [background.submit(soak.browse), background.submit(soak.kill, kills, random.Random(arguments.seed))]

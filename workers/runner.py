@@ -28,6 +28,8 @@ WATCH_SECONDS = 0.05
 TRANSFER_WAITS_SECONDS = (1, 3, 10)  # Long enough for a front end to start again.
 # After one of these the child's memory or its GPU context may be in any state.
 TAINTING = ("internal", "out_of_memory")
+# No faulty kernel raises these, so there is no node to look for, and the check simply runs once more.
+FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 End = dict[str, Any]  # The fields that end a job.
 
@@ -126,8 +128,7 @@ class Runner:
             if death.status >= 0:
                 raise
             log.warning("job %s: the model's process %s", job.id, death)
-            # SIGKILL comes from outside, never from a faulty kernel, so there is no node to look for: it runs again.
-            cause = None if death.status == -signal.SIGKILL else str(death)
+            cause = None if -death.status in FROM_OUTSIDE else str(death)
             end = self._watch(task | {"after_death": cause}, lease, deadline)
         for made in (end.get("converted_sha256"), end.get("bundle_sha256")):
             if made and self.settings.server_url:

@@ -1,7 +1,9 @@
+import os
 from datetime import timedelta
 
 import pytest
 
+from tests.support.service import Service, eventually
 from workers.files import FileStore
 from workers.jobs import Order, Upload
 from workers.retention import tidy
@@ -58,3 +60,9 @@ def test_what_was_used_just_now_is_spared(store, files):
     job, unnamed = done(store, files, b"model"), files.add([b"sent ahead of its job"])
     tidy(store, files, Settings(retention_bytes=1, retention_days=A_MOMENT_IN_DAYS))
     assert (store.history(9), set(files.sizes())) == ([job], job.files | {unnamed})
+
+
+def test_a_running_service_applies_the_setting(files, tmp_path):
+    os.utime(forgotten := files.path(files.add([b"sent long ago"])), (0, 0))
+    with Service(tmp_path, "--workers", "0", retention_days=30):
+        eventually(lambda: not forgotten.exists())
