@@ -54,7 +54,7 @@ def check(
     done, total = itertools.count(1), len(subject.graph.nodes) * len(plan.trials)
     if after_death:
         verification.explain_death(plan.trials, after_death)
-    for trial, recording in () if after_death else zip(plan.trials, recordings(plan, request), strict=True):
+    for trial, recording in () if after_death else zip(plan.trials, recordings(plan), strict=True):
         if not verification.run(trial, recording, lambda: progress(next(done), total)):
             break
     tally, findings, deployment = (

@@ -1,6 +1,7 @@
 """The tensors that each sample is expected to give: those of --expected, or the outputs in test data."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,14 +25,19 @@ def read_expected(model: Model, source: Source, options: Options, remarks: list[
     if not groups or not all(groups):
         raise InputError("not_tensors", f"{source.name} holds no tensors, so there is nothing to compare.")
     for found, links in zip(sets, _link(model, groups, options, remarks), strict=True):
+        strangers, complaints = {}, []
         for stored in links.spare:
             hint = suggestion(stored.called, list(_table(model)))
             hint = hint or f" Its outputs are: {', '.join(model.graph.outputs[:10])}."
             held = f'"{stored.called}", which {model.name} does not have'
             if not (stored.key or stored.name):
                 held = f"an unnamed tensor, which could be any of {model.name}. Give it as NAME=FILE"
-            raise InputError("unknown_tensor", f"{stored.file} holds {held}.{hint}")
-        recordings.append(_recording(model, found.title, links.linked, options, remarks))
+            complaints.append(f"{stored.file} holds {held}.{hint}")
+            if model.proto is None or not (stored.key or stored.name):  # Values are matched among ONNX tensors only.
+                raise InputError("unknown_tensor", complaints[-1])
+            strangers[stored.called] = _array(stored.called, stored, None, options)
+        recording = _recording(model, found.title, links.linked, options, remarks)
+        recordings.append(replace(recording, strangers=strangers, complaint="".join(complaints[:1])))
     return recordings
 
 

@@ -90,7 +90,7 @@ def _against(model: Model, request: Request, device: Device, remarks: list[str])
     aliases = {name: port.name for port in model.graph.inputs for name in pairs if pairs[name] == port.name}
     feeding = Feeding(replace(original, aliases=aliases), model, device)
     samples = (
-        feeding.read(request.inputs, remarks)
+        read_batches(feeding.original, request.inputs, remarks)
         if request.inputs
         else [generate_sample(original, request.options, remarks)]
     )
@@ -128,7 +128,7 @@ def _expected(plan: Plan, request: Request, remarks: list[str]) -> list[Recordin
     return list(found)
 
 
-def recordings(plan: Plan, request: Request) -> list[Recording | None]:
+def recordings(plan: Plan) -> list[Recording | None]:
     """The part of the recorded tensors that belongs to each trial."""
     return [_part(plan.expected[trial.number], trial) for trial in plan.trials]
 
@@ -136,6 +136,8 @@ def recordings(plan: Plan, request: Request) -> list[Recording | None]:
 def _part(whole: Recording | None, trial: Trial) -> Recording | None:
     if whole is None:
         return None
-    return replace(
-        whole, tensors={n: a[trial.rows] if a.shape[:1] == (trial.batch,) else a for n, a in whole.tensors.items()}
+    tensors, strangers = (
+        {name: array[trial.rows] if array.shape[:1] == (trial.batch,) else array for name, array in arrays.items()}
+        for arrays in (whole.tensors, whole.strangers)
     )
+    return replace(whole, tensors=tensors, strangers=strangers)

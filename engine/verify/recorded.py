@@ -1,19 +1,15 @@
-"""Holding a run to what the user expects of it: tensors recorded elsewhere, and a budget for the outputs."""
+"""Holding a run to what the user expects of it: tensors recorded elsewhere."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from engine.device import Array, Tensor
-from engine.errors import InputError
-from engine.formats.model import Model
-from engine.formats.tensors import UNNAMED, load_tensors
 from engine.graph import HostArray, lengths_key
 from engine.ops.bounds import ARITHMETIC
 from engine.precision import is_float, precision_of
 from engine.report import UNBOUNDED, Finding, RecordedReport
-from engine.request import Options, Source
-from engine.samples import key_table, suggestion
+from engine.request import Options
 from engine.sequences import filled
 from engine.verify.budget import breach
 from engine.verify.compare import Comparison, compare
@@ -27,30 +23,11 @@ from engine.verify.unconverted import unconverted_tensors
 class Recording:
     file: str
     tensors: dict[str, HostArray]  # By the names of the user's model, in graph order.
-
-
-def read_recording(model: Model, source: Source) -> Recording:
-    graph = model.graph
-    names = [*(port.name for port in graph.inputs), *graph.producers]
-    names += [name for name in graph.outputs if name in graph.constants]
-    # A label that several tensors share still means the output that bears it.
-    table = key_table(graph, graph.outputs) | key_table(graph, names)
-    if len(graph.outputs) == 1:
-        table.setdefault(UNNAMED, graph.outputs[0])
-    tensors = load_tensors(source)
-    if not tensors:
-        raise InputError("not_tensors", f"{source.name} holds no tensors, so there is nothing to compare.")
-    for key, array in tensors.items():
-        if key not in table:
-            hint = suggestion(key, list(table)) or f" Its outputs are: {', '.join(graph.outputs[:10])}."
-            raise InputError("unknown_tensor", f'{source.name} holds "{key}", which {model.name} does not have.{hint}')
-        if array.dtype.kind not in "biuf":
-            raise InputError("wrong_type", f'"{key}" in {source.name} holds no numbers, and only those are compared.')
-    found = {table[key]: array for key, array in tensors.items()}
-    if len(found) < len(tensors):
-        raise InputError("duplicate_input", f"{source.name} holds one tensor twice, under two of its names.")
-    order = [*names, *map(lengths_key, graph.lengths)]
-    return Recording(source.name, {name: found[name] for name in order if name in found})
+    # Tensors under names that the model lacks, and what to say if their values do not tell which they are either.
+    strangers: dict[str, HostArray] = field(default_factory=dict)
+    complaint: str = ""
+    guessed: frozenset[str] = frozenset()  # Inner tensors that were matched by value.
+    unplaced: tuple[str, ...] = ()
 
 
 def check_recording(
@@ -86,6 +63,13 @@ def check_recording(
         reports.append(RecordedReport(name, comparison.error))
         if comparison.failed:
             departed.append((name, comparison))
+    reports += [RecordedReport(name, None) for name in recording.unplaced]
+    # A tensor that was matched by value may only resemble its partner. It shows where a difference begins, if one lasts.
+    agreeing = [r.name for r in reports if r.error and r.error.ratio <= 1]
+    before = {name for node in seen.graph.upstream(map(subject.target, agreeing)) for name in node.writes}
+    mistaken = {name for name, _ in departed if name in recording.guessed and name in before}
+    reports = [RecordedReport(report.name, None) if report.name in mistaken else report for report in reports]
+    departed = [(name, comparison) for name, comparison in departed if name not in mistaken]
     if not departed:
         return reports, []
     name, comparison = departed[0]

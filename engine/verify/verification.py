@@ -25,6 +25,7 @@ from engine.verify.plan import Plan, Trial
 from engine.verify.precision import precision_findings
 from engine.verify.recorded import Recording, check_recording
 from engine.verify.session import Crash, open_as_written
+from engine.verify.strangers import with_strangers_placed
 from engine.verify.subject import Subject
 from engine.verify.trace import Tracer
 from engine.verify.wording import listed, title
@@ -81,6 +82,8 @@ class Verification:
             self._add(self._against.check(trial.original, seen), feeds)
             self.tally.unproven |= self._against.unproven
         delivered = self._as_deployed(seen, feeds)
+        if recording and recording.strangers:
+            recording = with_strangers_placed(recording, seen, self.remarks)
         if recording:
             self._hold_to_recording(recording, delivered if self._options.budget else seen)
         if self._options.budget:

@@ -47,6 +47,16 @@ def test_a_spoilt_recording_fails(against, tensors, spoil):
     assert against({"probabilities": spoil(tensors["probabilities"])}, rtol=1e-4).verdict == "fail"
 
 
+def test_a_dump_with_other_names_and_layouts_is_matched_by_value(device, against, tensors):
+    dump = {"stem": tensors["active"].transpose(0, 2, 3, 1), "head": tensors["logits"], "out": tensors["probabilities"]}
+    # Neither of these is in the ONNX model, though the first resembles a tensor that is.
+    report = against(dump | {"unbiased": tensors["convolved"] + 0.01, "other": noise(7)}, device=device)
+    assert report.verdict == "pass"
+    assert [tensor.name for tensor in report.expected if tensor.error] == ["active", "logits", "probabilities"]
+    assert blamed(against(dump | {"head": dump["head"] * 1.01, "out": dump["out"] * 1.01})) == [("expected", ["dense"])]
+    assert blamed(against({"stem": dump["stem"], "out": noise(2, 10)})) == [("expected", ["softmax"])]
+
+
 def test_a_huge_element_does_not_excuse_the_others(against, tmp_path):
     x = np.float32([1e30, 0.3, 0.7, 0.9, 1.1])
     case = write_case(tmp_path, parse("(float[5] x) => (float[5] y) { y = Sqrt (x) }"), x=x)

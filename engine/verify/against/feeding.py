@@ -1,18 +1,17 @@
 """Feeding the same data to an original and to a derived model that may lay it out differently."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import onnx
 
-from engine.batches import batch_size, fixed_batch, piece, read_batches, rows_of
+from engine.batches import batch_size, fixed_batch, piece, rows_of
 from engine.device import Device
 from engine.errors import InputError, Unsupported
 from engine.formats.model import Model
 from engine.graph import HostArray, Port, describe, lengths_key
-from engine.request import Source
 from engine.run import run_model
 from engine.samples import Sample
 from engine.verify.against.edges import pair_by_name, unpaired
@@ -41,16 +40,6 @@ class Feeding:
             problem = f'{self.derived.name} takes the input "{spare[-1]}", which {self.original.name} does not have'
             raise InputError("unpaired_input", f"{problem}, so the two cannot be fed alike.")
         return pairs | dict(zip(left, spare, strict=False))
-
-    def read(self, sources: Sequence[Source], remarks: list[str]) -> list[Sample]:
-        """The files may be keyed for either model. The samples are keyed for the original."""
-        try:
-            return read_batches(self.original, sources, remarks)
-        except InputError as error:
-            if error.code != "missing_input":
-                raise
-            relabelled = replace(self.original.graph, labels={**self.original.graph.labels, **self.inputs})
-            return read_batches(replace(self.original, graph=relabelled), sources, remarks)
 
     def _time_first(self, name: str) -> bool:
         """CNTK's exporter puts time before the batch. Another shows that by fixing the second axis at 1."""

@@ -69,7 +69,8 @@ class Replay:
 
     def value(self, name: str) -> Tensor | None:
         """Computed from the cuts before it, whether or not it is one itself. None if the engine cannot."""
-        self._forget_oldest()
+        if node := self._graph.producers.get(name):
+            self._forget_oldest(self._wiring.places[node])
         return self._value(name, EXACT, 0)
 
     def spreads(self, name: str, loss: Loss) -> Iterator[Array]:
@@ -161,9 +162,12 @@ class Replay:
         named = zip(node.outputs, results, strict=False)
         return [pushed(self._device.xp, *_chance(name, draw), result, 1.0, loss.unit) for name, result in named]
 
-    def _forget_oldest(self) -> None:
-        """What is needed again is computed again."""
+    def _forget_oldest(self, reached: int) -> None:
+        """What is needed again is computed again. A tensor that a later node reads stays, or that would never end."""
+        places, readers = self._wiring.places, self._wiring.readers
         while self._held > KEPT_BYTES and self._sizes:
             node, size = self._sizes.popleft()
             self._held -= size
-            self._forget(node)
+            open_names = (name for name in node.writes if not self._is_cut(name))
+            if all(places[reader] < reached for name in open_names for reader in readers.get(name, ())):
+                self._forget(node)

@@ -9,7 +9,7 @@ from engine.graph import Graph, Node
 class Wiring:
     def __init__(self, graph: Graph, feeds: Iterable[str]) -> None:
         self.graph = graph
-        self._places = {node: place for place, node in enumerate(graph.nodes)}
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
         self.readers: dict[str, list[Node]] = defaultdict(list)
         # The tensors that depend on an input or on chance. The rest are weights, however they are written.
         self.varying = set(feeds)
@@ -35,7 +35,7 @@ class Wiring:
             if (node := self.graph.producers.get(pending.pop())) is not None and node not in found:
                 found[node] = None
                 pending.extend(read for read in node.reads if not stop(read))
-        return sorted(found, key=self._places.__getitem__)
+        return sorted(found, key=self.places.__getitem__)
 
     def after(self, names: Iterable[str], stop: Callable[[str], bool] = lambda name: False) -> list[Node]:
         """The nodes that read these tensors, and those that depend on them as far as `stop`, producers first."""
@@ -46,4 +46,4 @@ class Wiring:
                 if node not in found:
                     found[node] = None
                     pending.extend(name for name in node.writes if not stop(name))
-        return sorted(found, key=self._places.__getitem__)
+        return sorted(found, key=self.places.__getitem__)
