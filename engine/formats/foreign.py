@@ -22,7 +22,8 @@ BY_HEAD = {
     rb"\x1f\x8b\x08|.{257}ustar|7z\xbc\xaf|Rar!\x1a|\xfd7zXZ": "an archive other than a zip. Unpack it first",
     rb"\x89PNG|\xff\xd8\xff|GIF8": "an image. Prepare it as the model expects, and save it with numpy.save",
     # A SavedModel is a version and then field 2. A frozen graph is a list of nodes, each a name and then an operator.
-    rb"\x08\x01\x12[\x80-\xff]*.\x0a.*(serve|Placeholder|VarHandleOp)": TENSORFLOW,
+    # A CNTK file opens the same way, and has placeholders too, but its first field is a key in plain letters.
+    rb"\x08\x01\x12[\x80-\xff]*.\x0a(?!.[a-z_]+\x12).*(serve|Placeholder|VarHandleOp)": TENSORFLOW,
     rb"\x0a[\x80-\xff]*.\x0a.{1,200}\x12(\x0bPlaceholder|\x05Const|\x04NoOp)": TENSORFLOW,
 }
 BY_MEMBER = {

@@ -64,7 +64,7 @@ def check_recording(
         if comparison.failed:
             departed.append((name, comparison))
     reports += [RecordedReport(name, None) for name in recording.unplaced]
-    # A tensor that was matched by value may only resemble its partner. It shows where a difference begins, if one lasts.
+    # A tensor that was matched by value may only resemble its partner, so it is blamed only if the difference lasts.
     agreeing = [r.name for r in reports if r.error and r.error.ratio <= 1]
     before = {name for node in seen.graph.upstream(map(subject.target, agreeing)) for name in node.writes}
     mistaken = {name for name, _ in departed if name in recording.guessed and name in before}

@@ -263,3 +263,10 @@ def test_an_opset_too_new_for_onnxruntime_is_otherwise_named(tmp_path, ahead, ca
     proto = parse("(float[2, 2] x) => (float[2, 2] y) { y = Gemm (x, x) }", onnx.defs.onnx_opset_version() + ahead)
     with pytest.raises(Unsupported, match=f"accepts up to .*{cause}"):
         report_on(*write_case(tmp_path, proto, x=noise(2, 2)))
+
+
+def test_a_cntk_file_that_opens_with_a_placeholder_is_not_taken_for_tensorflow(tmp_path):
+    entry = b"\x0a\x04name\x12\x0d\x42\x0bPlaceholder"
+    data = CONVNET.read_bytes()
+    (tmp_path / "m").write_bytes(data[:2] + bytes([0x12, len(entry)]) + entry + data[2:])
+    assert load_model(Source.local(tmp_path / "m")).format == "cntk-v2"
