@@ -22,6 +22,7 @@ WITHOUT_A_CASE = {
     *("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
     *("Affine", "ConstantFill", "Crop", "DynamicSlice", "GivenTensorFill", "ImageScaler", "ParametricSoftplus"),
     *("Scale", "ScaledTanh", "SimplifiedLayerNormalization", "GlobalLpPool", "MaxRoiPool"),
+    *("ConcatFromSequence", "Optional", "SequenceAt", "SequenceConstruct", "SequenceErase"),
 }
 
 

@@ -169,3 +169,9 @@ def test_onnxruntime_is_blamed_for_a_finite_maximum_of_minus_infinity():
     assert verdict(CPU, "MaxPool", [x], kernel_shape=[2]).status == "wrong"
     assert verdict(CPU, "GlobalMaxPool", [x]).status == "wrong"
     assert verdict(CPU, "MaxRoiPool", [x[None], np.float32([[0, 0, 0, 3, 0]])], pooled_shape=[1, 1]).status == "wrong"
+
+
+def test_a_transposed_convolution_with_a_stride_wider_than_its_kernel_follows_the_padding_equations(device):
+    x, w = np.float32([[[1, 2]]]), np.float32([[[1, 10]]])
+    (y,) = computed(device, "ConvTranspose", [x, w], strides=[3], auto_pad="SAME_UPPER")
+    assert y.tolist() == [[[0, 1, 10, 0, 2, 20]]]

@@ -83,14 +83,14 @@ def conv_transpose(
 ) -> Result:
     rank = w.ndim - 2
 
-    def with_odd_cell(cut_last: bool) -> list[Window]:
+    def placed(cut_last: bool, negative: bool = True) -> list[Window]:
         windows = []
         for axis, (stride, dilation, before, after) in enumerate(_per_axis(rank, strides, dilations, pads)):
             count, taps, extra = x.shape[2 + axis], w.shape[2 + axis], output_padding[axis] if output_padding else 0
             full = (count - 1) * stride + geometry.span_of(taps, dilation) + extra
             if output_shape or auto_pad.startswith("SAME"):
                 size = output_shape[axis - rank] if output_shape else count * stride  # Some exporters list N and C too.
-                padding = max(full - size, 0)
+                padding = full - size if negative else max(full - size, 0)
                 before = padding // 2 if cut_last else padding - padding // 2
             else:
                 size = full - before - after
@@ -100,12 +100,12 @@ def conv_transpose(
     # Before opset 11 the equations cut an odd cell of padding from the other end, against the text on auto_pad.
     old = call is not None and call.node.opset < 11
     cut_last = auto_pad == "SAME_UPPER" or (old and auto_pad != "SAME_LOWER")
-    windows, reverse = with_odd_cell(cut_last), with_odd_cell(not cut_last)
-    result = sliding.convolve_transposed(xp, x, w, b, windows, group)
-    if not old or windows == reverse:
-        return result
-    reason = "Before opset 11, the specification contradicts itself on which end loses an odd cell of padding."
-    return either(xp, [result, sliding.convolve_transposed(xp, x, w, b, reverse, group)], reason)
+    # An output longer than the windows reach makes the equations' padding negative. Kernels add all of it at the end.
+    ways = [placed(cut_last), placed(cut_last, negative=False), *([placed(not cut_last)] if old else [])]
+    distinct = [windows for index, windows in enumerate(ways) if windows not in ways[:index]]
+    results = [sliding.convolve_transposed(xp, x, w, b, windows, group) for windows in distinct]
+    reason = "The specification does not settle which end of the output an odd or a negative padding belongs to."
+    return either(xp, results, reason) if len(results) > 1 else results[0]
 
 
 def _either_start(
