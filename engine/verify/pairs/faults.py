@@ -66,7 +66,7 @@ def _rematched(matching: Matching, stale: Container[str], nodes: Sequence[Node],
     """A copy in which the stale tensors are matched afresh, as far as these nodes go. Pins stay."""
     pair = matching.pair
     kept = {n: m for n, m in matching.matches.items() if n not in stale or (m.failure and n not in pair.outputs)}
-    fork = Matching(pair, kept | pin)
+    fork = Matching(pair, kept | pin, dict(matching.depths))
     fork.walk(node for node in nodes if node in pair.node_set)
     return fork
 
@@ -78,7 +78,8 @@ def _pinned(matching: Matching, name: str, pin: Match, limit: int | None = None)
 
 def _unpinned(matching: Matching, name: str) -> Matching:
     behind = matching.pair.wiring.after([name])
-    others = Matching(matching.pair, {key: match for key, match in matching.matches.items() if key != name})
+    kept = {key: match for key, match in matching.matches.items() if key != name}
+    others = Matching(matching.pair, kept, matching.depths)
     return _rematched(others, {later for node in behind for later in node.writes}, behind, {})
 
 
@@ -100,12 +101,10 @@ def _next_pin(matching: Matching, tried: set[tuple[str, str]], harmless: set[str
 
 def _hypotheses(matching: Matching) -> Iterator[tuple[str, str]]:
     """Unmatched tensors of the two graphs that lie between the same matched ones, and not far behind them."""
-    pair, depths = matching.pair, dict[str, int]()
+    pair = matching.pair
     for node in filter(pair.wiring.carries_values, pair.nodes):
-        depth = 1 + max((depths.get(name, 0) for name in node.reads), default=0)
-        for name in (name for name in node.writes if name not in matching.matches):
-            depths[name] = depth
-            if depth <= MAX_DEPTH:
+        for name in node.writes:
+            if name not in matching.matches and matching.depths.get(name, 0) <= MAX_DEPTH:
                 yield from ((name, target) for target in _possible_partners(matching, name, node))
 
 

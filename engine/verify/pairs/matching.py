@@ -83,12 +83,12 @@ class Pair:
 class Matching:
     pair: Pair
     matches: dict[str, Match] = field(default_factory=dict)
+    depths: dict[str, int] = field(default_factory=dict)  # Of unmatched tensors, in nodes behind the last match.
 
     def __post_init__(self) -> None:
         pair = self.pair
         self.taken = {match.target for match in self.matches.values()}
         self.boundary = self.taken | {match.read_as for match in self.matches.values()}
-        self._depths: dict[str, int] = {}
         self.replay = Replay(pair.device, pair.wiring, pair.feeds, self.is_cut, self._cut)
 
     def add(self, name: str, match: Match) -> None:
@@ -118,14 +118,14 @@ class Matching:
         for node in nodes:
             open_names = [name for name in node.writes if name not in self.matches]
             if open_names and not self._match_twin(node):
-                depth = 1 + max((self._depths.get(n, 0) for n in node.reads if n not in self.matches), default=0)
+                depth = 1 + max((self.depths.get(n, 0) for n in node.reads if n not in self.matches), default=0)
                 for name in open_names:
-                    self._depths[name] = depth if self.pair.wiring.carries_values(node) else 0
+                    self.depths[name] = depth if self.pair.wiring.carries_values(node) else 0
                     if match := self.output(name) if name in self.pair.outputs else self._by_value(name):
                         self.add(name, match)
 
     def _is_far(self, name: str) -> bool:
-        return self._depths.get(name, 0) > FAR
+        return self.depths.get(name, 0) > FAR
 
     def _match_twin(self, node: Node) -> bool:
         """The same operation on the same tensors needs no computing."""
