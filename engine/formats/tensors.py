@@ -42,16 +42,6 @@ def load_sets(source: Source) -> list[TensorSet]:
     return [_keyed(found, source.key) for found in sets] if source.key else sets
 
 
-def load_tensors(source: Source) -> dict[str, HostArray]:
-    """The arrays of a file that needs no model to be understood, by the names in it."""
-    first, *others = load_sets(source)
-    stored = first.tensors or first.outputs
-    arrays = {s.name or f"arr_{s.position or 0}": s.values for s in stored if isinstance(s.values, np.ndarray)}
-    if others or len(arrays) < len(stored):
-        raise unreadable(source.name, "only one sample is taken here, and no CNTK text format")
-    return arrays
-
-
 def holds_test_data(source: Source) -> bool:
     with open_folder(source) as folder:
         return any(map(TEST_DATA.search, folder.files if folder else [source.name.rpartition("=")[2]]))

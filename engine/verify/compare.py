@@ -63,14 +63,14 @@ def compare(
         return AGREEMENT
     bound = 0.0 if bound is None else bound
     with np.errstate(all="ignore"):
-        distance = _distance(xp, got, want)
+        distance = distance_of(xp, got, want)
         ratio = distance / bound
         if excused is not None or not math.isfinite(ratio.max().item()):
             fine = (got == want) | (xp.isnan(got) & xp.isnan(want))
             if excused is not None:
                 fine = fine | excused
             if overflow is not None:
-                fine = fine | _overflowed(xp, got, want, bound, overflow)
+                fine = fine | overflowed(xp, got, want, bound, overflow)
             distance = xp.where(fine, 0.0, xp.where(xp.isnan(distance), math.inf, distance))
             ratio = xp.where(fine, 0.0, xp.where(xp.isnan(ratio), math.inf, ratio))
     at = tuple(int(index) for index in np.unravel_index(ratio.argmax().item(), got.shape))
@@ -79,7 +79,7 @@ def compare(
         return Comparison(error)
     allowed = xp.broadcast_to(xp.asarray(bound), got.shape)[at].item()
     margin = f", give or take {allowed:.2g}" if 0 < allowed < math.inf else ""
-    found, right = _numbers(got[at].item(), want[at].item())
+    found, right = told_apart(got[at].item(), want[at].item())
     off = f"{(ratio > 1).sum().item()} of {got.size} values are off"
     return Comparison(error, f"{off}; the worst, at {list(at)}, is {found} where {right} is right{margin}")
 
@@ -99,7 +99,7 @@ def _compare_strings(got: Array, want: Array, excused: Array) -> Comparison:
     )
 
 
-def _numbers(*values: float) -> list[str]:
+def told_apart(*values: float) -> list[str]:
     """As short as they can be while they still differ."""
     short = [f"{value:.9g}" if isinstance(value, float) else str(value) for value in values]
     return short if len(set(short)) > 1 else list(map(str, values))
@@ -108,7 +108,7 @@ def _numbers(*values: float) -> list[str]:
 def nearer(xp: ArrayModule, got: Array, first: Array, other: Array) -> Array:
     """Where `got` is closer to `other` than to `first`."""
     with np.errstate(all="ignore"):
-        closer = (_distance(xp, got, other) < _distance(xp, got, first)) | (xp.isfinite(got) & ~xp.isfinite(first))
+        closer = (distance_of(xp, got, other) < distance_of(xp, got, first)) | (xp.isfinite(got) & ~xp.isfinite(first))
     return (
         (got != first)
         & ~(xp.isnan(got) & xp.isnan(first))
@@ -116,7 +116,7 @@ def nearer(xp: ArrayModule, got: Array, first: Array, other: Array) -> Array:
     )
 
 
-def _distance(xp: ArrayModule, got: Array, want: Array) -> Array:
+def distance_of(xp: ArrayModule, got: Array, want: Array) -> Array:
     if got.dtype.kind == "c" or want.dtype.kind == "c":
         return abs(got - want).astype(xp.float64)
     if got.dtype.kind == "f" or want.dtype.kind == "f":
@@ -126,7 +126,7 @@ def _distance(xp: ArrayModule, got: Array, want: Array) -> Array:
     return xp.where(got > want, high - low, low - high).astype(xp.float64)
 
 
-def _overflowed(xp: ArrayModule, got: Array, want: Array, bound: Array, precision: Precision) -> Array:
+def overflowed(xp: ArrayModule, got: Array, want: Array, bound: Array, precision: Precision) -> Array:
     """Where an honest kernel gives no finite number: the result, or a term on the way to it, outgrows the type."""
     itself = xp.isinf(got) & (xp.sign(got) * want + bound >= precision.largest)
     on_the_way = ~xp.isfinite(got) & (bound >= precision.sum_unit * precision.sum_largest)
@@ -151,7 +151,7 @@ def departure(xp: ArrayModule, got: Array, ideal: Array) -> Departure | None:
     if not got.size:
         return Departure(Drift(0.0, SNR_LIMIT_DB))
     with np.errstate(all="ignore"):
-        distance, signal = _distance(xp, got, ideal).ravel(), ideal.real.astype(xp.float64, copy=False).ravel()
+        distance, signal = distance_of(xp, got, ideal).ravel(), ideal.real.astype(xp.float64, copy=False).ravel()
         worst = distance.max().item()
         if not math.isfinite(worst):
             if lost := (xp.isfinite(ideal) & ~xp.isfinite(got)).sum().item():

@@ -56,18 +56,27 @@ def judge(device: Device, node: Node, outputs: Inputs, results: Sequence[Result]
 def _judge_output(xp: ArrayModule, name: str, got: Array, result: Result, outputs: Sequence[Array | None]) -> Judgement:
     if result.support is not None and result.latitude is None:
         return _concluded(name, _within_support(xp, got, result), DRAWN)
-    mildest, excused = Judgement("ok") if result.support is None else DRAWN, None
-    for latitude in result.latitudes():
-        if not latitude.quiet and mildest.status == "ok":
-            mildest = Judgement("ambiguous", latitude.reason)
+    latitudes = result.latitudes()
+    loud = (Judgement("ambiguous", latitude.reason) for latitude in latitudes if not latitude.quiet)
+    mildest = next(loud, Judgement("ok")) if result.support is None else DRAWN
+    right, excused = nearest_allowed(xp, got, result.value, latitudes, outputs)
+    return _concluded(name, compare_result(xp, got, replace(result, value=right), excused), mildest)
+
+
+def nearest_allowed(
+    xp: ArrayModule, got: Array, right: Array, latitudes: Sequence[Latitude], outputs: Sequence[Array | None]
+) -> tuple[Array, Array | None]:
+    """The allowed answer that is nearest to `got`, and the elements at which any answer is allowed."""
+    excused = None
+    for latitude in latitudes:
         if latitude.accept is not None:
             with np.errstate(all="ignore"):
-                result = replace(result, value=latitude.accept(outputs))
+                right = latitude.accept(outputs)
         elif latitude.other is not None:
-            result = replace(result, value=_nearer_answer(xp, got, result.value, latitude))
+            right = _nearer_answer(xp, got, right, latitude)
         else:
             excused = latitude.where if excused is None else excused | latitude.where
-    return _concluded(name, compare_result(xp, got, result, excused), mildest)
+    return right, excused
 
 
 def _nearer_answer(xp: ArrayModule, got: Array, first: Array, latitude: Latitude) -> Array:

@@ -16,8 +16,8 @@ from engine.ops.registry import Result
 from engine.precision import is_float, precision_of
 from engine.report import UNBOUNDED, Bin, Element, ErrorProfile, HeatMap
 from engine.values import holds_numbers, layout
-from engine.verify.compare import _distance, _numbers, _overflowed
-from engine.verify.judgement import Judgement, _nearer_answer
+from engine.verify.compare import distance_of, overflowed, told_apart
+from engine.verify.judgement import Judgement, nearest_allowed
 from engine.verify.trace import Trace
 
 MAX_PROFILES = 20  # In one sample.
@@ -58,20 +58,14 @@ def profile_of(node: Node, trace: Trace, judgement: Judgement) -> ErrorProfile |
 
 def _errors(xp: ArrayModule, got: Array, result: Result, outputs: Sequence[Array | None]) -> _Errors:
     assert result.dtype is not None
-    right, bound, fine = result.value, 0.0, xp.zeros(got.shape, bool)
-    for latitude in result.latitudes():
-        if latitude.accept is not None:
-            right = latitude.accept(outputs)
-        elif latitude.other is not None:
-            right = _nearer_answer(xp, got, right, latitude)
-        else:
-            fine = fine | latitude.where
+    right, excused = nearest_allowed(xp, got, result.value, result.latitudes(), outputs)
+    bound, fine = 0.0, xp.zeros(got.shape, bool) | (False if excused is None else excused)
     if result.bound is not None and is_float(result.dtype):
         precision = precision_of(result.dtype)
         bound = result.bound(precision) + precision.floor
-        fine = fine | _overflowed(xp, got, right, bound, precision)
+        fine = fine | overflowed(xp, got, right, bound, precision)
     fine = fine | (got == right) | (xp.isnan(got) & xp.isnan(right))
-    distance = _distance(xp, got, right)
+    distance = distance_of(xp, got, right)
     distance, ratio = (xp.where(fine, 0.0, xp.fmin(values, UNBOUNDED)) for values in (distance, distance / bound))
     return _Errors(
         got, right, xp.broadcast_to(xp.fmin(xp.asarray(bound, xp.float64), UNBOUNDED), got.shape), distance, ratio
@@ -83,7 +77,7 @@ def _worst(errors: _Errors) -> list[Element]:
     while len(worst) < WORST_ELEMENTS and left[place := left.argmax().item()].item() > 1:
         left[place] = 0
         at = tuple(int(index) for index in np.unravel_index(place, errors.got.shape))
-        got, right = _numbers(errors.got[at].item(), errors.right[at].item())
+        got, right = told_apart(errors.got[at].item(), errors.right[at].item())
         worst.append(Element(list(at), got, right, errors.distance[at].item(), errors.bound[at].item()))
     return worst
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from engine.convert.model import convert
 from engine.errors import InputError, Unsupported
 from engine.formats.model import load_model
-from engine.formats.tensors import load_tensors, save_tensors
+from engine.formats.tensors import load_sets, save_tensors
 from engine.request import Source
 from engine.samples import read_samples
 from tests.support.models import CNTK, TINY, TINY_INPUTS, model_of, noise, parse, report_on, write_case
@@ -172,7 +172,7 @@ def test_other_files_are_not_tensors(tmp_path):
         archive.writestr("notes.txt", "hello")
     for path in (TINY, tmp_path / "cut.npz", tmp_path / "other.zip", tmp_path / "absent.npz"):
         with pytest.raises(InputError, match=path.name):
-            load_tensors(Source.local(path))
+            load_sets(Source.local(path))
 
 
 def test_files_that_fill_different_inputs_are_one_sample(tmp_path):
@@ -193,7 +193,7 @@ def test_generated_inputs_follow_the_shapes_and_the_seed_and_are_owned_up_to(tmp
 def test_any_tensor_name_can_be_saved(tmp_path):
     tensors = {name: noise(2) for name in ("file", "/a/b:0", "größe", "allow_pickle")}
     save_tensors(tmp_path / "out", tensors)
-    assert set(load_tensors(Source.local(tmp_path / "out"))) == set(tensors)
+    assert set(np.load(tmp_path / "out")) == set(tensors)
 
 
 def fitted(tmp_path, signature, array):

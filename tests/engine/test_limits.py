@@ -18,7 +18,7 @@ from engine.errors import InputError, Unsupported
 from engine.formats import cntk_dictionary, cntk_v2
 from engine.formats.limits import MAX_NESTING, OverLimit
 from engine.formats.model import load_model
-from engine.formats.tensors import load_tensors
+from engine.formats.tensors import load_sets
 from engine.request import Source
 from tests.support.models import CNTK, TINY, TINY_INPUTS, parse, report_on
 
@@ -55,7 +55,7 @@ def zip_declaring(size, names, content=b"\x08"):
     )
 
 
-@pytest.mark.parametrize("load", [load_model, load_tensors])
+@pytest.mark.parametrize("load", [load_model, load_sets])
 def test_a_zip_that_would_unpack_to_too_much_is_refused(file, load):
     source = file(zip_declaring(2**32 - 2, ["m.onnx", "aa.npy", "bb.npy"]))
     with refused("Unpacked, given would take 12,287 MiB, and the limit is 8,192 MiB"):
@@ -74,7 +74,7 @@ def test_an_npy_header_cannot_claim_memory(file, size, kind, cause):
         buffer := io.BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": (size,)}
     )
     with refused(cause, kind):
-        load_tensors(file(buffer.getvalue()))
+        load_sets(file(buffer.getvalue()))
 
 
 def test_a_sparse_weight_of_vast_shape_is_refused(file):
@@ -133,7 +133,7 @@ def test_a_damaged_zip_gives_only_our_own_errors(file):
         archive.write(TINY, "m/tiny.onnx")
         archive.write(TINY_INPUTS, "m/tiny.npz")
     whole, draw, refusals = buffer.getvalue(), random.Random(0), 0
-    for load in (load_model, load_tensors) * 300:
+    for load in (load_model, load_sets) * 300:
         data = bytearray(whole)
         data[draw.randrange(-150, 50)] = draw.choice([0, 255, draw.randrange(256)])
         try:
