@@ -10,7 +10,7 @@ from typing import Any
 from engine.report import NodeReport, Report, TensorReport
 from service.figures import needing_attention
 
-REPRODUCED = ("kernel", "optimizer", "crash")
+REPRODUCED = ("kernel", "optimizer", "crash", "conversion")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import IO
 import ml_dtypes
 import numpy as np
 import onnx
-import safetensors
 from google.protobuf.message import DecodeError
 
 from engine.formats.limits import require_tensor
@@ -48,6 +47,8 @@ def is_safetensors(data: bytes) -> bool:
 
 
 def read_safetensors(data: bytes, file_name: str) -> dict[str, HostArray]:
+    import safetensors
+
     try:
         return {
             name: np.frombuffer(entry["data"], SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])

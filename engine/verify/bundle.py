@@ -1,4 +1,4 @@
-"""A reproduction of each fault of onnxruntime: the smallest model found that shows it, with real inputs."""
+"""A reproduction of each fault: the smallest model found that shows it, with real inputs."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,8 @@ class Evidence:
     nodes: Sequence[str]
     feeds: Mapping[str, HostArray]
     as_deployed: bool = False
+    # The original's values, for a part that computes something else. Otherwise the engine's own are right.
+    right: Mapping[str, HostArray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Bundle:
     def _ever_larger(self, evidence: Evidence) -> Iterator[list[Node]]:
         graph = self.subject.graph
         wiring = Wiring(graph, evidence.feeds)
-        chosen = {node for node in graph.nodes if node.name in evidence.nodes[: None if evidence.as_deployed else 1]}
+        chosen = {node for node in graph.nodes if node.name in evidence.nodes}
         for _ in range(NEIGHBOURS + 1 if chosen else 0):
             weights = [name for node in chosen for name in node.reads if name not in wiring.varying]
             whole = chosen.union(graph.upstream(weights))
@@ -97,7 +99,12 @@ class Bundle:
             for n in dict.fromkeys(n for node in nodes for n in node.reads)
             if n not in made and n not in graph.constants
         ]
-        outputs = [name for node in nodes for name in node.writes if name not in read or name in graph.outputs]
+        outputs = [
+            name
+            for node in nodes
+            for name in node.writes
+            if name not in read or name in graph.outputs or name in evidence.right
+        ]
         if not all(isinstance(values.get(name), np.ndarray) and values[name].dtype.isbuiltin == 1 for name in needed):
             return False
         inputs = {name: values[name] for name in needed}
@@ -106,6 +113,8 @@ class Bundle:
         del proto.graph.input[:]
         proto.graph.input.extend([*(_declared(name, array, array.shape) for name, array in inputs.items()), *weights])
         right, tolerances = self._right_values(proto, inputs, outputs)
+        if evidence.right:
+            right = {name: array for name, array in evidence.right.items() if name in outputs}
         for value in proto.graph.output:
             if value.name in right:
                 value.CopyFrom(_declared(value.name, right[value.name], [None] * right[value.name].ndim))

@@ -89,7 +89,10 @@ class Tally:
         findings = []
         for node, judgement in self.judgements.items():
             if judgement.status == "wrong":
-                message = f"onnxruntime computes {title(node)} wrongly from its own inputs. {judgement.reason}"
+                message = (
+                    f"onnxruntime computes {title(node)} wrongly from its own inputs. {judgement.reason} "
+                    "Express that node another way, or try another release or provider of onnxruntime."
+                )
                 findings.append(Finding("kernel", "error", [node.name], message))
         for function, judgement in self.conversions.items():
             if judgement.status == "wrong":

@@ -1,4 +1,4 @@
-"""Shows a fault of onnxruntime: python reproduce.py. It needs only numpy and onnxruntime.
+"""Shows a fault: python reproduce.py. It needs only numpy and onnxruntime.
 
 Exits with 1 while the fault is there, and with 0 once onnxruntime gives the right values.
 """

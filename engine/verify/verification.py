@@ -40,7 +40,7 @@ class Verification:
         self._against = Against(plan.feeding, subject) if plan.feeding else None
         self._findings: dict[object, Finding] = {}
         self._recorded: dict[str, RecordedReport] = {}
-        self.evidence: list[Evidence] = []
+        self._evidence: list[Evidence] = []
         self.deployed_nodes: int | None = None
 
     @property
@@ -50,6 +50,10 @@ class Verification:
     @property
     def recorded(self) -> list[RecordedReport]:
         return list(self._recorded.values())
+
+    @property
+    def evidence(self) -> list[Evidence]:
+        return [*self._evidence, *(self._against.evidence.values() if self._against else ())]
 
     @property
     def names(self) -> list[Name]:
@@ -62,7 +66,7 @@ class Verification:
         for finding in findings:
             key = finding.kind, () if finding.kind == "quantization" else tuple(finding.nodes) or finding.message
             if key not in self._findings and finding.kind in ("crash", "optimizer"):
-                self.evidence.append(Evidence(finding.kind, finding.nodes, feeds, as_deployed))
+                self._evidence.append(Evidence(finding.kind, finding.nodes, feeds, as_deployed))
             self._findings.setdefault(key, finding)
 
     def run(self, trial: Trial, recording: Recording | None, advance: Callable[[], None]) -> bool:
@@ -75,7 +79,7 @@ class Verification:
             return False
         known = {node for node, judgement in self.tally.judgements.items() if judgement.status == "wrong"}
         wrong = [node for node, judgement in seen.judgements.items() if judgement.status == "wrong"]
-        self.evidence += [Evidence("kernel", [node.name], feeds) for node in wrong if node not in known]
+        self._evidence += [Evidence("kernel", [node.name], feeds) for node in wrong if node not in known]
         self.tally.add(seen)
         self._add(precision_findings(seen), feeds)
         if self._against:
@@ -114,7 +118,7 @@ class Verification:
         distrusted = {node for node, judgement in seen.judgements.items() if judgement.status == "wrong"}
         outcome = self._deployed.check(feeds, distrusted)
         self.deployed_nodes = outcome.nodes or self.deployed_nodes
-        if not outcome.healthy and not any(evidence.as_deployed for evidence in self.evidence):
+        if not outcome.healthy and not any(evidence.as_deployed for evidence in self._evidence):
             diagnosis = Diagnosis(self._deployed, feeds, distrusted)
             found = [diagnosis.crash(self.subject.proto, outcome)] if outcome.crash else diagnosis.faults(outcome)
             self._add(found, feeds, as_deployed=True)

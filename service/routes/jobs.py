@@ -141,5 +141,5 @@ def get_converted_model(backend: UsesBackend, job: TheJob) -> FileResponse:
 @router.get("/{job_id}/bundle.zip", response_class=FileResponse)
 def get_bundle(backend: UsesBackend, job: TheJob) -> FileResponse:
     if job.bundle_sha256 is None or not (path := backend.files.path(job.bundle_sha256)).exists():
-        raise HTTPException(404, "The job has no reproductions. Only a fault of onnxruntime gets one.")
+        raise HTTPException(404, "The job has no reproductions. Only a fault at some nodes gets one.")
     return FileResponse(path, filename="bundle.zip", media_type="application/zip")

@@ -1,5 +1,8 @@
 """A model against the original that it was derived from."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +13,7 @@ from engine.convert.model import convert
 from engine.errors import InputError
 from engine.formats.model import load_model
 from engine.request import Source
-from tests.support.models import CNTK, blamed, noise, parse, report_on, write_case
+from tests.support.models import CNTK, blamed, noise, outcome_of, parse, report_on, write_case
 from tests.support.tampering import change_weight, nth, scrambled, set_attribute
 
 NETWORK = """(float[n, 4, 8, 8] x) => (float[n, 16] y) {
@@ -194,3 +197,17 @@ def test_a_conversion_passes_against_its_cntk_original_and_a_changed_weight_does
     weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * np.float32(1.01), weight.name))
     onnx.save(derived, tmp_path / "m.onnx")
     assert [kind for kind, _ in blamed(report_on(tmp_path / "m.onnx", inputs, against=original))] == ["conversion"]
+
+
+def test_a_faulty_regions_reproduction_holds_the_originals_values(against, tmp_path):
+    derived = folded()
+    set_attribute(nth(derived, "Conv", 1), "pads", [2, 2, 0, 0])
+    onnx.save(derived, tmp_path / "derived.onnx")
+    outcome = outcome_of(tmp_path / "derived.onnx", tmp_path / "inputs.npz", against=against.original)
+    (folder,) = outcome.bundle.write(tmp_path / "out")
+    small = onnx.load(folder / "model.onnx")
+    assert [node.name for node in small.graph.node] == ["c2"]
+    assert subprocess.run([sys.executable, folder / "reproduce.py"]).returncode == 1
+    set_attribute(small.graph.node[0], "pads", [1, 1, 1, 1])
+    onnx.save(small, folder / "model.onnx")
+    assert subprocess.run([sys.executable, folder / "reproduce.py"]).returncode == 0

@@ -1,6 +1,8 @@
 """The engine's independence, and the checks that hold it to CuPy where there is no GPU."""
 
 import ast
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -65,3 +67,8 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_is_numpy():
     assert choose_device("auto").engine == "numpy"
     with pytest.raises(InputError, match="no GPU is usable"):
         choose_device("cuda")
+
+
+def test_a_check_starts_without_the_packages_that_only_some_models_and_files_need():
+    probe = "import sys, engine.verify.check; print(*{'PIL', 'safetensors', 'scipy'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", probe], cwd=ROOT, text=True).split() == []

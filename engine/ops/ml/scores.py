@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy import special
 
 from engine.device import Array
 from engine.errors import Unsupported
@@ -69,6 +68,8 @@ def transformed(scores: Result, post_transform: str) -> Result:
 
 
 def _logistic(scores: Result) -> Result:
+    from scipy import special
+
     own = kernels.sigmoid(np, scores.value)
 
     def bound(p: Precision) -> Array:
@@ -103,6 +104,8 @@ def _softmax_zero(scores: Result) -> Result:
 
 
 def _probit(scores: Result) -> Result:
+    from scipy import special
+
     y = special.ndtri(scores.value)
 
     def bound(p: Precision) -> Array:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from engine.device import Array, ArrayModule
 from engine.ops.bounds import ARITHMETIC, LIBRARY
@@ -54,6 +53,8 @@ def _similarities(x: Array, vectors: Floats, kernel_type: str, kernel_params: Fl
 
 
 def _radial(x: Array, support: Array, gamma: float) -> Result:
+    from scipy.spatial.distance import cdist
+
     squares = cdist(x, support, "sqeuclidean")
     y = np.exp(-gamma * squares)
 

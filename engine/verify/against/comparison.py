@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.device import Tensor
 from engine.errors import Unsupported
-from engine.graph import Node
+from engine.graph import HostArray, Node
 from engine.report import Finding, Name
 from engine.run import run_model
 from engine.samples import Sample
@@ -17,9 +17,11 @@ from engine.verify.against.edges import pair_by_name, unpaired
 from engine.verify.against.feeding import Feeding
 from engine.verify.against.loss import loss_note, ranked_losses
 from engine.verify.against.mixed import keeping_advice
+from engine.verify.bundle import Evidence
 from engine.verify.observe import Observation
 from engine.verify.pairs.derived import Derived, is_quantised
 from engine.verify.pairs.faults import Fault, faults_of, match_pair
+from engine.verify.pairs.layouts import long_axes
 from engine.verify.pairs.matching import Match, Matching, Pair
 from engine.verify.pairs.replay import EXACT, Loss
 from engine.verify.subject import Subject
@@ -32,6 +34,18 @@ def _allowance(derived: Derived, theirs: list[Node], ours: list[Node], want: Ten
     return Loss(narrow.unit, narrow.floor, coarse.step, coarse.weight_step)
 
 
+def _right(matching: Matching, fault: Fault) -> dict[str, HostArray]:
+    """What the original's region gives, in the derived tensor's type and, if it has as many values, its layout."""
+    pair, want = matching.pair, matching.replay.value(fault.tensor)
+    theirs, view = pair.derived.trace.arrays[fault.target], matching.matches[fault.tensor].view
+    if want is None or not holds_numbers(want.data):
+        return {}
+    values = pair.device.download(Tensor(want.data, theirs.dtype))
+    if view.order:
+        values = values.reshape(long_axes(values.shape)).transpose(np.argsort(view.order))
+    return {fault.target: values.reshape(theirs.shape) if view.shape else values}
+
+
 @dataclass
 class Against:
     """The derived model held to its original, over the samples so far."""
@@ -39,6 +53,7 @@ class Against:
     feeding: Feeding
     subject: Subject
     unproven: dict[str, str] = field(default_factory=dict)  # Why, by the name of a derived node.
+    evidence: dict[tuple[str, ...], Evidence] = field(default_factory=dict)
     _matches: dict[str, Match] = field(default_factory=dict)
     _outputs: dict[str, str] | None = None
     _latest: Matching | None = None
@@ -61,7 +76,11 @@ class Against:
         self._latest, self._matches = matching, matching.matches | self._matches
         wrong = {node for node, judgement in seen.judgements.items() if judgement.status == "wrong"}
         # A region with a wrong kernel differs because of that kernel, which has its own finding.
-        findings = [self._finding(fault) for fault in faults_of(matching) if wrong.isdisjoint(fault.derived)]
+        faults = [fault for fault in faults_of(matching) if wrong.isdisjoint(fault.derived)]
+        findings = list(map(self._finding, faults))
+        for fault in faults:
+            names = tuple(node.name for node in fault.derived)
+            self.evidence.setdefault(names, Evidence("conversion", names, seen.sample, right=_right(matching, fault)))
         for name in (name for name in original.outputs if name not in self._outputs):
             message = (
                 f"{self.subject.model.name} has no output for {self._called(name)} of {self.feeding.original.name}."
@@ -98,7 +117,8 @@ class Against:
         message = (
             f"{listed([title(node) for node in fault.derived]) or fault.target} computes something other than "
             f"{listed(ours) or self._called(fault.tensor)} in {self.feeding.original.name}."
-            f'{" It differs thus:" if causes else ""}{causes} In "{fault.target}", {fault.detail}.'
+            f'{" It differs thus:" if causes else ""}{causes} In "{fault.target}", {fault.detail}. '
+            "Correct that part, or export it again."
         )
         return Finding("conversion", "error", [node.name for node in fault.derived], message)
 
