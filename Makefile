@@ -16,7 +16,7 @@ serve: .venv/.serve$(GPU)
 	exec $(BIN)/nodewise serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 soak: .venv/.dev$(GPU)
 	$(BIN)/python -m tests.soak $(ARGS)

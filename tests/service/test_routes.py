@@ -97,14 +97,14 @@ def test_the_list_is_paged_newest_first(service):
 
 
 def test_the_list_is_searched_by_label_model_and_verdict(service):
-    good, bad = (service.submit(model, label="Search Größe").json()["id"] for model in (TINY, TINY_INPUTS))
+    good, bad = (service.submit(model, label="Needle Größe").json()["id"] for model in (TINY, TINY_INPUTS))
 
     def found(**params):
         return [job["id"] for job in service.get(JOBS, params=params).json()["jobs"]]
 
-    assert found(query="größe SEARCH") == [bad, good]
-    assert found(query="search tiny.onnx") == found(query="search", verdict="pass") == [good]
-    assert (found(query="search", verdict="error"), found(query="search", verdict="fail")) == ([bad], [])
+    assert found(query="größe NEEDLE") == [bad, good]
+    assert found(query="needle tiny.onnx") == found(query="needle", verdict="pass") == [good]
+    assert (found(query="needle", verdict="error"), found(query="needle", verdict="fail")) == ([bad], [])
 
 
 def test_a_file_that_the_service_holds_is_named_by_its_hash(service):

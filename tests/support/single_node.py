@@ -12,7 +12,7 @@ from tests.support.planting import judge_planted, trace_of
 def _single_node(op, inputs, *, opset=21, outputs=1, output_type=0, **attributes):
     """A model and its sample. `op` may start with a domain, and an input that is left out is None."""
     domain, _, name = op.rpartition(".")
-    while inputs[-1] is None:
+    while inputs and inputs[-1] is None:
         inputs = inputs[:-1]
     names = ["" if x is None else f"x{index}" for index, x in enumerate(inputs)]
     sample = {key: np.asarray(x) for key, x in zip(names, inputs, strict=True) if key}

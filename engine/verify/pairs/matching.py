@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from engine.device import Array, Device, Tensor
 from engine.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node
 from engine.ops.registry import Result
 from engine.precision import is_float
 from engine.report import UNBOUNDED, LocalError
 from engine.sequences import filled
+from engine.values import Container
 from engine.verify.compare import Comparison, compare_result
 from engine.verify.pairs.agreement import agreement, snr_db
 from engine.verify.pairs.derived import Allowance, Derived, energy, is_quantised
@@ -159,9 +162,8 @@ class Matching:
         if match and theirs == (match.read_as or match.target):
             own_type = match.dtype is None or match.dtype == self.pair.derived.trace.arrays[theirs].dtype
             return match.view == AS_IT_IS and own_type
-        if self.pair.derived.shape(theirs) is None:
+        if not isinstance(array := self.pair.derived.trace.arrays.get(theirs), np.ndarray):
             return False
-        array = self.pair.derived.trace.arrays[theirs]
         if ours in self.pair.wiring.varying and is_float(array.dtype):
             return False
         value = self.weight(ours)  # Shapes are compared by value too, since an optimiser makes constants of them.
@@ -171,7 +173,9 @@ class Matching:
         if name in self.pair.original.constants and name not in self.pair.feeds:
             return self.pair.original.constants[name]
         tensor = self._cut(name) if self.is_cut(name) else self.replay.value(name)
-        return self.pair.device.download(tensor) if tensor is not None and numeric(tensor) else None
+        return (
+            self.pair.device.download(tensor) if tensor is not None and not isinstance(tensor.data, Container) else None
+        )
 
     def as_read(self, name: str, match: Match) -> Match:
         """Where the derived model quantises a tensor that the original does not, the original reads that copy too."""
@@ -224,19 +228,20 @@ class Matching:
         match = self.as_read(name, replace(match, failure=comparison if comparison.failed else None))
         return replace(match, loss_db=self.likeness(name, match.target, match.view, want)) if loss else match
 
+    def _plainly_agrees(self, name: str, target: str) -> bool:
+        """Strings and containers have no measured tolerance, so they are held to the last node's bound alone."""
+        got, want = self.pair.derived.tensor(target), self.replay.value(name)
+        if got is None or want is None:
+            return False
+        result = self.replay.result(name) or Result(want.data, dtype=want.dtype)
+        return not compare_result(self.pair.device.xp, got.data, result).failed
+
     def output(self, name: str, measure: bool = False) -> Match:
         """An output's partner is known, so a difference there is a fault."""
         target, want = self.pair.outputs[name], self.replay.value(name)
         match, shape = Match(target, "name" if name == target else "structure"), self.pair.derived.shape(target)
         if want is None or not numeric(want) or shape is None:
-            # Strings and containers have no measured tolerance, so rounding cannot be told from a fault.
-            got, result = (
-                self.pair.derived.tensor(target),
-                self.replay.result(name) or (want and Result(want.data, dtype=want.dtype)),
-            )
-            return replace(
-                match, unjudged=not got or not result or compare_result(self.pair.device.xp, got.data, result).failed
-            )
+            return replace(match, unjudged=not self._plainly_agrees(name, target))
         if name in self.pair.original.dynamic_ranks:  # CNTK's exporter adds axes of size 1, and puts time first.
             sizes = want.data.shape
             time_first = name in self.pair.original.lengths and 1 not in sizes[:2]
@@ -272,8 +277,10 @@ class Matching:
     def _by_value(self, name: str) -> Match | None:
         derived, want = self.pair.derived, self.replay.value(name)
         namesake = name in derived.graph.producers and name not in self.taken
-        if want is None or not numeric(want):
+        if want is None:
             return Match(name, "name", unjudged=True) if namesake else None
+        if not numeric(want):
+            return Match(name, "name") if namesake and self._plainly_agrees(name, name) else None
         best = self._best_view(name, name, want, self.views_of(name, want)) if namesake else None
         if best and (best[0] > PLAINLY_SAME_DB or not self._is_far(name)):
             match = self.judge(name, Match(name, "name", best[1]), want)
