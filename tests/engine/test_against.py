@@ -211,3 +211,15 @@ def test_a_faulty_regions_reproduction_holds_the_originals_values(against, tmp_p
     set_attribute(small.graph.node[0], "pads", [1, 1, 1, 1])
     onnx.save(small, folder / "model.onnx")
     assert subprocess.run([sys.executable, folder / "reproduce.py"]).returncode == 0
+
+
+@pytest.mark.parametrize("scramble", [False, True])
+def test_a_quantised_residual_sum_is_not_taken_for_its_larger_term(tmp_path, scramble):
+    text = """(float[n, 4, 8, 8] x) => (float[n, 4, 8, 8] y) {
+        a = MatMul (x, w)  skip = Add (a, b)  c = MatMul (skip, small)  sum = Add (c, skip)  s = Sin (sum)  y = Neg (s)
+    }"""
+    proto = parse(text, w=noise(8, 8) / 3, b=noise(8), small=noise(8, 8, seed=1) / 150)
+    original, inputs = write_case(tmp_path, proto, x=X)
+    derived = derive(quantization.QuantFormat.QOperator, original)
+    onnx.save(scrambled(derived)[0] if scramble else derived, tmp_path / "derived.onnx")
+    assert report_on(tmp_path / "derived.onnx", inputs, against=original).verdict == "pass"

@@ -13,6 +13,7 @@ from engine.report import Finding, Name
 from engine.run import run_model
 from engine.samples import Sample
 from engine.values import holds_numbers
+from engine.verify.against.codes import with_real_values
 from engine.verify.against.edges import pair_by_name, unpaired
 from engine.verify.against.feeding import Feeding
 from engine.verify.against.loss import loss_note, ranked_losses
@@ -61,7 +62,9 @@ class Against:
     def check(self, sample: Sample, seen: Observation) -> list[Finding]:
         """`sample` is the original's, and `seen` is the derived model's run on the same data."""
         original, graph = self.feeding.original.graph, self.subject.graph
-        derived = Derived(graph, seen.trace.rounded or seen.trace, seen.sample)
+        trace = seen.trace.rounded or seen.trace
+        as_floats = not any(map(is_quantised, original.nodes))
+        derived = Derived(graph, with_real_values(graph, trace) if as_floats else trace, seen.sample)
         if self._outputs is None:
             self._outputs = self._pair_outputs(sample, derived)
         inputs = {

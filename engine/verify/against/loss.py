@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.graph import Node
 from engine.report import SNR_LIMIT_DB, Finding
 from engine.verify.pairs.agreement import snr_db
-from engine.verify.pairs.derived import PRODUCTS
+from engine.verify.pairs.derived import is_product
 from engine.verify.pairs.faults import working
 from engine.verify.pairs.matching import Match, Matching
 from engine.verify.wording import counted, title
@@ -41,7 +41,7 @@ def ranked_losses(matching: Matching) -> list[Lossy]:
         end = match.target if match.target in derived.graph.producers else match.read_as
         region = working(derived.region(end, matching.boundary), derived.wiring)
         if region and -math.inf < min(parts) < SNR_LIMIT_DB:
-            main = next((node for node in region if any(word in node.op for word in PRODUCTS)), region[-1])
+            main = next(filter(is_product, region), region[-1])
             losses.append(Lossy(name, main, sum(10 ** (-part / 10) for part in parts)))
     return sorted(losses, key=lambda loss: loss.noise, reverse=True)
 

@@ -15,7 +15,7 @@ from engine.device import CPU, Device, Tensor
 from engine.formats.onnx_file import read_graph
 from engine.graph import Graph, HostArray, Node
 from engine.verify.handover import run_session
-from engine.verify.pairs.derived import PRODUCTS, TF32_UNIT, Derived
+from engine.verify.pairs.derived import TF32_UNIT, Derived, is_product
 from engine.verify.pairs.faults import Fault, faults_of, match_pair
 from engine.verify.pairs.matching import Match, Pair
 from engine.verify.pairs.replay import EXACT, Loss
@@ -75,7 +75,7 @@ class Deployed:
         if loss := derived.quantisation(node for node in theirs if node.op == "MatMulNBits"):
             return Loss(step=loss.step)
         tf32 = self.device.provider != CPU.provider and self.deployment.provider_options.get("use_tf32") != "0"
-        return Loss(unit=TF32_UNIT) if tf32 and any(word in n.op for n in theirs for word in PRODUCTS) else EXACT
+        return Loss(unit=TF32_UNIT) if tf32 and any(map(is_product, theirs)) else EXACT
 
     def check(self, feeds: Mapping[str, HostArray], distrusted: Collection[Node] = ()) -> Outcome:
         try:

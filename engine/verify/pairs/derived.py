@@ -16,9 +16,13 @@ from engine.verify.trace import Trace
 
 BLOCKED_DOMAIN = "com.microsoft.nchwc"
 TF32_UNIT = 2.0**-11
-PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN")
+PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN", "Times", "Recurrence")
 QUANTISED = ("uantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
 BYTE_STEP, NIBBLE_STEP = 1 / 254, 1 / 14
+
+
+def is_product(node: Node) -> bool:
+    return any(word in node.op for word in PRODUCTS) and node.op != "ElementTimes"
 
 
 def is_quantised(node: Node) -> bool:

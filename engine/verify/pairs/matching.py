@@ -17,7 +17,7 @@ from engine.sequences import filled
 from engine.values import Container
 from engine.verify.compare import Comparison, compare_result
 from engine.verify.pairs.agreement import agreement, snr_db
-from engine.verify.pairs.derived import Allowance, Derived, energy, is_quantised
+from engine.verify.pairs.derived import Allowance, Derived, energy, is_product, is_quantised
 from engine.verify.pairs.layouts import AS_IT_IS, View, long_axes, views
 from engine.verify.pairs.replay import Replay, numeric
 from engine.verify.pairs.twins import same_operation, same_values
@@ -316,10 +316,20 @@ class Matching:
             if self.pair.original.producers[name].op in MOVERS:  # Its values are its input's, so the layout must fit.
                 options = (view for view in options if view.shape is None or view.block)
             best = self._best_view(name, target, want, options)
-            if best and best[0] >= needed:
+            if best and best[0] >= needed and (best[0] > PLAINLY_SAME_DB or self._could_be(name, target)):
                 found.append((best[0], Match(target, "value", best[1])))
         # Among copies of one tensor, that with the same shape is meant, and else the first.
         return max(found, key=lambda item: (round(item[0], 1), item[1].view.shape is None), default=None)
+
+    def _could_be(self, name: str, target: str) -> bool:
+        """A loose likeness is not enough: a residual sum resembles its larger term. Fusions only remove layers."""
+        derived, ours = self.pair.derived, self.replay.region(name)
+        theirs = derived.region(target, self.boundary)
+        layers = [
+            sum(wiring.carries_values(node) and is_product(node) for node in nodes)
+            for wiring, nodes in ((self.pair.wiring, ours), (derived.wiring, theirs))
+        ]
+        return layers[1] <= layers[0]
 
     def _next_fits_better(self, name: str, match: Match, want: Tensor, likeness: float) -> bool:
         """A tensor just before a small bias resembles the one after it, which is the true partner."""
