@@ -77,6 +77,15 @@ def test_an_npy_header_cannot_claim_memory(file, size, kind, cause):
         load_sets(file(buffer.getvalue()))
 
 
+def test_too_many_files_and_too_much_text_are_refused(file, monkeypatch):
+    monkeypatch.setattr("engine.formats.folder.MAX_MEMBERS", 2)
+    monkeypatch.setattr("engine.formats.tensors.MAX_TEXT_BYTES", 2**20)
+    with refused("3 files"):
+        load_model(file(zip_declaring(1, ["m.onnx", "aa.npy", "bb.npy"])))
+    with refused("The text of given"):
+        load_sets(file(b"1,2\n" * 2**19))
+
+
 def test_a_sparse_weight_of_vast_shape_is_refused(file):
     proto = parse(NEGATE)
     values, indices = helper.make_tensor("w", 1, [1], [1]), helper.make_tensor("", 7, [1], [0])

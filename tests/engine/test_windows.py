@@ -175,3 +175,9 @@ def test_a_transposed_convolution_with_a_stride_wider_than_its_kernel_follows_th
     x, w = np.float32([[[1, 2]]]), np.float32([[[1, 10]]])
     (y,) = computed(device, "ConvTranspose", [x, w], strides=[3], auto_pad="SAME_UPPER")
     assert y.tolist() == [[[0, 1, 10, 0, 2, 20]]]
+
+
+def test_onnxruntime_is_blamed_for_short_outputs_under_same_padding():
+    x, same = noise(1, 1, 7), {"auto_pad": "SAME_UPPER"}
+    assert verdict(CPU, "ConvTranspose", [x, noise(1, 1, 2)], strides=[3], **same).status == "wrong"
+    assert verdict(CPU, "AveragePool", [x], kernel_shape=[3], dilations=[2], **same).status == "wrong"
