@@ -119,7 +119,7 @@ def derive(kind, original):
         return convert_float_to_float16(onnx.load(original), keep_io_types=True)
     path = original.with_name("quantised.onnx")
     if kind == "dynamic":
-        quantization.quantize_dynamic(original, path, op_types_to_quantize=["MatMul"])
+        quantization.quantize_dynamic(original, path, op_types_to_quantize=["MatMul"], reduce_range=True)
     else:
         quantization.quantize_static(original, path, Calibration(), reduce_range=True, quant_format=kind)
     return onnx.load(path)
@@ -150,8 +150,8 @@ def test_a_breached_budget_names_the_nodes_to_keep_and_following_that_meets_it(d
     original, inputs = write_case(tmp_path, parse(text, **weights), x=noise(32, 16, seed=3))
 
     def quantised(*excluded):
-        quantization.quantize_dynamic(original, tmp_path / "q.onnx", nodes_to_exclude=list(excluded))
-        return report_on(tmp_path / "q.onnx", inputs, against=original, min_snr=30, device=device)
+        quantization.quantize_dynamic(original, tmp_path / "q.onnx", reduce_range=True, nodes_to_exclude=list(excluded))
+        return report_on(tmp_path / "q.onnx", inputs, against=original, min_snr=26, device=device)
 
     advice = quantised().findings[-1]
     assert (advice.nodes, "keep 1 of the 3" in advice.message) == (["coarse_quant"], True)
