@@ -61,7 +61,8 @@ def descendants(pid):
 
 def alive(pids):
     states = subprocess.run(["ps", "-o", "stat=", "-p", ",".join(map(str, pids))], capture_output=True, text=True)
-    return [state for state in states.stdout.split() if not state.startswith("Z")]
+    # A zombie that still has threads ("l") has not yet closed its sockets.
+    return [state for state in states.stdout.split() if not state.startswith("Z") or "l" in state]
 
 
 def signed(body, message_id, secret=SECRET, when=None):
@@ -83,6 +84,7 @@ class Service:
         self.redis_url = settings.get("redis_url") or self.process.stdout.readline().strip().partition("URL=")[2]
         self.http = requests.Session()
         self.http.trust_env = False
+        self.http.headers["Connection"] = "close"  # A kept connection may lead to a front end that was killed.
         if "token" in settings:
             self.http.headers["Authorization"] = f"Bearer {settings['token']}"
 
