@@ -5,12 +5,12 @@ import contextlib
 from engine.errors import Unsupported
 from engine.evaluate import Misfit, evaluate, has_body
 from engine.graph import Node
-from engine.verify.judgement import MILDEST_FIRST, Judgement, judge
+from engine.verify.judgement import Judgement, judge
 from engine.verify.replay import check_by_replay
 from engine.verify.session import Crash
 from engine.verify.trace import Trace
 
-__all__ = ["MILDEST_FIRST", "Judgement", "check_node", "judge"]
+__all__ = ["Judgement", "check_node", "judge"]
 
 
 def check_node(node: Node, trace: Trace) -> Judgement:

@@ -10,7 +10,7 @@ from typing import Any
 
 import onnxruntime
 
-from engine.deployment import Deployment
+from engine.deployment import Deployment, Level
 from engine.device import CPU, Device
 from engine.errors import InputError
 
@@ -50,16 +50,14 @@ def crashes() -> Iterator[None]:
 
 
 def open_as_written(model: bytes, device: Device) -> Any:
-    options = _options({"session.record_ep_graph_assignment_info": "1"})
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = _options("none", {"session.record_ep_graph_assignment_info": "1"})
     options.enable_mem_reuse = False  # Reuse makes some valid models raise.
     return _open(model, options, device, {"use_tf32": "0"})  # The bounds are those of true float32.
 
 
 def open_as_deployed(model: bytes, device: Device, deployment: Deployment, save_to: Path | None = None) -> Any:
     """With `save_to`, onnxruntime writes the graph that it really runs to that file."""
-    options = _options(deployment.session_config)
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[deployment.level])
+    options = _options(deployment.level, deployment.session_config)
     options.enable_mem_reuse = deployment.memory_reuse
     if save_to:
         options.optimized_model_filepath = str(save_to)
@@ -71,8 +69,7 @@ def passes_run(model: bytes, device: Device, deployment: Deployment) -> dict[str
 
     onnxruntime tells this only in its log, which it writes straight to the standard error descriptor.
     """
-    options = _options(deployment.session_config)
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[deployment.level])
+    options = _options(deployment.level, deployment.session_config)
     options.log_severity_level = INFORMATION
     with tempfile.TemporaryFile() as log:
         standard_error = os.dup(2)
@@ -91,8 +88,9 @@ def passes_run(model: bytes, device: Device, deployment: Deployment) -> dict[str
     return passes
 
 
-def _options(config: Mapping[str, str]) -> Any:
+def _options(level: Level, config: Mapping[str, str]) -> Any:
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[level])
     options.log_severity_level = FATAL_ONLY
     # The engine is computing at the same time, and idle threads that spin would take its cores.
     for key, value in {"session.intra_op.allow_spinning": "0", **config}.items():

@@ -77,10 +77,14 @@ def find_cure(
     return unoptimised if deployment.level != "none" and cures(unoptimised) else None
 
 
+def passes_turned_off(deployment: Deployment, cure: Deployment | None) -> list[str]:
+    return list(cure.disabled_optimizers[len(deployment.disabled_optimizers) :]) if cure else []
+
+
 def advice(deployment: Deployment, cure: Deployment | None) -> str:
     if cure is None:
         return "No optimiser pass or setting was found that cures it."
-    if passes := list(cure.disabled_optimizers[len(deployment.disabled_optimizers) :]):
+    if passes := passes_turned_off(deployment, cure):
         call, flags = f"disabled_optimizers={passes}", [f"--disable-optimizer {shlex.quote(name)}" for name in passes]
     elif cure.session_config != deployment.session_config:
         entries = [f"{key}={value}" for key, value in EXACT_QUANTISATION.items()]

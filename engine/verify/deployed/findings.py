@@ -10,7 +10,7 @@ from engine.deployment import Deployment
 from engine.graph import HostArray, Node
 from engine.report import Finding
 from engine.verify.crash import locate_crash
-from engine.verify.deployed.cure import EXACT_QUANTISATION, advice, find_cure
+from engine.verify.deployed.cure import EXACT_QUANTISATION, advice, find_cure, passes_turned_off
 from engine.verify.deployed.run import Deployed, Outcome
 from engine.verify.pairs.derived import is_quantised
 from engine.verify.pairs.faults import Fault
@@ -37,9 +37,6 @@ class Diagnosis:
         outcome = self._under(deployment)
         return not outcome.crash and all(set(fault.original).isdisjoint(other.original) for other in outcome.faults)
 
-    def _passes(self, cure: Deployment | None) -> list[str]:
-        return list(cure.disabled_optimizers[len(self._deployed.deployment.disabled_optimizers) :]) if cure else []
-
     def crash(self, proto: onnx.ModelProto, outcome: Outcome) -> Finding:
         deployed = self._deployed
         ours = deployed.deployment
@@ -52,7 +49,7 @@ class Diagnosis:
             f"As deployed, onnxruntime cannot run {title(node) if node else 'the model'}. It can as written. "
             f"{advice(ours, cure)} It says: {outcome.crash}"
         )
-        return Finding("crash", "error", [node.name] if node else [], message, self._passes(cure))
+        return Finding("crash", "error", [node.name] if node else [], message, passes_turned_off(ours, cure))
 
     def faults(self, outcome: Outcome) -> list[Finding]:
         """One finding for each cure, since a pass tends to repeat its mistake in every layer."""
@@ -74,7 +71,7 @@ class Diagnosis:
                 f"{advice(ours, cure) if searched else 'Cure the faults above first, and check again.'}"
             )
             names = dict.fromkeys(node.name for fault in group for node in _named(fault))
-            findings.append(Finding("optimizer", "error", list(names), message, self._passes(cure)))
+            findings.append(Finding("optimizer", "error", list(names), message, passes_turned_off(ours, cure)))
         return findings
 
 
