@@ -1,20 +1,37 @@
 """Where the engine computes: CuPy on a GPU, NumPy otherwise. Arrays cross to and from the host only here."""
 
+import contextlib
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from engine.errors import InputError
 from engine.graph import DType, HostArray
+from engine.mapped import count_read
 from engine.precision import is_float
 from engine.request import DeviceChoice
-from engine.values import NOTHING, STRING, Container, arrays_in, each_array, holds_numbers, map_of, sequence_of
+from engine.values import (
+    NOTHING,
+    STRING,
+    Container,
+    arrays_in,
+    each_array,
+    holds_numbers,
+    is_numbers,
+    map_of,
+    sequence_of,
+)
 from engine.values import Array as Array
 from engine.values import ArrayModule as ArrayModule
 
 # A value as onnxruntime's interface has it: an array, a list for a sequence, a dict for a map, or None for nothing.
 HostValue: TypeAlias = Any
+
+MEMORY_SHARE = 0.75  # With no budget from the user.
 
 
 @dataclass(frozen=True)
@@ -33,8 +50,17 @@ class Device:
     engine: str
     xp: ArrayModule
     provider: str
+    memory: int  # The bytes that a check may fill with tensors.
+    # Where onnxruntime is to leave its results, in its own words, and how one of them becomes an array with no copy.
+    buffers: str = "cpu"
+    adopt: Callable[[Any, DType, object], Array] | None = None
 
     def upload(self, array: HostValue) -> Tensor:
+        """An array that lies on the device already is taken as it is."""
+        if isinstance(array, np.ndarray):
+            count_read(array)
+        elif is_numbers(array) and not isinstance(array, np.generic):
+            return Tensor(array, array.dtype)
         value = _contained(array)
         # An empty container does not show its elements' type, and nothing depends on it.
         dtype = next((a.dtype if holds_numbers(a) else STRING for a in arrays_in(value)), np.dtype(np.float32))
@@ -92,7 +118,25 @@ def storable(array: HostArray) -> HostArray:
     return array.astype(storage_type(array.dtype), copy=False)
 
 
-CPU = Device("numpy", np, "CPUExecutionProvider")
+def _host_bytes() -> int:
+    """The machine's memory, or its container's."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 << 30]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+CPU = Device("numpy", np, "CPUExecutionProvider", int(MEMORY_SHARE * _host_bytes()))
+
+
+def _cupy_array(value: Any, dtype: DType, owner: object) -> Array:
+    """A view of an OrtValue on the GPU. It keeps `owner` alive."""
+    import cupy
+
+    if not (size := value.tensor_size_in_bytes()):
+        return cupy.empty(value.shape(), dtype)
+    memory = cupy.cuda.UnownedMemory(value.data_ptr(), size, owner, cupy.cuda.runtime.getDevice())
+    return cupy.ndarray(tuple(value.shape()), dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
 def choose_device(choice: DeviceChoice) -> Device:
@@ -108,4 +152,6 @@ def choose_device(choice: DeviceChoice) -> Device:
             return CPU
         cause = "CuPy is not installed (the gpu extra brings it)" if isinstance(error, ImportError) else error
         raise InputError("no_gpu", f"The device cuda was asked for, but no GPU is usable: {cause}") from error
-    return Device("cupy", cupy, "CUDAExecutionProvider")
+    cupy.get_default_memory_pool().free_all_blocks()  # What an earlier check left there, onnxruntime could not use.
+    free, _ = cupy.cuda.runtime.memGetInfo()
+    return Device("cupy", cupy, "CUDAExecutionProvider", int(MEMORY_SHARE * free), "cuda", _cupy_array)

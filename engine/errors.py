@@ -21,6 +21,12 @@ class Died(Unsupported):
     code = "process_died"
 
 
+class NoRoom(Unsupported):
+    """The folder for temporary files is full."""
+
+    code = "storage"
+
+
 def unexpected(error: Exception) -> tuple[str, str]:
     """A code and a message for any other exception. It is never put down to the user's model."""
     if isinstance(error, MemoryError):

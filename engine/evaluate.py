@@ -1,6 +1,6 @@
 """Evaluating one node."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,9 @@ from engine.precision import is_float
 from engine.values import STRING, arrays_in
 from engine.walk import Inputs, Misfit, Step, walk
 
-__all__ = ["Inputs", "Misfit", "Step", "evaluate", "has_body", "tensor_of", "walk"]
+__all__ = ["Inputs", "Misfit", "Step", "evaluate", "has_body", "prepared", "tensor_of", "walk", "widened"]
+
+Applier = Callable[[Sequence[Array | None]], list[Result]]
 
 
 def _own_operator(node: Node) -> Operator | None:
@@ -48,7 +50,7 @@ def evaluate(
         if name and tensor is None:
             raise Unsupported(f'The engine has no value for its input "{name}".')
     if operator is not None and not operator.routes:
-        return _apply(device, operator, node, inputs, ideal)
+        return _applier(device, operator, node, inputs, ideal)([None if t is None else t.data for t in inputs])
     return evaluate_nested(device, node, inputs, lambda n, i, k: evaluate(device, n, i, k, ideal=ideal), keep)
 
 
@@ -61,32 +63,49 @@ def _standard_call(node: Node, inputs: Inputs) -> Node:
     return call or node
 
 
-def _apply(device: Device, operator: Operator, node: Node, inputs: Inputs, ideal: bool) -> list[Result]:
+def prepared(device: Device, node: Node, inputs: Inputs, ideal: bool) -> Applier:
+    """A node that has no body, as a function of arrays of the same types as these inputs."""
+    return _applier(device, find_operator(node), node, inputs, ideal)
+
+
+def widened(node: Node, array: Array) -> Array:
+    """An input as the node's operator takes it."""
+    return _in_float64(array) if find_operator(node).widen else array
+
+
+def _in_float64(array: Array | None) -> Array:
+    return array.astype(np.float64, copy=False) if array is not None and array.dtype.kind == "f" else array
+
+
+def _applier(device: Device, operator: Operator, node: Node, inputs: Inputs, ideal: bool) -> Applier:
     types = tuple(None if tensor is None else tensor.dtype for tensor in inputs)
-    arrays = [None if tensor is None else tensor.data for tensor in inputs]
     away = device.xp is not np and (operator.host or any(t is not None and t == STRING for t in types))
-    if away:
-        arrays = [None if array is None else on_host(array) for array in arrays]
-    if operator.widen:
-        arrays = [a.astype(np.float64, copy=False) if a is not None and a.dtype.kind == "f" else a for a in arrays]
-    call = {"call": Call(node, types, ideal)} if "call" in operator.keywords else {}
-    try:
-        with np.errstate(all="ignore"):
-            returned = operator.function(np if away else device.xp, *arrays, **node.attributes, **call)
-    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
-        raise Misfit(node, inputs, error) from error
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if any(node.outputs[len(results) :]):
-        raise Unsupported(f"The engine's {node.op} does not give output {len(results) + 1}.")
-    given = [t for t in (node.result_type, *types) if t is not None]
-    complete = [_complete(device, result, given) for result in results[: len(node.outputs)]]
-    return [_from_host(device, result) for result in complete] if away else complete
+    keywords = {**node.attributes, "call": Call(node, types, ideal)} if "call" in operator.keywords else node.attributes
+    given = tuple(t for t in (node.result_type, *types) if t is not None)
+
+    def apply(arrays: Sequence[Array | None]) -> list[Result]:
+        if away:
+            arrays = [None if array is None else on_host(array) for array in arrays]
+        try:
+            with np.errstate(all="ignore"):
+                wide = map(_in_float64, arrays) if operator.widen else arrays
+                returned = operator.function(np if away else device.xp, *wide, **keywords)
+        except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+            raise Misfit(node, inputs, error) from error
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        if any(node.outputs[len(results) :]):
+            raise Unsupported(f"The engine's {node.op} does not give output {len(results) + 1}.")
+        complete = [_complete(device, result, given) for result in results[: len(node.outputs)]]
+        return [_from_host(device, result) for result in complete] if away else complete
+
+    return apply
 
 
 def _complete(device: Device, returned: object, given: Sequence[DType]) -> Result:
     result = returned if isinstance(returned, Result) else Result(returned)
     value = device.place(result.value)  # NumPy gives scalars where CuPy gives arrays.
-    return replace(result, value=value, dtype=_default_type(value, given) if result.dtype is None else result.dtype)
+    dtype = _default_type(value, given) if result.dtype is None else result.dtype
+    return Result(value, result.bound, dtype, result.latitude, result.support)
 
 
 def _default_type(value: Array, given: Sequence[DType]) -> DType:

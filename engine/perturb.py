@@ -5,7 +5,7 @@ The graph is run with every rounded result pushed up or down at random by its ow
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ DRAWS = 2
 SUM_SHARE = 1 / 16
 RUNTIMES = 2
 MEDIAN_OF = 4096  # Elements, about.
+PERIOD = 65521  # A prime, so that the signs repeat along no axis of a tensor.
 
 
 def measure_spread(
@@ -75,16 +76,19 @@ def pushed(
 
 
 def smoothed(xp: ArrayModule, spread: Array, size: Array) -> Array:
-    """A few draws can happen to cancel at one element, so each also gets the tensor's typical spread.
+    """A few draws can happen to cancel at one element, so each also gets the tensor's typical spread."""
+    absolute, relative = typical(xp, spread, size)
+    return spread + absolute + size * relative
 
-    Typical means the median, absolute and relative: one huge or flipped element must not excuse the others.
-    """
+
+def typical(xp: ArrayModule, spread: Array, values: Array) -> tuple[float, float]:
+    """The median, absolute and relative to the values: one huge or flipped element must not excuse the others."""
     stride = spread.size // MEDIAN_OF | 1
-    some, sizes = spread.reshape(-1)[::stride], size.reshape(-1)[::stride]
+    some, sizes = spread.reshape(-1)[::stride], abs(finite(xp, values.reshape(-1)[::stride]))
     live = sizes > 0
     if not live.any():
-        return spread
-    return spread + xp.median(some[live]) + size * xp.median(some[live] / sizes[live])
+        return 0.0, 0.0
+    return xp.median(some[live]).item(), xp.median(some[live] / sizes[live]).item()
 
 
 def rounds(xp: ArrayModule, tensor: Tensor) -> bool:
@@ -92,13 +96,24 @@ def rounds(xp: ArrayModule, tensor: Tensor) -> bool:
     x = tensor.data
     if not holds_numbers(x) or not is_float(tensor.dtype) or not x.size:
         return False
-    some = x.reshape(-1)[:: max(x.size // 64, 1)]
+    some = x.reshape(-1)[:: x.size // 64 | 1]
     if (some != xp.rint(some)).any():
         return True
     return not ((x == xp.rint(x)) & (abs(x).astype(xp.float64) <= 1 / precision_of(tensor.dtype).unit)).all()
 
 
+@cache
+def _directions(xp: ArrayModule) -> Array:
+    """Random signs, twice over. Drawing one for each element would take longer than all the rest of a pushed run."""
+    return xp.asarray(np.tile(np.random.default_rng(0).choice([-1.0, 1.0], PERIOD), 2))
+
+
 def moved(xp: ArrayModule, random: np.random.Generator, sign: int, tensor: Tensor, distance: Array) -> Tensor:
     """Each element that far up or down, at random. The other sign gives the mirror image."""
-    directions = xp.asarray(sign * (2 * random.integers(0, 2, tensor.data.shape, np.int8) - 1))
-    return Tensor(xp.asarray(tensor.data + directions * finite(xp, xp.asarray(distance))), tensor.dtype)
+    start, data, distance = int(random.integers(PERIOD)), tensor.data, xp.asarray(distance)
+    directions = _directions(xp)[start : start + PERIOD]
+    directions = xp.tile(directions, -(-data.size // PERIOD)) if data.size > PERIOD else directions
+    with np.errstate(all="ignore"):
+        distance = distance if xp.isfinite(distance.sum()) else finite(xp, distance)
+        step = directions[: data.size].reshape(data.shape) * distance
+        return Tensor(xp.asarray(data + step if sign > 0 else data - step), tensor.dtype)

@@ -20,6 +20,7 @@ class Precision:
     sum_floor: float
 
 
+@cache
 def is_float(dtype: DType) -> bool:
     # NumPy does not count bfloat16 or the 8-bit types among its floats.
     return dtype.name.startswith(("float", "bfloat"))

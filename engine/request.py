@@ -71,6 +71,7 @@ class Options:
     outputs: tuple[str, ...] = ()  # With none, those of the file.
     opset: int = OPSET
     waive: tuple[str, ...] = ()  # Node names, and kinds of finding.
+    memory: int | None = None  # Bytes. With none, a share of what the machine or its GPU has.
 
 
 @dataclass(frozen=True)

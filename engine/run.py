@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from engine.blockwise import Blockwise
 from engine.device import Device, Tensor
 from engine.errors import InputError, Unsupported
 from engine.evaluate import Inputs, Misfit, evaluate, tensor_of, walk
@@ -27,6 +28,8 @@ def run_model(model: Model, sample: Sample, device: Device, *, all_nodes: bool =
 
     def step(node: Node, inputs: Inputs) -> Sequence[Tensor]:
         try:
+            if cut := Blockwise.of(device, node, inputs):
+                return cut.tensors(lambda results: list(map(tensor_of, results)), ideal=False)
             return [tensor_of(result) for result in evaluate(device, node, inputs, ideal=False)]
         except Misfit as misfit:
             raise misfit_error(model.name, misfit) from misfit

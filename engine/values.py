@@ -60,6 +60,11 @@ def holds_numbers(value: Array) -> bool:
     return bool(value.dtype.kind not in "OUS")
 
 
+def is_numbers(value: object) -> bool:
+    """The same for anything that a trace may hold: an array on the host or the device, a list, a dict or None."""
+    return hasattr(value, "dtype") and holds_numbers(value)
+
+
 def arrays_in(value: Array) -> list[Array]:
     return [array for item in value.items for array in arrays_in(item)] if isinstance(value, Container) else [value]
 

@@ -77,6 +77,9 @@ class DiskFolder(Folder):
             map(Path(os.path.realpath(self._path / member)).is_relative_to, self._roots)
         )
 
+    def real_path(self, member: str) -> Path:
+        return (self._path / member).resolve()
+
     def size(self, member: str) -> int | None:
         with suppress(OSError):
             if (self._path / member).is_file():

@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx
 
@@ -30,11 +31,13 @@ class Model:
     proto: onnx.ModelProto | None = None  # What onnxruntime is given. CNTK models have none.
     # What another model, fed the same data, calls these inputs, in that model's order.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    keeper: object = None  # Of the temporary file in which the large weights of `proto` lie.
 
 
 def load_model(source: Source) -> Model:
-    with locate(source) as (data, place):
-        model = _read(data, source.name, place)
+    with locate(source) as (data, place), ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(hashlib.sha256, data)
+        model = replace(_read(data, source.name, place), sha256=digest.result().hexdigest())
     require_count(source.name, len(model.graph.nodes), MAX_NODES, "nodes")
     return model
 
@@ -90,16 +93,16 @@ def _only_model(folder: Folder) -> str:
 
 
 def _read(data: bytes, name: str, place: Place | None) -> Model:
-    digest = hashlib.sha256(data).hexdigest()
     if data.startswith(cntk_v1.MARK):
-        return Model(name, "cntk-v1", digest, cntk_v1.read_graph(data, name))
+        return Model(name, "cntk-v1", "", cntk_v1.read_graph(data, name))
     if (proto := onnx_file.parse(data, name)) is not None:
-        load_weights(proto, name, len(data), place)
-        return Model(name, "onnx", digest, onnx_file.read_graph(proto, name), proto)
+        keeper, lean = load_weights(proto, name, len(data), place), onnx.ModelProto()
+        lean.CopyFrom(proto)  # A message keeps the memory of the fields that were cleared in it.
+        return Model(name, "onnx", "", onnx_file.read_graph(lean, name), lean, keeper=keeper)
     if kind := kind_of_file(data):
         raise _no_model(name, f"the file is {kind}")
     if (dictionary := cntk_dictionary.parse(data, name)) is not None:
-        return Model(name, "cntk-v2", digest, cntk_v2.read_graph(dictionary, name))
+        return Model(name, "cntk-v2", "", cntk_v2.read_graph(dictionary, name))
     if data.startswith(MARKS):
         raise _no_model(name, "it begins like one, so it may be cut off or damaged")
     if data.startswith(b"\x93NUMPY") or data[8:10] == b'{"':

@@ -13,6 +13,7 @@ from engine.bodies import Body, FunctionNode
 from engine.errors import InputError, Unsupported
 from engine.formats.limits import MAX_NESTING, MAX_NODES, OverLimit
 from engine.formats.onnx_functions import instantiate, standard_function
+from engine.formats.onnx_weights import weight_array
 from engine.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
 
 
@@ -102,7 +103,7 @@ class _Reader:
     def graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:
         self._count(len(graph.node))
         _name_nodes(graph)
-        constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        constants = {tensor.name: weight_array(tensor) for tensor in graph.initializer}
         constants |= {tensor.values.name: _dense(tensor) for tensor in graph.sparse_initializer}
         return Graph(
             nodes=producers_first([self._node(node, opsets) for node in graph.node]),

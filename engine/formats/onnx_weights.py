@@ -1,21 +1,36 @@
-"""An ONNX model's stored tensors, some of which may lie in files beside it."""
+"""An ONNX model's stored tensors, some of which may lie in files beside it.
 
+The large weights of the main graph are kept out of the loaded model, in files that the engine and onnxruntime both map.
+Only they have absolute locations, since a user's model is refused for one.
+"""
+
+import copy
 import math
 import posixpath
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import onnx
-from onnx import AttributeProto, TensorProto, helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from engine.errors import InputError
-from engine.formats.folder import Folder
+from engine.formats.folder import DiskFolder, Folder
 from engine.formats.foreign import kind_of_file
 from engine.formats.limits import OverLimit, require_bytes
 from engine.formats.onnx_functions import subgraphs
+from engine.graph import HostArray
+from engine.mapped import array_in, scratch_file
 
-MAX_WEIGHT_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+MAX_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
+LARGE_ELEMENTS = 1 << 12
+WORTH_A_FILE_ELEMENTS = 1 << 20
+COPY_BYTES = 1 << 24
+PACKED = re.compile(r"u?int[24]|float[46]_.*")
 Stored = TensorProto | onnx.SparseTensorProto
+Extent = tuple[str, int, int]  # A file, and an offset and a length in it.
 
 
 @dataclass(frozen=True)
@@ -56,8 +71,7 @@ def _external(tensors: list[Stored]) -> list[TensorProto]:
     return [tensor for tensor in dense if tensor.data_location == TensorProto.EXTERNAL]
 
 
-def _extent(tensor: TensorProto, file_name: str, place: Place | None) -> tuple[str, int, int]:
-    """The member that holds the tensor, and the offset and length there."""
+def _extent(tensor: TensorProto, file_name: str, place: Place | None) -> Extent:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = str(entries.get("location", ""))
 
@@ -88,19 +102,112 @@ def external_files(proto: onnx.ModelProto, file_name: str, place: Place) -> list
     return sorted({_extent(tensor, file_name, place)[0] for tensor in _external(stored_tensors(proto))})
 
 
-def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place: Place | None) -> None:
-    """Move the external weights into `proto`. With no `place`, the model may have none."""
+def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place: Place | None) -> object:
+    """Move small weights into `proto`, and large ones out of it. With no `place`, it may have no external ones.
+
+    The returned object keeps a temporary file of weights, if one was written.
+    """
     tensors = stored_tensors(proto)
     filled = sum(_filled_bytes(tensor) for tensor in tensors if not isinstance(tensor, TensorProto))
-    require_bytes(f"Filled in, the sparse weights of {file_name}", filled, MAX_WEIGHT_BYTES)
-    extents = [(_extent(tensor, file_name, place), tensor) for tensor in _external(tensors)]
-    if file_bytes + sum(length for (_, _, length), _ in extents) > MAX_WEIGHT_BYTES:
-        raise OverLimit(f"{file_name} has over 2 GB of weights, which is more than nodewise can check.")
-    for extent, tensor in sorted(extents, key=lambda pair: pair[0]):
+    require_bytes(f"Filled in, the sparse weights of {file_name}", filled, MAX_INLINE_BYTES)
+    large = {id(tensor): tensor for tensor in proto.graph.initializer if _is_large(tensor)}
+    if sum(math.prod(tensor.dims) for tensor in large.values()) < WORTH_A_FILE_ELEMENTS:
+        large = {}
+    extents = sorted(((_extent(t, file_name, place), t) for t in _external(tensors)), key=lambda pair: pair[0])
+    outside = [(extent, tensor) for extent, tensor in extents if id(tensor) in large and extent[2]]
+    inside = [(extent, tensor) for extent, tensor in extents if id(tensor) not in large or not extent[2]]
+    if file_bytes + sum(length for (_, _, length), _ in inside) > MAX_INLINE_BYTES:
+        raise OverLimit(
+            f"{file_name} has over 2 GB of weights in subgraphs, attributes and small tensors, "
+            "which is more than nodewise can check."
+        )
+    for extent, tensor in inside:
         assert place is not None
-        tensor.raw_data = place.folder.read(*extent)
-        tensor.data_location = TensorProto.DEFAULT
-        del tensor.external_data[:]
+        _put_inside(tensor, place.folder.read(*extent))
+    if not outside:
+        return _set_aside([tensor for tensor in large.values() if tensor.HasField("raw_data")])
+    assert place is not None
+    if not isinstance(place.folder, DiskFolder):
+        return _unpack(place.folder, outside)
+    for (member, offset, length), tensor in outside:
+        _point(tensor, place.folder.real_path(member), offset, length)
+    return None
+
+
+def lean_copy(proto: onnx.ModelProto, file_name: str) -> tuple[onnx.ModelProto, object]:
+    """For a model that was built in memory."""
+    keeper = load_weights(lean := copy.deepcopy(proto), file_name, 0, None)
+    return copy.deepcopy(lean), keeper  # A message keeps the memory of the fields that were cleared in it.
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    """A vector of integers may hold sizes, which shape inference reads only from inside the model."""
+    may_be_sizes = len(tensor.dims) == 1 and tensor.data_type in (TensorProto.INT64, TensorProto.INT32)
+    return math.prod(tensor.dims) >= LARGE_ELEMENTS and tensor.data_type != TensorProto.STRING and not may_be_sizes
+
+
+def _put_inside(tensor: TensorProto, data: bytes) -> None:
+    tensor.raw_data, tensor.data_location = data, TensorProto.DEFAULT
+    del tensor.external_data[:]
+
+
+def _point(tensor: TensorProto, path: Path, offset: int, length: int) -> None:
+    tensor.ClearField("raw_data")
+    del tensor.external_data[:]
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": path, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _set_aside(tensors: list[TensorProto]) -> object:
+    if not tensors:
+        return None
+    with scratch_file() as scratch:
+        for tensor in tensors:
+            _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(tensor.raw_data))
+    return scratch.keeper
+
+
+def _unpack(folder: Folder, tensors: list[tuple[Extent, TensorProto]]) -> object:
+    with scratch_file() as scratch:
+        for (member, offset, length), tensor in tensors:
+            _point(tensor, scratch.path, scratch.next_offset(), length)
+            for done in range(0, length, COPY_BYTES):
+                scratch.file.write(folder.read(member, offset + done, min(length - done, COPY_BYTES)))
+    return scratch.keeper
+
+
+def mapped_extent(tensor: TensorProto) -> Extent | None:
+    """Where a weight of a loaded model lies, if not in the model."""
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return None
+    location, offset, length = (entry.value for entry in tensor.external_data)
+    return location, int(offset), int(length)
+
+
+def _bytes_at(extent: Extent) -> HostArray:
+    if not extent[2]:
+        raise ValueError("a weight has no values")
+    return array_in(Path(extent[0]), extent[1], np.dtype(np.uint8), extent[2:])
+
+
+def weight_array(tensor: TensorProto) -> HostArray:
+    if (extent := mapped_extent(tensor)) is None:
+        return numpy_helper.to_array(tensor)
+    dtype, data = helper.tensor_dtype_to_np_dtype(tensor.data_type), _bytes_at(extent)
+    if PACKED.fullmatch(dtype.name):
+        return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes()))
+    return data.view(dtype).reshape(tuple(tensor.dims))
+
+
+def gather_weights(proto: onnx.ModelProto) -> bool:
+    """Move all weights into a part of a loaded model, so that it can be saved. False if they are too many."""
+    extents = [(extent, tensor) for tensor in proto.graph.initializer if (extent := mapped_extent(tensor))]
+    if proto.ByteSize() + sum(extent[2] for extent, _ in extents) > MAX_INLINE_BYTES:
+        return False
+    for extent, tensor in extents:
+        _put_inside(tensor, _bytes_at(extent).tobytes())
+    return True
 
 
 def _filled_bytes(tensor: onnx.SparseTensorProto) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.device import Array, ArrayModule
 from engine.graph import DType
-from engine.ops.registry import Bound, Latitude, Result
+from engine.ops.registry import Bound, Latitude, Result, WhereNotFinite
 
 # IEEE 754 allows 1u for +, -, * and rounding; twice that leaves room for one double rounding.
 ARITHMETIC = 2
@@ -56,7 +56,8 @@ def unless_nan(xp: ArrayModule, y: Array, what: str) -> Result:
     """An exact choice among inputs. ONNX does not say whether NaN wins such a choice."""
     if y.dtype.kind != "f":
         return Result(y)
-    return Result(y, latitude=lambda: Latitude(xp.isnan(y), f"The specification does not define {what} of NaN."))
+    reason = f"The specification does not define {what} of NaN."
+    return Result(y, latitude=WhereNotFinite(lambda: Latitude(xp.isnan(y), reason)))
 
 
 def within_float64(xp: ArrayModule, result: Result, *operands: Array) -> Result:
@@ -68,6 +69,8 @@ def within_float64(xp: ArrayModule, result: Result, *operands: Array) -> Result:
             lost = lost & all(bool(xp.isfinite(operand).all()) for operand in operands)
         return Latitude(lost, "A term overflows even float64, so the result depends on the order of the arithmetic.")
 
+    if result.latitude is None and result.bound is not None:
+        return replace(result, latitude=WhereNotFinite(latitude))
     return replace(result, latitude=lambda: [latitude(), *result.latitudes()])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.device import Array, ArrayModule
 from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed, within_float64
-from engine.ops.registry import Latitude, Result
+from engine.ops.registry import Latitude, Result, WhereNotFinite
 from engine.precision import Precision
 
 Axes = tuple[int, ...]
@@ -112,14 +112,14 @@ def _peak(xp: ArrayModule, x: Array, axes: Axes) -> Array:
     return x.max(axis=axes, keepdims=True) if x.size else x.sum(axis=axes, keepdims=True)
 
 
-def _beside_infinity(xp: ArrayModule, x: Array, axes: Axes, y: Array) -> Callable[[], Latitude]:
+def _beside_infinity(xp: ArrayModule, x: Array, axes: Axes, y: Array) -> WhereNotFinite:
     def latitude() -> Latitude:
         infinite = (x == math.inf).any(axis=axes, keepdims=True)
         infinite = infinite.reshape(y.shape) if infinite.size == y.size else infinite
         reason = "An input is infinite, so the result depends on whether the maximum is subtracted first."
         return Latitude(infinite & xp.isnan(y), reason)
 
-    return latitude
+    return WhereNotFinite(latitude)
 
 
 def log_sum_exp(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
@@ -167,8 +167,15 @@ def hardmax(xp: ArrayModule, x: Array) -> Array:
     return (xp.arange(x.shape[-1]) == x.argmax(axis=-1)[..., None]).astype(x.dtype)
 
 
+def squares_summed(xp: ArrayModule, x: Array, axis: int) -> Array:
+    if xp is not np:
+        return (x * x).sum(axis=axis)
+    rows = np.moveaxis(x, axis, -1)
+    return np.einsum("...i,...i->...", rows, rows)  # NumPy's needs no array of the squares.
+
+
 def norm(xp: ArrayModule, x: Array, axis: int) -> Array:
-    return xp.sqrt((x * x).sum(axis=axis, keepdims=True))
+    return xp.expand_dims(xp.sqrt(squares_summed(xp, x, axis)), axis)
 
 
 def matmul(xp: ArrayModule, a: Array, b: Array) -> Result:
@@ -209,9 +216,12 @@ def rearranged(result: Result, move: Callable[[Array], Array]) -> Result:
         assert before.accept is None
         return replace(before, where=move(before.where), other=None if before.other is None else move(before.other))
 
+    def all_moved() -> list[Latitude]:
+        return list(map(moved, result.latitudes()))
+
     return replace(
         result,
         value=move(result.value),
         bound=None if bound is None else lambda p: move(bound(p)),
-        latitude=None if latitude is None else lambda: list(map(moved, result.latitudes())),
+        latitude=WhereNotFinite(all_moved) if isinstance(latitude, WhereNotFinite) else latitude and all_moved,
     )

@@ -54,6 +54,19 @@ class Latitude:
 
 
 @dataclass(frozen=True)
+class WhereNotFinite:
+    """Marks a result's `latitude` as one that need not be asked for while the result is finite.
+
+    For a result with no bound, it must hold nowhere but at NaN.
+    """
+
+    latitude: Callable[[], Latitude | Sequence[Latitude]]
+
+    def __call__(self) -> Latitude | Sequence[Latitude]:
+        return self.latitude()
+
+
+@dataclass(frozen=True)
 class Result:
     """One output of an operator. A bare array stands for a result that must be met exactly."""
 

@@ -4,33 +4,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import numpy as np
-
+from engine.blocks import block_size, boxes
 from engine.device import Array, ArrayModule
 from engine.graph import DType
 from engine.ops.bounds import dot_bound, summed
 from engine.ops.geometry import Window
-from engine.ops.kernels import norm
+from engine.ops.kernels import norm, squares_summed
 from engine.ops.registry import Result
 
 Element = tuple[int, ...]  # One cell of a kernel.
-
-# The most values that a temporary array holds. A GPU has the memory for more, and needs more to be kept busy.
-HOST_BLOCK, DEVICE_BLOCK = 1 << 21, 1 << 26
-
-
-def block_size(xp: ArrayModule, each: int) -> int:
-    """How many items of `each` values to take at once."""
-    return max((HOST_BLOCK if xp is np else DEVICE_BLOCK) // max(each, 1), 1)
-
-
-def _blocks(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
-    """Cut an index space into boxes of at most `most` cells, leaving the last axes whole as far as possible."""
-    cuts: list[list[slice]] = []
-    for size in reversed(shape):
-        cuts.insert(0, [slice(start, start + most) for start in range(0, size, most)])
-        most = max(most // max(size, 1), 1)
-    return itertools.product(*cuts)
 
 
 def elements(windows: Sequence[Window]) -> Iterator[Element]:
@@ -109,11 +91,11 @@ def _filtered(xp: ArrayModule, x: Array, filters: Array, windows: Sequence[Windo
         columns = block.reshape(len(block), groups, depth, math.prod(counts))
         return xp.matmul(filters, columns).reshape(len(block), groups * share, *counts)
 
-    positions, most = (len(x), *patches.shape[x.ndim :]), block_size(xp, groups * depth)
+    positions, most = (len(x), *patches.shape[x.ndim :]), block_size(xp, groups * depth, large=True)
     if math.prod(positions) <= most:
         return product(patches)
     y = xp.empty((len(x), groups * share, *positions[1:]), xp.promote_types(x.dtype, filters.dtype))
-    for samples, *box in _blocks(positions, most):
+    for samples, *box in boxes(positions, most):
         y[samples, :, *box] = product(patches[samples, ..., *box])
     return y
 
@@ -132,7 +114,7 @@ def convolve(xp: ArrayModule, x: Array, w: Array, bias: Array | None, windows: S
         y += offset
 
     def norms() -> Array:
-        energy = (x * x).reshape(batch, groups, channels // groups, *x.shape[2:]).sum(axis=2)
+        energy = squares_summed(xp, x.reshape(batch, groups, channels // groups, *x.shape[2:]), 2)
         patch_norms = xp.sqrt(window_sums(xp, energy, windows)).reshape(batch, groups, 1, math.prod(counts))
         return (norm(xp, filters, -1) * patch_norms).reshape(y.shape) + abs(offset)
 
@@ -161,7 +143,7 @@ def convolve_transposed(
         taps, positions = math.prod(w.shape[2:]), math.prod(x.shape[2:])
         columns = x.reshape(batch, groups, channels // groups, positions)
         filters = w.reshape(groups, channels // groups, maps // groups, taps).transpose(0, 2, 3, 1)
-        most = block_size(xp, batch * maps * positions)
+        most = block_size(xp, batch * maps * positions, large=True)
         for some in (filters[:, :, start : start + most] for start in range(0, taps, most)):
             count = some.shape[2]
             block = xp.matmul(some.reshape(groups, maps // groups * count, channels // groups), columns)

@@ -5,6 +5,7 @@ import numpy as np
 from engine.device import Array, ArrayModule
 from engine.request import Budget
 from engine.verify.compare import compare, departure
+from engine.verify.gauge import gauge_for
 
 
 def breach(xp: ArrayModule, budget: Budget, got: Array, want: Array) -> str | None:
@@ -16,7 +17,8 @@ def breach(xp: ArrayModule, budget: Budget, got: Array, want: Array) -> str | No
             bound = (budget.atol or 0.0) + (budget.rtol or 0.0) * abs(want.astype(np.float64))
         if (comparison := compare(xp, got, want, bound)).failed:
             return comparison.detail
-    if budget.min_snr is not None and (distance := departure(xp, got, want)) and distance.drift.snr_db < budget.min_snr:
+    distance = None if budget.min_snr is None else departure(gauge_for(xp), got, want)()
+    if budget.min_snr is not None and distance and distance.drift.snr_db < budget.min_snr:
         return f"the signal is {distance.drift.snr_db:.1f} dB above the noise, where {budget.min_snr:g} dB is asked"
     if budget.top_k is not None and got.size:
         return _other_classes(xp, budget.top_k, *(x.astype(np.float64).reshape(-1, *x.shape[-1:]) for x in (got, want)))

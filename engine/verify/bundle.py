@@ -15,17 +15,18 @@ import onnx
 from onnx import helper, numpy_helper
 
 from engine.deployment import Deployment
-from engine.device import CPU, Device, Tensor
+from engine.device import CPU, Device, Tensor, on_host
 from engine.errors import InputError, Unsupported
 from engine.formats.model import Model
 from engine.formats.onnx_file import read_graph
+from engine.formats.onnx_weights import gather_weights
 from engine.formats.tensors import save_tensors
 from engine.graph import HostArray, Node
 from engine.run import run_model
-from engine.verify.crash import with_nodes
 from engine.verify.pairs.wiring import Wiring
 from engine.verify.session import LEVELS, Crash
 from engine.verify.spread import measure_tolerances
+from engine.verify.standalone import with_nodes
 from engine.verify.subject import Subject
 from engine.verify.trace import Trace, Tracer
 
@@ -105,10 +106,11 @@ class Bundle:
             for name in node.writes
             if name not in read or name in graph.outputs or name in evidence.right
         ]
-        if not all(isinstance(values.get(name), np.ndarray) and values[name].dtype.isbuiltin == 1 for name in needed):
+        if not all(hasattr(values.get(name), "dtype") and values[name].dtype.isbuiltin == 1 for name in needed):
             return False
-        inputs = {name: values[name] for name in needed}
-        proto = with_nodes(self.subject.proto, nodes, outputs)
+        inputs = {name: on_host(values[name]) for name in needed}
+        if not gather_weights(proto := with_nodes(self.subject.proto, nodes, outputs)):
+            return False
         weights = [value for value in proto.graph.input if value.name not in inputs]
         del proto.graph.input[:]
         proto.graph.input.extend([*(_declared(name, array, array.shape) for name, array in inputs.items()), *weights])

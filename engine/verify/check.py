@@ -42,6 +42,7 @@ def check(
     """
     options = request.options
     device = device or choose_device(options.device)
+    device = replace(device, memory=min(device.memory, options.memory or device.memory))
     model = with_outputs(load_model(request.model), options.outputs)
     remarks = list(model.graph.remarks)
     plan = make_plan(model, request, device, remarks)
@@ -76,7 +77,7 @@ def check(
         names=verification.names,
     )
     bundle = Bundle(subject, device, deployment, verification.evidence) if verification.evidence else None
-    return Outcome(report, subject.proto if subject.conversion else None, bundle)
+    return Outcome(report, subject.conversion.proto if subject.conversion else None, bundle)
 
 
 def _described(model: Model) -> ModelReport:

@@ -1,7 +1,7 @@
 """Comparing two tensors on the device. Only statistics reach the host."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from engine.ops.registry import Result
 from engine.precision import Precision, is_float, precision_of
 from engine.report import SNR_LIMIT_DB, UNBOUNDED, Drift, LocalError
 from engine.values import Container, elements, holds_numbers, layout, stacked
+from engine.verify.gauge import Gauge, gauge_for
+from engine.verify.statistics import Allowed, Gap, distance_of, excess_of, part_of
 
 
 @dataclass(frozen=True)
@@ -33,20 +35,21 @@ def compare_result(xp: ArrayModule, got: Array, result: Result, excused: Array |
         return compare(xp, got, result.value, excused=excused)
     precision = precision_of(result.dtype)
     with np.errstate(all="ignore"):
-        bound = result.bound(precision) + precision.floor
-    return compare(xp, got, result.value, bound, excused=excused, overflow=precision)
+        bound = result.bound(precision)
+    return compare(xp, got, result.value, bound, precision.floor, excused=excused, overflow=precision)
 
 
 def compare(
     xp: ArrayModule,
     got: Array,
     want: Array,
-    bound: Array | None = None,
+    bound: Allowed | None = None,
+    floor: float = 0.0,
     *,
     excused: Array | None = None,
     overflow: Precision | None = None,
 ) -> Comparison:
-    """Find the element that is farthest beyond `bound`. With no bound, the tensors must be equal.
+    """Find the element that is farthest beyond `bound` plus `floor`. With no bound, the tensors must be equal.
 
     Elements where `excused` is true are not judged. With `overflow`, neither are those that outgrow that type.
     """
@@ -59,28 +62,21 @@ def compare(
         return _unlike(f"the shape is {list(got.shape)} where {list(want.shape)} is right")
     if not (holds_numbers(got) and holds_numbers(want)):
         return _compare_strings(on_host(got), on_host(want), False if excused is None else on_host(excused))
-    if not got.size or (bound is None and (got == want).all()):
-        return AGREEMENT
-    bound = 0.0 if bound is None else bound
-    with np.errstate(all="ignore"):
-        distance = distance_of(xp, got, want)
-        ratio = distance / bound
-        if excused is not None or not math.isfinite(ratio.max().item()):
-            fine = (got == want) | (xp.isnan(got) & xp.isnan(want))
-            if excused is not None:
-                fine = fine | excused
-            if overflow is not None:
-                fine = fine | overflowed(xp, got, want, bound, overflow)
-            distance = xp.where(fine, 0.0, xp.where(xp.isnan(distance), math.inf, distance))
-            ratio = xp.where(fine, 0.0, xp.where(xp.isnan(ratio), math.inf, ratio))
-    at = tuple(int(index) for index in np.unravel_index(ratio.argmax().item(), got.shape))
-    error = LocalError(min(ratio[at].item(), UNBOUNDED), min(distance.max().item(), UNBOUNDED), list(at))
-    if error.ratio <= 1:
+    excess = None
+    if xp is not np and excused is None and not callable(bound):
+        excess = gauge_for(xp).excess(got, want, bound, floor)()
+    if excess is None or (excess.off and excess.irregular and overflow):
+        excess = excess_of(xp, got, want, bound, floor, excused=excused, overflow=overflow)
+    at = excess.at
+    error = LocalError(min(excess.ratio, UNBOUNDED), min(excess.max_abs, UNBOUNDED), list(at))
+    if not excess.off:
         return Comparison(error)
-    allowed = xp.broadcast_to(xp.asarray(bound), got.shape)[at].item()
+    cell = tuple(slice(index, index + 1) for index in at)
+    with np.errstate(all="ignore"):
+        allowed = xp.asarray(part_of(xp, 0.0 if bound is None else bound, got.shape, cell)).item() + floor
     margin = f", give or take {allowed:.2g}" if 0 < allowed < math.inf else ""
     found, right = told_apart(got[at].item(), want[at].item())
-    off = f"{(ratio > 1).sum().item()} of {got.size} values are off"
+    off = f"{excess.off} of {got.size} values are off"
     return Comparison(error, f"{off}; the worst, at {list(at)}, is {found} where {right} is right{margin}")
 
 
@@ -116,23 +112,6 @@ def nearer(xp: ArrayModule, got: Array, first: Array, other: Array) -> Array:
     )
 
 
-def distance_of(xp: ArrayModule, got: Array, want: Array) -> Array:
-    if got.dtype.kind == "c" or want.dtype.kind == "c":
-        return abs(got - want).astype(xp.float64)
-    if got.dtype.kind == "f" or want.dtype.kind == "f":
-        return abs(got - want.astype(xp.float64, copy=False))
-    # float64 would lose the low bits of large integers. The unsigned difference is exact even where it wraps.
-    high, low = got.astype(xp.uint64), want.astype(xp.uint64)
-    return xp.where(got > want, high - low, low - high).astype(xp.float64)
-
-
-def overflowed(xp: ArrayModule, got: Array, want: Array, bound: Array, precision: Precision) -> Array:
-    """Where an honest kernel gives no finite number: the result, or a term on the way to it, outgrows the type."""
-    itself = xp.isinf(got) & (xp.sign(got) * want + bound >= precision.largest)
-    on_the_way = ~xp.isfinite(got) & (bound >= precision.sum_unit * precision.sum_largest)
-    return xp.isfinite(want) & (itself | on_the_way)
-
-
 @dataclass(frozen=True)
 class Departure:
     """How onnxruntime's tensor differs from the one in the float64 run."""
@@ -141,25 +120,21 @@ class Departure:
     lost: int = 0  # The elements that are NaN or infinite only in onnxruntime's.
 
 
-def departure(xp: ArrayModule, got: Array, ideal: Array) -> Departure | None:
+def departure(gauge: Gauge, got: Array, ideal: Array) -> Callable[[], Departure | None]:
     if layout(got) != layout(ideal):
-        return None
-    got, ideal = elements(xp, got), elements(xp, ideal)
-    if not (holds_numbers(got) and holds_numbers(ideal)):
-        same = np.array_equal(on_host(got), on_host(ideal))
-        return Departure(Drift(0.0, SNR_LIMIT_DB)) if same else None
-    if not got.size:
-        return Departure(Drift(0.0, SNR_LIMIT_DB))
+        return lambda: None
+    got, ideal = elements(gauge.xp, got), elements(gauge.xp, ideal)
+    if holds_numbers(got) and holds_numbers(ideal):
+        measured = gauge.gap(got, ideal)
+        return lambda: _departure(measured())
+    same = np.array_equal(on_host(got), on_host(ideal))
+    return lambda: _departure(Gap()) if same else None
+
+
+def _departure(gap: Gap) -> Departure:
+    if gap.lost or gap.gained:
+        return Departure(Drift(UNBOUNDED, -SNR_LIMIT_DB), gap.lost)
     with np.errstate(all="ignore"):
-        distance, signal = distance_of(xp, got, ideal).ravel(), ideal.real.astype(xp.float64, copy=False).ravel()
-        worst = distance.max().item()
-        if not math.isfinite(worst):
-            if lost := (xp.isfinite(ideal) & ~xp.isfinite(got)).sum().item():
-                return Departure(Drift(UNBOUNDED, -SNR_LIMIT_DB), lost)
-            if (~xp.isfinite(ideal) & xp.isfinite(got)).any():
-                return Departure(Drift(UNBOUNDED, -SNR_LIMIT_DB))
-            distance, signal = (xp.where(xp.isfinite(signal), values, 0.0) for values in (distance, signal))
-            worst = distance.max().item()
-        snr_db = (10 * xp.log10(xp.dot(signal, signal) / xp.dot(distance, distance))).item()
-    snr_db = SNR_LIMIT_DB if worst == 0 or math.isnan(snr_db) else max(min(snr_db, SNR_LIMIT_DB), -SNR_LIMIT_DB)
-    return Departure(Drift(min(worst, UNBOUNDED), snr_db))
+        snr_db = float(10 * np.log10(np.float64(gap.signal) / gap.noise))
+    snr_db = SNR_LIMIT_DB if not gap.max_abs or math.isnan(snr_db) else max(min(snr_db, SNR_LIMIT_DB), -SNR_LIMIT_DB)
+    return Departure(Drift(min(gap.max_abs, UNBOUNDED), snr_db))

@@ -1,7 +1,7 @@
 """Naming the node at which onnxruntime gives up."""
 
 import bisect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,28 +10,14 @@ import onnx
 from engine.graph import Graph, HostArray, Node
 from engine.verify.handover import run_session
 from engine.verify.session import Crash, crashes
+from engine.verify.standalone import with_nodes
 
-Fails = Callable[[bytes, Mapping[str, HostArray]], bool]
-
-
-def with_nodes(proto: onnx.ModelProto, nodes: Sequence[Node], outputs: Sequence[str]) -> onnx.ModelProto:
-    """The model with only these nodes, and the weights and inputs that they read."""
-    made, read = {name for node in nodes for name in node.writes}, {name for node in nodes for name in node.reads}
-    graph = proto.graph
-    part = onnx.GraphProto(
-        name=graph.name,
-        node=[node for node in graph.node if not made.isdisjoint(node.output)],
-        input=[value for value in graph.input if value.name in read],
-        output=[onnx.ValueInfoProto(name=name) for name in outputs],
-        initializer=[tensor for tensor in graph.initializer if tensor.name in read],
-        sparse_initializer=[tensor for tensor in graph.sparse_initializer if tensor.values.name in read],
-    )
-    return onnx.ModelProto(
-        ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions, graph=part
-    )
+Fails = Callable[[onnx.ModelProto, Mapping[str, HostArray]], bool]
 
 
-def raises(open_session: Callable[[bytes], Any], model: bytes, feeds: Mapping[str, HostArray]) -> bool:
+def raises(
+    open_session: Callable[[onnx.ModelProto], Any], model: onnx.ModelProto, feeds: Mapping[str, HostArray]
+) -> bool:
     try:
         with crashes():
             session = open_session(model)
@@ -50,7 +36,7 @@ def first_failing(proto: onnx.ModelProto, graph: Graph, feeds: Mapping[str, Host
         read = {name for node in nodes for name in node.reads}
         # Exposing only what nothing reads leaves the optimiser as free as in the whole model.
         outputs = [name for node in nodes for name in node.writes if name not in read or name in graph.outputs]
-        return fails(with_nodes(proto, nodes, outputs).SerializeToString(), feeds)
+        return fails(with_nodes(proto, nodes, outputs), feeds)
 
     count = bisect.bisect_left(range(len(graph.nodes) + 1), True, lo=1, key=fails_with)
     return graph.nodes[count - 1] if count <= len(graph.nodes) else None
@@ -61,7 +47,7 @@ def locate_crash(
     graph: Graph,
     feeds: Mapping[str, HostArray],
     crash: Crash,
-    open_session: Callable[[bytes], Any],
+    open_session: Callable[[onnx.ModelProto], Any],
 ) -> Node | None:
     """The node that onnxruntime names, or else the first that it cannot get through."""
     if named := next((node for node in graph.nodes if node.name == crash.node), None):
@@ -71,6 +57,6 @@ def locate_crash(
     harmless.graph.node.append(
         onnx.helper.make_node("Constant", [], ["y"], value=onnx.helper.make_tensor("", 1, [], [0]))
     )
-    if raises(open_session, harmless.SerializeToString(), {}):
+    if raises(open_session, harmless, {}):
         return None
     return first_failing(proto, graph, feeds, partial(raises, open_session))

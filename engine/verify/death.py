@@ -6,24 +6,31 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 
+import onnx
+
 from engine.deployment import Deployment
 from engine.device import choose_device
 from engine.graph import HostArray
 from engine.report import Finding
 from engine.request import DeviceChoice, Options
-from engine.verify.crash import first_failing, raises, with_nodes
+from engine.verify.crash import first_failing, raises
 from engine.verify.session import open_as_deployed, open_as_written
+from engine.verify.standalone import with_nodes
 from engine.verify.subject import Subject
 from engine.verify.wording import title
 
 
-def _attempt(model: bytes, feeds: Mapping[str, HostArray], choice: DeviceChoice, deployment: Deployment | None) -> None:
+def _attempt(
+    model: onnx.ModelProto, feeds: Mapping[str, HostArray], choice: DeviceChoice, deployment: Deployment | None
+) -> None:
     device = choose_device(choice)
     opener = partial(open_as_deployed, deployment=deployment) if deployment else open_as_written
     raises(partial(opener, device=device), model, feeds)
 
 
-def _dies(choice: DeviceChoice, deployment: Deployment | None, model: bytes, feeds: Mapping[str, HostArray]) -> bool:
+def _dies(
+    choice: DeviceChoice, deployment: Deployment | None, model: onnx.ModelProto, feeds: Mapping[str, HostArray]
+) -> bool:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
             pool.submit(_attempt, model, feeds, choice, deployment).result()
@@ -35,8 +42,8 @@ def _dies(choice: DeviceChoice, deployment: Deployment | None, model: bytes, fee
 def death_finding(subject: Subject, feeds: Mapping[str, HostArray], options: Options, cause: str) -> Finding | None:
     """Runs onnxruntime alone, in processes of its own. None if it survives, for the death was then not its doing."""
     graph = subject.graph
-    exposed = with_nodes(subject.proto, graph.nodes, list(graph.producers)).SerializeToString()
-    for deployment, model in ((None, exposed), (options.deployment, subject.proto.SerializeToString())):
+    exposed = with_nodes(subject.proto, graph.nodes, list(graph.producers))
+    for deployment, model in ((None, exposed), (options.deployment, subject.proto)):
         dies = partial(_dies, options.device, deployment)
         if dies(model, feeds):
             node = first_failing(subject.proto, graph, feeds, dies)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
+from engine.blockwise import Blockwise
 from engine.device import Device, Tensor
 from engine.errors import Unsupported
 from engine.evaluate import Inputs, Misfit, evaluate, tensor_of, walk
@@ -16,7 +17,7 @@ from engine.verify.trace import Trace
 Steps = Iterator[tuple[Node, dict[str, Tensor]]]
 
 # The most that the engine piles up while it has nothing to compare with yet.
-LEAD_BYTES = 1 << 30
+LEAD_BYTES = 32 << 20
 
 
 def ideal_run(
@@ -30,6 +31,8 @@ def ideal_run(
 
     def step(node: Node, inputs: Inputs) -> Sequence[Tensor | None]:
         try:
+            if cut := Blockwise.of(device, node, inputs):
+                return cut.tensors(lambda results: list(map(keep, results)))
             results = evaluate(device, node, inputs, keep)
         except (Unsupported, Misfit):
             results = []

@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from onnxruntime import OrtValue
 
-from engine.device import HostValue
+from engine.device import Array, Device, HostValue
 from engine.graph import HostArray
-from engine.values import holds_numbers
+from engine.values import is_numbers
 
 PLAIN_TYPE = re.compile(r"((seq|optional|tensor)\(|map\(\w+,)+(float|float16|double|bool|string|u?int(8|16|32|64))\)+")
+DEVICE_TYPE = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
 NARROW_TYPE = re.compile(r"tensor\((bfloat16|float[468]e\w+|u?int[24])\)", re.IGNORECASE)
 
 
@@ -30,7 +31,7 @@ def run_session(session: Any, sample: Mapping[str, HostValue]) -> dict[str, Host
     types = {output.name: output.type for output in session.get_outputs()}
     narrow = [name for name, written in types.items() if NARROW_TYPE.fullmatch(written)]
     plain = [name for name, written in types.items() if PLAIN_TYPE.fullmatch(written)]
-    if not narrow or not all(isinstance(value, np.ndarray) and holds_numbers(value) for value in sample.values()):
+    if not narrow or not all(map(is_numbers, sample.values())):
         return _run_plain(session, plain, sample)
     tensors = [name for name in plain if types[name].startswith("tensor")]
     values = session.run_with_ort_values(narrow + tensors, {name: _given(value) for name, value in sample.items()})
@@ -41,6 +42,27 @@ def run_session(session: Any, sample: Mapping[str, HostValue]) -> dict[str, Host
     again = _run_plain(session, plain, sample)
     repeated = all(np.array_equal(again[name], taken[name], again[name].dtype.kind == "f") for name in tensors)
     return again | taken if repeated else taken
+
+
+def run_on_device(session: Any, sample: Mapping[str, HostValue], device: Device) -> dict[str, Array]:
+    """As `run_session`, but the results stay on the device if it has arrays for all of them."""
+    types = {output.name: DEVICE_TYPE.fullmatch(output.type) for output in session.get_outputs()}
+    plain = all(is_numbers(value) and not _is_narrow(value) for value in sample.values())
+    if device.adopt is None or not (plain and all(types.values())):
+        return run_session(session, sample)
+    binding, given = session.io_binding(), {name: _given(value) for name, value in sample.items()}
+    for name, value in given.items():
+        binding.bind_ortvalue_input(name, value)
+    for name in types:
+        binding.bind_output(name, device.buffers)
+    session.run_with_iobinding(binding)
+    binding.synchronize_outputs()
+    return {
+        name: device.adopt(
+            value, helper.tensor_dtype_to_np_dtype(value.element_type()), (value, binding, session, given)
+        )
+        for name, value in zip(types, binding.get_outputs(), strict=True)
+    }
 
 
 def _run_plain(session: Any, names: list[str], sample: Mapping[str, HostValue]) -> dict[str, HostValue]:

@@ -1,16 +1,19 @@
 """The local check: each node is recomputed from onnxruntime's own inputs to it, so no error can travel."""
 
 import contextlib
+import threading
 
 from engine.errors import Unsupported
 from engine.evaluate import Misfit, evaluate, has_body
 from engine.graph import Node
+from engine.verify.gauge import Gauge
 from engine.verify.judgement import Judgement, judge
 from engine.verify.replay import check_by_replay
+from engine.verify.screening import Screened, screen
 from engine.verify.session import Crash
 from engine.verify.trace import Trace
 
-__all__ = ["Judgement", "check_node", "judge"]
+__all__ = ["Judgement", "LocalCheck", "check_node", "judge"]
 
 
 def check_node(node: Node, trace: Trace) -> Judgement:
@@ -26,3 +29,31 @@ def check_node(node: Node, trace: Trace) -> Judgement:
     except Misfit as misfit:
         return Judgement("unchecked", f"onnxruntime ran it, but the engine cannot: {misfit}")
     return judge(trace.device, node, [trace.tensor(name) for name in node.outputs], results)
+
+
+class LocalCheck:
+    """All the nodes of one trace. Several threads may share the work."""
+
+    def __init__(self, trace: Trace, gauge: Gauge) -> None:
+        self._trace, self._gauge = trace, gauge
+        self._takers: dict[Node, int] = {}
+        self._screened: dict[Node, Screened] = {}
+        self._judgements: dict[Node, Judgement] = {}
+        self._lock = threading.Lock()
+
+    def begin(self, *nodes: Node) -> None:
+        """Do the quick check of those that no other thread has taken."""
+        thread = threading.get_ident()
+        for node in nodes:
+            if node not in self._takers and self._takers.setdefault(node, thread) == thread:
+                self._screened[node] = screen(node, self._trace, self._gauge)
+
+    def judgement(self, node: Node) -> Judgement:
+        with self._lock:  # A body's sessions are for one thread at a time.
+            if node not in self._judgements:
+                screened = self._screened.get(node) or screen(node, self._trace, self._gauge)
+                self._judgements[node] = screened() or check_node(node, self._trace)
+            return self._judgements[node]
+
+    def is_wrong(self, node: Node) -> bool:
+        return self.judgement(node).status == "wrong"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeAlias, TypeVar
 
 from engine.device import Device, Tensor
 from engine.graph import Graph, Node
@@ -12,10 +13,14 @@ from engine.values import holds_numbers
 from engine.verify.compare import Departure, departure
 from engine.verify.conversion import check_conversion
 from engine.verify.drift import ideal_run, running_ahead
-from engine.verify.local import Judgement, check_node
+from engine.verify.gauge import gauge_for
+from engine.verify.local import Judgement, LocalCheck
 from engine.verify.profile import MAX_PROFILES, profile_of
 from engine.verify.subject import Subject
 from engine.verify.trace import Trace, Tracer
+
+Found = TypeVar("Found")
+Aside: TypeAlias = Callable[[Callable[[Node], bool]], Found]  # It may ask whether a node is computed wrongly.
 
 
 @dataclass(frozen=True)
@@ -34,25 +39,42 @@ class Observation:
 
 
 def observe(
-    subject: Subject, tracer: Tracer, sample: Sample, device: Device, advance: Callable[[], None]
-) -> Observation:
-    """Raises Crash if onnxruntime does not get through the model. `advance` is called after each node."""
-    graph, feeds = subject.graph, subject.feeds(sample)
-    with ThreadPoolExecutor(1, "onnxruntime") as pool:
-        pending = pool.submit(tracer.trace, feeds)
-        steps = running_ahead(ideal_run(device, graph, feeds, pending.result), pending)
-        seen = Observation(graph, sample, pending.result())
-    for node, made in steps:
-        seen.judgements[node] = check_node(node, seen.trace)
-        for name, ideal in made.items():
-            got = seen.trace.tensor(name)
-            if name in graph.outputs and holds_numbers(ideal.data):
-                seen.ideal_outputs[name] = ideal
-            if got is not None and (distance := departure(device.xp, got.data, ideal.data)):
-                seen.departures[name] = distance
-        advance()
-    wrong = [node for node, judgement in seen.judgements.items() if judgement.status == "wrong"]
-    seen.profiles.update((node, profile_of(node, seen.trace, seen.judgements[node])) for node in wrong[:MAX_PROFILES])
-    if subject.conversion:
-        seen.conversions.update(check_conversion(subject.model.graph, graph, subject.conversion, sample, seen.trace))
-    return seen
+    subject: Subject, tracer: Tracer, sample: Sample, device: Device, advance: Callable[[], None], aside: Aside[Found]
+) -> tuple[Observation, Found]:
+    """Raises Crash if onnxruntime does not get through the model. `advance` is called after each node.
+
+    This thread makes the float64 run. A second takes the trace and then does the work `aside`. Both do local checks.
+    """
+    graph, feeds, gauge = subject.graph, subject.feeds(sample), gauge_for(device.xp)
+    weights, departures, ideal_outputs = tracer.weights, {}, {}
+    with ThreadPoolExecutor(1, "onnxruntime") as second:
+        pending = second.submit(tracer.trace, feeds)
+        checks = second.submit(lambda: LocalCheck(pending.result(), gauge))
+        # Where memory is short, the two threads must not both fill it.
+        early = second.submit(lambda: [aside(checks.result().is_wrong)] if pending.result().segments == 1 else [])
+        shared = second.submit(lambda: checks.result().begin(*graph.nodes))
+        steps = running_ahead(ideal_run(device, graph, {**weights, **feeds}, pending.result), pending)
+        trace, local = pending.result(), checks.result()
+        for node, made in steps:
+            for name, ideal in made.items():
+                if name in graph.outputs and holds_numbers(ideal.data):
+                    ideal_outputs[name] = ideal
+                if got := trace.tensor(name):
+                    departures[name] = departure(gauge, got.data, ideal.data)
+            local.begin(node)
+            advance()
+        shared.result()
+    judgements = {node: local.judgement(node) for node in graph.nodes}
+    wrong = [node for node, judgement in judgements.items() if judgement.status == "wrong"]
+    conversion = subject.conversion
+    seen = Observation(
+        graph,
+        sample,
+        trace,
+        judgements,
+        check_conversion(subject.model.graph, graph, conversion, sample, trace) if conversion else {},
+        {name: found for name, read in departures.items() if (found := read())},
+        ideal_outputs,
+        {node: profile_of(node, trace, judgements[node]) for node in wrong[:MAX_PROFILES]},
+    )
+    return seen, (early.result() or [aside(local.is_wrong)])[0]

@@ -98,7 +98,7 @@ def _loads(opsets: dict[str, int], ir_version: int = SAFE_IR) -> bool:
     probe.ir_version = ir_version
     try:
         with crashes():
-            open_as_written(probe.SerializeToString(), CPU)
+            open_as_written(probe, CPU)
     except Crash:
         return False
     return True

@@ -16,8 +16,9 @@ from engine.ops.registry import Result
 from engine.precision import is_float, precision_of
 from engine.report import UNBOUNDED, Bin, Element, ErrorProfile, HeatMap
 from engine.values import holds_numbers, layout
-from engine.verify.compare import distance_of, overflowed, told_apart
+from engine.verify.compare import told_apart
 from engine.verify.judgement import Judgement, nearest_allowed
+from engine.verify.statistics import distance_of, overflowed
 from engine.verify.trace import Trace
 
 MAX_PROFILES = 20  # In one sample.

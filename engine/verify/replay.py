@@ -40,7 +40,7 @@ class _Replay:
         if isinstance(self._node, FunctionNode):
             sources = {p.name: name for p, name in zip(body.graph.inputs, self._node.inputs, strict=True) if name}
         values = {name: CPU.download(tensor) for name, tensor in body.bind(arguments).items()}
-        values |= {name: outer.arrays[source] for name, source in sources.items()}
+        values |= {name: outer.on_host(source) for name, source in sources.items()}
         trace = outer.tracer.trace_body(self._node, body, values, sources)
         for node in body.varying if body in self._seen else body.graph.nodes:
             judgement = self._check(node, trace)
@@ -51,14 +51,16 @@ class _Replay:
         self._seen.add(body)
         if absent := [name for name in body.graph.outputs if name not in trace.arrays]:
             raise Unsupported(f'onnxruntime cannot hand over "{absent[0]}" from {place}.')
-        return [CPU.upload(trace.arrays[name]) for name in body.graph.outputs]
+        return [CPU.upload(trace.on_host(name)) for name in body.graph.outputs]
 
 
 def check_by_replay(node: Node, trace: Trace, check: Check) -> Judgement:
     """Raises Crash if onnxruntime does not run a body by itself."""
     device, replay = trace.device, _Replay(node, trace, check)
     try:
-        replayed = route(Flow(CPU, replay.run), node, [CPU.upload(trace.arrays[n]) if n else None for n in node.inputs])
+        replayed = route(
+            Flow(CPU, replay.run), node, [CPU.upload(trace.on_host(n)) if n else None for n in node.inputs]
+        )
     except _Found:
         return replay.inner
     if replay.inner.status == "random":  # The replay has drawn other values.

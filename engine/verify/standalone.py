@@ -1,6 +1,6 @@
-"""A body as a model of its own."""
+"""A part of a model as a model of its own: some of its nodes, or a body."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -9,10 +9,58 @@ from onnx import helper, numpy_helper
 from engine.bodies import Body
 from engine.device import CPU, HostValue
 from engine.formats.onnx_functions import subgraphs
-from engine.graph import Graph, Port
+from engine.graph import Graph, Node, Port
 
 # From this version on, a graph need not list its weights among its inputs.
 LEAST_IR_VERSION = 4
+
+
+def with_nodes(proto: onnx.ModelProto, nodes: Sequence[Node], outputs: Sequence[str]) -> onnx.ModelProto:
+    """The model with only these nodes, and the weights and inputs that they read."""
+    made, read = {name for node in nodes for name in node.writes}, {name for node in nodes for name in node.reads}
+    graph = proto.graph
+    part = onnx.GraphProto(
+        name=graph.name,
+        node=[node for node in graph.node if not made.isdisjoint(node.output)],
+        input=[value for value in graph.input if value.name in read],
+        output=[onnx.ValueInfoProto(name=name) for name in outputs],
+        initializer=[tensor for tensor in graph.initializer if tensor.name in read],
+        sparse_initializer=[tensor for tensor in graph.sparse_initializer if tensor.values.name in read],
+    )
+    return onnx.ModelProto(
+        ir_version=proto.ir_version, opset_import=proto.opset_import, functions=proto.functions, graph=part
+    )
+
+
+def model_of_segment(
+    outer: onnx.ModelProto,
+    graph: Graph,
+    nodes: Sequence[Node],
+    traced: Mapping[str, HostValue],
+    types: Mapping[str, str],
+) -> tuple[onnx.ModelProto, dict[str, HostValue]]:
+    """A model that gives all that these nodes make, and the earlier tensors that it is to be fed.
+
+    A Constant is made again, so that it stays a weight, and so is a value that onnxruntime could not hand over.
+    """
+    chosen, given = set(nodes), {}
+    pending = [name for node in nodes for name in node.reads]
+    while pending:
+        if (maker := graph.producers.get(name := pending.pop())) is None or maker in chosen:
+            continue
+        if name in traced and maker.op != "Constant":
+            given[name] = traced[name]
+        else:
+            chosen.add(maker)
+            pending += maker.reads
+    given = {name: value for name, value in given.items() if graph.producers[name] not in chosen}
+    proto = with_nodes(outer, list(chosen), [name for node in nodes for name in node.writes])
+    for name, value in given.items():
+        declared = _parsed(types[name])
+        if declared.HasField("tensor_type"):
+            declared = helper.make_tensor_type_proto(declared.tensor_type.elem_type, [None] * value.ndim)
+        proto.graph.input.append(helper.make_value_info(name, declared))
+    return proto, given
 
 
 def model_of_body(

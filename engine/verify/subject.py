@@ -1,6 +1,6 @@
 """The model under test: the user's ONNX model, or the conversion of their CNTK model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import onnx
@@ -8,6 +8,7 @@ import onnx
 from engine.convert.model import Conversion, convert
 from engine.formats.model import Model
 from engine.formats.onnx_file import read_graph
+from engine.formats.onnx_weights import lean_copy
 from engine.graph import Graph
 from engine.request import OPSET
 from engine.samples import Sample
@@ -25,7 +26,8 @@ class Subject:
         if model.proto is not None:
             return cls(model, model.proto, model.graph)
         conversion = convert(model, opset)
-        return cls(model, conversion.proto, read_graph(conversion.proto, model.name), conversion)
+        proto, keeper = lean_copy(conversion.proto, model.name)
+        return cls(replace(model, keeper=keeper), proto, read_graph(proto, model.name), conversion)
 
     @cached_property
     def _targets(self) -> dict[str, str]:

@@ -1,32 +1,56 @@
-"""onnxruntime runs the model as written, and hands over every tensor."""
+"""onnxruntime runs the model as written, and hands over every tensor.
 
-from collections.abc import Collection, Mapping
+A trace that outgrows the memory budget is taken in segments of the graph, and kept in files.
+"""
+
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper
 
 from engine.bodies import Body
-from engine.device import CPU, Device, HostValue, Tensor
+from engine.device import CPU, Array, Device, HostValue, Tensor, on_host
 from engine.graph import Graph, HostArray, Node
-from engine.verify.handover import run_session
-from engine.verify.session import crashes, open_as_written
-from engine.verify.standalone import model_of_body
+from engine.mapped import count_read, spilled
+from engine.values import is_numbers
+from engine.verify.handover import run_on_device, run_session
+from engine.verify.segments import (
+    HEAVY_BYTES,
+    Segment,
+    guessed_bytes,
+    measured_segments,
+    room_for_a_trace,
+    weight_bytes,
+)
+from engine.verify.session import Crash, crashes, open_as_written
+from engine.verify.standalone import model_of_body, model_of_segment
+
+SPILLED_BYTES = 1 << 12  # Smaller tensors stay in memory.
 
 
 @dataclass(frozen=True)
 class Trace:
     device: Device
-    arrays: Mapping[str, HostArray]  # Constants and inputs too.
+    # Constants and inputs too. An array of numbers may lie on the device, and anything else is as `HostValue` says.
+    arrays: Mapping[str, Array]
     providers: Mapping[str, str | None]  # By node name.
     # A second run of a float16 model, in which each node read exactly the tensors that are shown. See _with_barriers.
     rounded: "Trace | None" = None
     tracer: "Tracer | None" = None  # It can also trace the bodies inside the model's nodes.
+    segments: int = 1
 
     def tensor(self, name: str) -> Tensor | None:
         return self.device.upload(self.arrays[name]) if name in self.arrays else None
+
+    def on_host(self, name: str) -> HostValue:
+        """None if there is no such tensor."""
+        value = self.arrays.get(name)
+        return on_host(value) if is_numbers(value) else value
 
 
 def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.ModelProto:
@@ -35,27 +59,37 @@ def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.Mode
     The CPU provider computes chains of float16 nodes in float32, and hands over a rounded copy of what the next node
     really reads. It cannot skip the rounding across an Identity whose result is an output.
     """
-    fenced = onnx.ModelProto()
-    fenced.CopyFrom(proto)
-    for node in list(fenced.graph.node):
+    for node in list(proto.graph.node) if narrow else ():
         for index, name in enumerate(node.output):
             if name in narrow:
                 node.output[index] = before = f"{name} (before rounding)"
-                fenced.graph.node.append(helper.make_node("Identity", [before], [name], name=before))
-    return fenced
+                proto.graph.node.append(helper.make_node("Identity", [before], [name], name=before))
+    return proto
 
 
 class Tracer:
-    """Opens onnxruntime's sessions on first use, and keeps them for further samples."""
+    """Opens onnxruntime's sessions on first use. Those of the whole graph are kept for further samples."""
 
     def __init__(self, proto: onnx.ModelProto, graph: Graph, device: Device) -> None:
         self._proto, self._graph, self._device = proto, graph, device
         self._inner: dict[tuple[Node, Body], Tracer] = {}
+        self._sessions: dict[bool, Any] = {}  # By whether they have barriers.
+        self._types: dict[str, str] = {}  # As onnxruntime writes them.
+        self._providers: dict[str, str | None] = {}
 
-    def trace(self, sample: Mapping[str, HostArray]) -> Trace:
-        with crashes():
-            plain, *fenced = (self._run(session, sample) for session in self._sessions)
-        return replace(plain, rounded=fenced[0]) if fenced else plain
+    def plan(self, sample: Mapping[str, HostArray]) -> list[Segment]:
+        graph, weights = self._graph, weight_bytes(self._graph)
+        with crashes(self._device):
+            room = room_for_a_trace(self._device) - 2 * weights
+            if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample) <= room:
+                return [graph.nodes]
+            return measured_segments(self._proto, graph, sample, self._device)
+
+    def trace(self, sample: Mapping[str, HostArray], segments: Sequence[Segment] = ()) -> Trace:
+        segments = segments or self.plan(sample)
+        plain = self._run(sample, segments, ())
+        narrow = {name for name in self._graph.producers if self._types[name] == "tensor(float16)"}
+        return replace(plain, rounded=self._run(sample, segments, narrow)) if narrow else plain
 
     def trace_body(self, node: Node, body: Body, values: Mapping[str, HostValue], sources: Mapping[str, str]) -> Trace:
         """Run one of a node's bodies as a model. `sources` names the tensors of this model among its `values`."""
@@ -68,7 +102,7 @@ class Tracer:
             proto, graph = model_of_body(self._proto, body, values, weights, types)
             self._inner[node, body] = Tracer(proto, graph, self._device)
         inner = self._inner[node, body]
-        return inner.trace({port.name: values[port.name] for port in inner._graph.inputs})
+        return inner.trace({port.name: values[port.name] for port in inner._graph.inputs}, [inner._graph.nodes])
 
     def _is_weight(self, name: str) -> bool:
         if name in self._graph.producers:
@@ -76,35 +110,58 @@ class Tracer:
         return all(port.name != name for port in self._graph.inputs)
 
     @cached_property
-    def _types(self) -> dict[str, str]:
-        session = self._sessions[0]
-        return {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
+    def weights(self) -> dict[str, Array]:
+        """The constants, moved to the device once if they take little of it."""
+        constants, device = self._graph.constants, self._device
+        if device.xp is np or weight_bytes(self._graph) > min(HEAVY_BYTES, room_for_a_trace(device) // 2):
+            return dict(constants)
+        return {n: device.place(a) if is_numbers(a) and a.dtype.isbuiltin != 2 else a for n, a in constants.items()}
 
-    def _run(self, session: Any, sample: Mapping[str, HostArray]) -> Trace:
-        traced = run_session(session, sample)
-        return Trace(self._device, {**self._graph.constants, **sample, **traced}, self._providers, tracer=self)
+    def _run(self, sample: Mapping[str, HostArray], segments: Sequence[Segment], narrow: Collection[str]) -> Trace:
+        """A segment for which onnxruntime finds no memory is halved."""
+        traced: dict[str, Array] = {}
+        pending, count = deque(segments), 0
+        while pending:
+            nodes = pending.popleft()
+            try:
+                with crashes(self._device):
+                    if len(nodes) == len(self._graph.nodes):
+                        traced = run_on_device(self._whole(narrow), sample, self._device)
+                    else:
+                        self._sessions.clear()
+                        traced |= self._part(nodes, sample, traced, narrow)
+                count += 1
+            except (Crash, MemoryError) as error:
+                if len(nodes) < 2 or (isinstance(error, Crash) and not error.lacks_memory):
+                    raise
+                pending.extendleft([nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]])
+        return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, self, count)
 
-    @cached_property
-    def _sessions(self) -> list[Any]:
-        inner = [name for name in self._graph.producers if name not in self._graph.outputs]
-        additions = onnx.ModelProto(graph=onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in inner]))
-        # Serialised messages merge when they are joined, which spares a copy of the weights.
-        sessions = [self._create(self._proto.SerializeToString() + additions.SerializeToString())]
-        if narrow := {output.name for output in sessions[0].get_outputs() if output.type == "tensor(float16)"}:
-            fenced = _with_barriers(self._proto, narrow)
-            sessions.append(self._create(fenced.SerializeToString() + additions.SerializeToString()))
-        return sessions
+    def _whole(self, narrow: Collection[str]) -> Any:
+        if bool(narrow) not in self._sessions:
+            graph, proto = self._graph, onnx.ModelProto()
+            proto.CopyFrom(self._proto)
+            proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in graph.producers if n not in graph.outputs)
+            self._sessions[bool(narrow)] = self._open(proto, graph.nodes, narrow)
+        return self._sessions[bool(narrow)]
 
-    def _create(self, model: bytes) -> Any:
-        return open_as_written(model, self._device)
+    def _part(
+        self, nodes: Segment, sample: Mapping[str, HostArray], traced: Mapping[str, HostValue], narrow: Collection[str]
+    ) -> dict[str, HostValue]:
+        proto, given = model_of_segment(self._proto, self._graph, nodes, traced, self._types)
+        feeds = given | {value.name: sample[value.name] for value in proto.graph.input if value.name in sample}
+        for value in filter(is_numbers, feeds.values()):
+            count_read(value)
+        made = run_session(self._open(proto, nodes, narrow, lasting=False), feeds)
+        return made | spilled({n: v for n, v in made.items() if is_numbers(v) and v.nbytes >= SPILLED_BYTES})
 
-    @cached_property
-    def _providers(self) -> dict[str, str | None]:
-        assigned = {
-            node.name: part.ep_name
-            for part in self._sessions[0].get_provider_graph_assignment_info()
-            for node in part.get_nodes()
-        }
-        # A node that onnxruntime turned into a weight, or expanded into a function's body, is assigned to nobody.
-        default = CPU.provider if self._device.provider == CPU.provider else None
-        return {node.name: assigned.get(node.name, default) for node in self._graph.nodes}
+    def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str], lasting: bool = True) -> Any:
+        session = open_as_written(_with_barriers(proto, narrow), self._device, lasting=lasting)
+        if not narrow:
+            self._types |= {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
+            parts = session.get_provider_graph_assignment_info()
+            assigned = {node.name: part.ep_name for part in parts for node in part.get_nodes()}
+            # A node that onnxruntime turned into a weight, or expanded into a function's body, is assigned to nobody.
+            default = CPU.provider if self._device.provider == CPU.provider else None
+            self._providers |= {node.name: assigned.get(node.name, default) for node in nodes}
+        return session

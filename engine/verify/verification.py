@@ -18,7 +18,7 @@ from engine.verify.bundle import Evidence
 from engine.verify.crash import locate_crash
 from engine.verify.death import death_finding
 from engine.verify.deployed.findings import Diagnosis
-from engine.verify.deployed.run import Deployed, seeded
+from engine.verify.deployed.run import Deployed, Outcome, seeded
 from engine.verify.findings import Tally
 from engine.verify.observe import Observation, observe
 from engine.verify.plan import Plan, Trial
@@ -73,7 +73,8 @@ class Verification:
         """False if onnxruntime did not get through the model, so that no further trial is of use."""
         subject, feeds = self.subject, self.subject.feeds(trial.sample)
         try:
-            seen = observe(subject, self._tracer, trial.sample, self._device, advance)
+            deployed = partial(self._deployed.check, feeds)
+            seen, outcome = observe(subject, self._tracer, trial.sample, self._device, advance, deployed)
         except Crash as crash:
             self._add([self._crash(crash, trial)], feeds)
             return False
@@ -85,7 +86,7 @@ class Verification:
         if self._against:
             self._add(self._against.check(trial.original, seen), feeds)
             self.tally.unproven |= self._against.unproven
-        delivered = self._as_deployed(seen, feeds)
+        delivered = self._as_deployed(seen, outcome, feeds)
         if recording and recording.strangers:
             recording = with_strangers_placed(recording, seen, self.remarks)
         if recording:
@@ -113,13 +114,11 @@ class Verification:
         message = f"onnxruntime cannot run {title(node) if node else 'the model'}. It says: {crash}"
         return Finding("crash", "error", [node.name] if node else [], message)
 
-    def _as_deployed(self, seen: Observation, feeds: Mapping[str, HostArray]) -> Observation:
-        """Check the deployed run, and give the observation with the outputs that the user really gets."""
-        distrusted = {node for node, judgement in seen.judgements.items() if judgement.status == "wrong"}
-        outcome = self._deployed.check(feeds, distrusted)
+    def _as_deployed(self, seen: Observation, outcome: Outcome, feeds: Mapping[str, HostArray]) -> Observation:
+        """Report on the deployed run, and give the observation with the outputs that the user really gets."""
         self.deployed_nodes = outcome.nodes or self.deployed_nodes
         if not outcome.healthy and not any(evidence.as_deployed for evidence in self._evidence):
-            diagnosis = Diagnosis(self._deployed, feeds, distrusted)
+            diagnosis = Diagnosis(self._deployed, feeds, lambda node: seen.judgements[node].status == "wrong")
             found = [diagnosis.crash(self.subject.proto, outcome)] if outcome.crash else diagnosis.faults(outcome)
             self._add(found, feeds, as_deployed=True)
         why = "It is right as written, but what the optimiser made of it could not be checked."

@@ -199,5 +199,5 @@ def test_without_a_replay_only_a_comparison_that_rounding_can_tip_may_differ(dev
     }""")
     )
     trace = trace_of(model, {"c": np.array(True), "x": np.float32([0.3, 0.1, 0.7])}, device)
-    changed = {**trace.arrays, "y": trace.arrays["y"] ^ (np.arange(3) == flipped)}
+    changed = {**trace.arrays, "y": trace.on_host("y") ^ (np.arange(3) == flipped)}
     assert check_node(model.graph.nodes[0], replace(trace, arrays=changed, tracer=None)).status == status

@@ -38,7 +38,7 @@ def judged(device, op, opset, x, *, instead=None, **attributes):
     model = one_node(op, opset, x, **attributes)
     trace = trace_of(model, {"x": x}, device)
     if instead:
-        trace = replace(trace, arrays={**trace.arrays, "y0": instead(trace.arrays["y0"].copy())})
+        trace = replace(trace, arrays={**trace.arrays, "y0": instead(trace.on_host("y0").copy())})
     return check_node(model.graph.nodes[0], trace)
 
 

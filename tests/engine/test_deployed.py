@@ -97,7 +97,7 @@ def test_a_small_fault_in_the_optimised_graph_is_found_though_the_output_is_chao
         changed = onnx.load_from_string(model.SerializeToString())
         changed.graph.initializer.append(onnx.numpy_helper.from_array(noise(16) + 0.01, "other"))
         changed.graph.node[13].input[1] = "other"
-        return changed.SerializeToString()
+        return changed
 
     monkeypatch.setattr("engine.verify.verification.seeded", tampered)
     report = report_on(*case)

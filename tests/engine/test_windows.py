@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine import blocks
 from engine.device import CPU
-from engine.ops import sliding
 from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
 from tests.support.single_node import assert_bound_holds, traced, verdict
@@ -103,8 +103,8 @@ def test_old_transposed_convolution_cuts_the_other_end(device):
 
 @pytest.mark.parametrize("block", [1, 100, 700, 3000])
 def test_convolutions_are_right_in_blocks_of_any_size(device, monkeypatch, block):
-    monkeypatch.setattr(sliding, "HOST_BLOCK", block)
-    monkeypatch.setattr(sliding, "DEVICE_BLOCK", block)
+    monkeypatch.setattr(blocks, "LARGE", block)
+    monkeypatch.setattr(blocks, "ON_DEVICE", block)
     x, w = noise(3, 4, 7, 6), noise(4, 2, 3, 2, seed=1)
     for op in ("Conv", "ConvTranspose"):
         assert_bound_holds(device, op, [x, w], group=2, strides=[1, 2], dilations=[2, 1], pads=[4, 0, 1, 3])

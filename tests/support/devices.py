@@ -1,6 +1,7 @@
 """The `device` fixture: NumPy, and CuPy on a GPU or else its simulation."""
 
 import functools
+import shutil
 
 import pytest
 
@@ -18,15 +19,17 @@ def cupy_device():
         yield choose_device("cuda")
         return
     pytest.importorskip("cupy")
+    if not shutil.which("g++"):
+        pytest.skip("the simulation compiles the CUDA kernels with g++")
     import cupyx.scipy
     import cupyx.scipy.special
     import scipy.special
 
-    from tests.support.simulated_cupy import SimulatedModule
+    from tests.support.simulated_cupy import SimulatedModule, adopt
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cupyx.scipy, "special", SimulatedModule(scipy.special, cupyx.scipy.special))
-        yield Device("simulated cupy", SimulatedModule(), CPU.provider)
+        yield Device("simulated cupy", SimulatedModule(), CPU.provider, CPU.memory, "cpu", adopt)
 
 
 @pytest.fixture(scope="session", params=["numpy", "cupy"])

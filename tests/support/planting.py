@@ -15,7 +15,7 @@ def trace_of(model, sample, device):
 def judge_planted(node, trace, share, seed=0):
     """Judge a node after one element of its result was moved by that share of the result's largest value."""
     trace = trace.rounded or trace
-    values = trace.arrays[node.outputs[0]].copy()
+    values = trace.on_host(node.outputs[0]).copy()
     flat = values.reshape(-1)
     flat[np.random.default_rng(seed).integers(flat.size)] += share * np.abs(flat).max()
     return check_node(node, replace(trace, arrays={**trace.arrays, node.outputs[0]: values}))

@@ -1,16 +1,21 @@
 """A stand-in for CuPy where there is no GPU.
 
 It computes with NumPy, but it offers only the functions, methods and keywords that the real CuPy has, and its arrays
-refuse to meet host arrays. It says nothing about CuPy's numerical results.
+refuse to meet host arrays. Our own kernels run as C++. It says nothing about CuPy's numerical results.
 """
 
 import inspect
 import operator
 import re
+import threading
 import types
 
 import cupy
 import numpy as np
+
+from tests.support import emulated_cuda
+
+ONE_LAUNCH = threading.Lock()
 
 
 class NotOnDevice(BaseException):
@@ -124,8 +129,15 @@ def _checked(function, real):
 
 
 class SimulatedModule:
-    def __init__(self, host=np, real=cupy):
-        self._host, self._real = host, real
+    def __init__(self, host=np, real=cupy, faithful_kernels=False):
+        self._host, self._real, self._faithfully = host, real, faithful_kernels
+
+    def RawKernel(self, code, name):
+        def launch(grid, block, arguments):
+            with ONE_LAUNCH:
+                emulated_cuda.launch(code, name, grid, block, _to_host(arguments), self._faithfully)
+
+        return launch
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -137,3 +149,9 @@ class SimulatedModule:
         if isinstance(member, types.ModuleType):
             return SimulatedModule(member, real)
         return _checked(member, real) if callable(member) and not isinstance(member, type) else member
+
+
+def adopt(value, dtype, owner):
+    """What a view of onnxruntime's buffer is on a GPU."""
+    assert value.numpy().dtype == dtype
+    return DeviceArray(value.numpy().copy())

@@ -15,7 +15,7 @@ class Traced:
 
     @property
     def outputs(self):
-        return [self.trace.arrays[name].copy() for name in self.node.outputs]
+        return [self.trace.on_host(name).copy() for name in self.node.outputs]
 
     def judged(self, *outputs):
         """The judgement of onnxruntime's outputs, or of these in their place."""

@@ -68,6 +68,8 @@ def _to_integer(xp: ArrayModule, x: Array, target: DType) -> Result:
         return (whole >= float(low)) & (whole < float(high + 1))
 
     def held(whole: Array) -> Array:
+        if _bits(target) < 8:  # Any value is allowed for one that does not fit. ONNX's own cases keep its low bits.
+            return wrap_to(xp, xp.where(abs(whole) < 2**31, whole, 0.0).astype(xp.int32), target)
         return xp.where(fits(whole), whole, 0.0).astype(storage_type(target))
 
     def latitudes() -> list[Latitude]:

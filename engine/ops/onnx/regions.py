@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from engine.blocks import block_size
 from engine.device import Array, ArrayModule
 from engine.errors import Unsupported
 from engine.graph import HostArray
-from engine.ops import interpolation, sliding
+from engine.ops import interpolation
 from engine.ops.bounds import ARITHMETIC
 from engine.ops.interpolation import COORDINATE, SINGLE_UNIT, Taps
 from engine.ops.readings import either
@@ -63,7 +64,7 @@ class Alignment:
         y = xp.zeros((len(self.image), *self.bins, channels))
         for grid in np.unique(self.grid[(self.grid > 0).all(axis=1)], axis=0).tolist():
             alike = np.flatnonzero((self.grid == grid).all(axis=1))
-            most = sliding.block_size(xp, channels * math.prod(self.bins) * math.prod(grid))
+            most = block_size(xp, channels * math.prod(self.bins) * math.prod(grid), large=True)
             for some in np.split(alike, range(most, len(alike), most)):
                 y[xp.asarray(some)] = getattr(read(self._sampling(some, grid)), self.pooling)(axis=(2, 4))
         return xp.moveaxis(y, -1, 1)

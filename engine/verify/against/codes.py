@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from engine.graph import Graph, HostArray
+from engine.values import Array, is_numbers
 from engine.verify.trace import Trace
 
 # The input that holds the result's scale. Its zero point comes next.
@@ -21,8 +22,8 @@ SCALE_INPUT = {
 }
 
 
-def _holds_codes(array: object) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.dtype.itemsize <= 2
+def _holds_codes(array: Array) -> bool:
+    return is_numbers(array) and array.dtype.kind in "iu" and array.dtype.itemsize <= 2
 
 
 def with_real_values(graph: Graph, trace: Trace) -> Trace:
@@ -40,5 +41,5 @@ def with_real_values(graph: Graph, trace: Trace) -> Trace:
             grids[name] = grid
             if node.op != "QuantizeLinear":
                 zero = grid[1].item() if len(grid) > 1 else 0
-                arrays[name] = np.asarray((arrays[name].astype(np.float32) - zero) * grid[0].item())
+                arrays[name] = np.asarray((trace.on_host(name).astype(np.float32) - zero) * grid[0].item())
     return replace(trace, arrays=arrays)

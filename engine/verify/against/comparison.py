@@ -102,7 +102,7 @@ class Against:
                 results = run_model(original, sample, derived.trace.device)
             except Unsupported:
                 results = {}
-            distances = [(_unlikeness(results.get(a), derived.trace.arrays.get(b)), a, b) for a in left for b in spare]
+            distances = [(_unlikeness(results.get(a), derived.trace.on_host(b)), a, b) for a in left for b in spare]
             for _, name, target in sorted(distances, key=lambda item: item[0]):
                 if name not in pairs and target not in pairs.values():
                     pairs[name] = target

@@ -11,7 +11,7 @@ from engine.batches import batch_size, fixed_batch, piece, rows_of
 from engine.device import Device
 from engine.errors import InputError, Unsupported
 from engine.formats.model import Model
-from engine.graph import HostArray, Port, describe, lengths_key
+from engine.graph import HostArray, Port, describe, draws, lengths_key
 from engine.run import run_model
 from engine.samples import Sample
 from engine.verify.against.edges import pair_by_name, unpaired
@@ -82,7 +82,7 @@ class Feeding:
 
     def _mixes(self, sample: Sample, rows: Sequence[slice]) -> bool:
         """Whether the original's result for some rows depends on the other rows."""
-        if any("Random" in node.op for node in self.original.graph.nodes):
+        if any(draws(node.op) for node in self.original.graph.nodes):
             return False
         try:
             whole = run_model(self.original, sample, self.device)

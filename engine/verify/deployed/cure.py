@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from onnx import TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from engine.deployment import Deployment
 from engine.device import Device
@@ -30,7 +30,7 @@ def _disabling(deployment: Deployment, names: Sequence[str]) -> Deployment:
     return replace(deployment, disabled_optimizers=(*deployment.disabled_optimizers, *names))
 
 
-def _suspects(model: bytes, device: Device, deployment: Deployment) -> Iterator[list[str]]:
+def _suspects(model: ModelProto, device: Device, deployment: Deployment) -> Iterator[list[str]]:
     """Ever larger sets of passes. With one pass off, another may make the same mistake."""
     changing: set[str] = set()
     value = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
@@ -38,7 +38,7 @@ def _suspects(model: bytes, device: Device, deployment: Deployment) -> Iterator[
         [helper.make_node("Neg", ["x"], ["y"])], "any", [value], [helper.make_empty_tensor_value_info("y")]
     )
     plain = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    everything = list(passes_run(plain.SerializeToString(), device, deployment))  # A pass that raises logs nothing.
+    everything = list(passes_run(plain, device, deployment))  # A pass that raises logs nothing.
     for _ in range(ROUNDS):
         passes = passes_run(model, device, _disabling(deployment, sorted(changing)))
         everything += [name for name in passes if name not in everything]
@@ -64,7 +64,7 @@ def _needed(cures: Callable[[list[str]], bool], kept: list[str], maybe: list[str
 
 
 def find_cure(
-    model: bytes, device: Device, deployment: Deployment, cures: Cures, settings: Sequence[Deployment]
+    model: ModelProto, device: Device, deployment: Deployment, cures: Cures, settings: Sequence[Deployment]
 ) -> Deployment | None:
     """`settings` are tried first, since they give up less speed than a pass that is turned off."""
     if cure := next(filter(cures, settings), None):

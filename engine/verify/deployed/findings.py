@@ -1,6 +1,6 @@
 """From what went wrong as deployed to findings, each with its cure."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -23,14 +23,14 @@ MAX_CURES = 3
 class Diagnosis:
     """Tries other deployments of the model on the sample that showed the fault."""
 
-    def __init__(self, deployed: Deployed, feeds: Mapping[str, HostArray], distrusted: Collection[Node]) -> None:
-        self._deployed, self._feeds, self._distrusted = deployed, feeds, distrusted
+    def __init__(self, deployed: Deployed, feeds: Mapping[str, HostArray], is_wrong: Callable[[Node], bool]) -> None:
+        self._deployed, self._feeds, self._is_wrong = deployed, feeds, is_wrong
         self._outcomes: dict[str, Outcome] = {}
 
     def _under(self, deployment: Deployment) -> Outcome:
         key = repr(replace(deployment, disabled_optimizers=tuple(sorted(deployment.disabled_optimizers))))
         if key not in self._outcomes:
-            self._outcomes[key] = replace(self._deployed, deployment=deployment).check(self._feeds, self._distrusted)
+            self._outcomes[key] = replace(self._deployed, deployment=deployment).check(self._feeds, self._is_wrong)
         return self._outcomes[key]
 
     def _is_gone(self, fault: Fault, deployment: Deployment) -> bool:

@@ -1,29 +1,31 @@
 """One deployment of a model, checked on one sample after another."""
 
-import tempfile
-from collections.abc import Collection, Mapping
+import contextlib
+import copy
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
 from engine.deployment import Deployment
-from engine.device import CPU, Device, Tensor
+from engine.device import CPU, Device, HostValue, Tensor
+from engine.formats.folder import DiskFolder
 from engine.formats.onnx_file import read_graph
-from engine.graph import Graph, HostArray, Node
+from engine.formats.onnx_weights import Place, load_weights
+from engine.graph import Graph, HostArray, Node, draws
+from engine.mapped import remove_when_unused, require_room, scratch_path
 from engine.verify.handover import run_session
 from engine.verify.pairs.derived import TF32_UNIT, Derived, is_product
 from engine.verify.pairs.faults import Fault, faults_of, match_pair
 from engine.verify.pairs.matching import Match, Pair
 from engine.verify.pairs.replay import EXACT, Loss
 from engine.verify.pairs.twins import same_values
-from engine.verify.session import Crash, crashes, open_as_deployed
+from engine.verify.segments import HEAVY_BYTES, weight_bytes
+from engine.verify.session import Crash, Saving, crashes, open_as_deployed
 from engine.verify.trace import Trace, Tracer
-
-RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 @dataclass(frozen=True)
@@ -40,35 +42,60 @@ class Outcome:
         return self.crash is None and not self.faults
 
 
-def seeded(proto: onnx.ModelProto) -> bytes:
+def seeded(proto: onnx.ModelProto) -> onnx.ModelProto:
     """Two sessions draw alike, run for run, if every random node has a seed."""
     places = [
         place
         for place, node in enumerate(proto.graph.node)
-        if node.op_type.startswith(RANDOM) and all(attribute.name != "seed" for attribute in node.attribute)
+        if draws(node.op_type) and all(attribute.name != "seed" for attribute in node.attribute)
     ]
-    if places:
-        proto, original = onnx.ModelProto(), proto
-        proto.CopyFrom(original)
+    proto = copy.deepcopy(proto) if places else proto
     for place in places:
         proto.graph.node[place].attribute.append(onnx.helper.make_attribute("seed", float(place + 1)))
-    return bytes(proto.SerializeToString())
+    return proto
 
 
-@dataclass(frozen=True)
+@dataclass
 class Deployed:
-    model: bytes
+    model: onnx.ModelProto
     graph: Graph
     device: Device
     deployment: Deployment
+    _unused: list[Any] = field(default_factory=list, init=False)  # The session that saved the graph, until it runs.
+    _session: Any = field(default=None, init=False)
 
     @cached_property
-    def _opened(self) -> tuple[Any, Graph, Tracer]:
-        with tempfile.TemporaryDirectory(prefix="nodewise-") as folder, crashes():
-            session = open_as_deployed(self.model, self.device, self.deployment, saved := Path(folder) / "model.onnx")
-            proto = onnx.load(saved)
-        graph = read_graph(proto, "The graph that onnxruntime saved")
-        return session, graph, Tracer(proto, graph, self.device)
+    def _optimised(self) -> tuple[Graph, Tracer, object]:
+        """The graph that onnxruntime really runs, its tracer, and the keeper of its weights' file."""
+        weights, title = weight_bytes(self.graph), "The graph that onnxruntime saved"
+        require_room(weights)  # Otherwise a full disk would look like a crash.
+        saving = Saving(scratch_path(), scratch_path(), to_run=weights <= HEAVY_BYTES)
+        try:
+            with crashes(self.device):
+                self._unused = [open_as_deployed(self.model, self.device, self.deployment, saving)][: saving.to_run]
+                proto = onnx.load(saving.model, "protobuf", load_external_data=False)
+        finally:
+            saving.model.unlink()
+            keeper = remove_when_unused(saving.weights)
+        keepers = (
+            keeper,
+            load_weights(proto, title, 0, Place(DiskFolder(title, saving.model.parent), saving.model.name)),
+        )
+        graph = read_graph(proto, title)
+        return graph, Tracer(proto, graph, self.device), keepers
+
+    def _outputs(self, fed: Mapping[str, HostArray], whole: bool) -> dict[str, HostValue]:
+        """Random nodes draw as in the trace only if the two sessions have run equally often.
+
+        So this session is kept when the tracer's is, which is when it takes the `whole` graph at once.
+        """
+        with crashes(self.device):
+            session = self._session if whole else None
+            self._session = None
+            session = session or (self._unused or [open_as_deployed(self.model, self.device, self.deployment)]).pop()
+            outputs = run_session(session, fed)
+        self._session = session if whole else None
+        return outputs if whole else copy.deepcopy(outputs)  # They would keep the session's memory.
 
     def _allowance(self, derived: Derived, theirs: list[Node], ours: list[Node], want: Tensor) -> Loss:
         # This kernel's accuracy level, which onnxruntime documents, has it quantise its input too.
@@ -77,26 +104,27 @@ class Deployed:
         tf32 = self.device.provider != CPU.provider and self.deployment.provider_options.get("use_tf32") != "0"
         return Loss(unit=TF32_UNIT) if tf32 and any(map(is_product, theirs)) else EXACT
 
-    def check(self, feeds: Mapping[str, HostArray], distrusted: Collection[Node] = ()) -> Outcome:
+    def check(self, feeds: Mapping[str, HostArray], is_wrong: Callable[[Node], bool]) -> Outcome:
         try:
-            session, optimised, tracer = self._opened
+            optimised, tracer, _ = self._optimised
             wanted = {port.name for port in optimised.inputs}
             fed = {name: array for name, array in feeds.items() if name in wanted}
-            with crashes():
-                outputs = run_session(session, fed)
+            # The saved graph does not always load again. The outputs are then all that can be seen.
+            segments, traced = [], Trace(self.device, {**optimised.constants, **fed}, {})
+            with contextlib.suppress(Crash):
+                segments = tracer.plan(fed)
+            outputs = self._outputs(fed, whole=len(segments) <= 1)
         except Crash as crash:
             return Outcome(crash)
-        try:
-            traced = tracer.trace(fed)
-        except Crash:  # The saved graph does not always load again. The outputs are then all that can be seen.
-            traced = Trace(self.device, {**optimised.constants, **fed}, {})
+        with contextlib.suppress(Crash):
+            traced = tracer.trace(fed, segments) if segments else traced
         # The trace gives the deployed outputs bit for bit, as a rule. Where it does not, it is these that count.
-        doubted = [name for name, value in outputs.items() if not _identical(traced.arrays.get(name), value)]
+        doubted = [name for name, value in outputs.items() if not _identical(traced.on_host(name), value)]
         derived = Derived(optimised, replace(traced, arrays={**traced.arrays, **outputs}), fed, doubted)
         inputs = {name: Match(name, "name") for name in fed}
         ends = {name: name for name in self.graph.outputs}
         matching = match_pair(
-            Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, distrusted)
+            Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, is_wrong)
         )
         unjudged = [name for name in ends if name in matching.matches and matching.matches[name].unjudged]
         return Outcome(None, faults_of(matching), unjudged, matching.unproven(), outputs, len(optimised.nodes))

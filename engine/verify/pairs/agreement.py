@@ -1,15 +1,19 @@
 """Whether a derived tensor is what the original's region gives."""
 
 import math
+from functools import partial
 
 import numpy as np
 
-from engine.device import Array, Device, Tensor
+from engine.blocks import Box, blocks_of
+from engine.device import Array, ArrayModule, Device, Tensor
 from engine.ops.bounds import ARITHMETIC
-from engine.perturb import finite, smoothed
+from engine.perturb import finite, typical
 from engine.precision import is_float, precision_of
 from engine.verify.compare import AGREEMENT, Comparison, compare, departure
+from engine.verify.gauge import gauge_for
 from engine.verify.pairs.replay import Loss, Replay
+from engine.verify.statistics import distance_of, excess_of
 
 # The pushed runs move each rounding by its whole bound, but a few draws can fall short of the worst case.
 MARGIN = 2
@@ -21,7 +25,7 @@ PLAINLY_QUANTISATION_DB = 30
 
 
 def snr_db(device: Device, got: Array, want: Array) -> float:
-    distance = departure(device.xp, got, want)
+    distance = departure(gauge_for(device.xp), got, want)()
     return distance.drift.snr_db if distance else -math.inf
 
 
@@ -36,29 +40,51 @@ def agreement(
     if got.shape != want.data.shape or not got.size:
         return compare(xp, got, want.data)
     precision = precision_of(want.dtype) if is_float(want.dtype) else None
-    size = abs(finite(xp, want.data.astype(np.float64, copy=False)))
-    own = (
-        steps
-        if precision is None
-        else ARITHMETIC * max(precision.unit, loss.unit) * size + precision.floor + loss.floor
-    )
-    comparison = compare(xp, got, want.data, own or None if precision is None else own, overflow=precision)
-    if not comparison.failed or (loss.step and snr_db(device, got, want.data) > PLAINLY_QUANTISATION_DB):
-        return AGREEMENT if comparison.failed else comparison
-    spread, unstable = xp.zeros(size.shape), xp.zeros(size.shape, dtype=bool)
-    for distance in replay.spreads(name, loss):
-        spread = xp.maximum(spread, finite(xp, distance))
-        # Where rounding alone decides between a number and NaN, as for the root of a variance near 0, either is right.
-        unstable = unstable | (~xp.isfinite(distance) & (size > 0))
-        if loss.step and _within_noise(device, got, want.data, spread + size.max() * loss.step):
+    right = want.data
+
+    def bound(box: Box, spread: Array | None = None, absolute: float = 0.0, relative: float = 0.0) -> Array:
+        """The last rounding, and with a `spread` the margin times that and its typical size."""
+        share = MARGIN * relative + (ARITHMETIC * max(precision.unit, loss.unit) if precision else 0.0)
+        allowed = _sizes(xp, right[box]) * share
+        allowed += MARGIN * absolute + (precision.floor + loss.floor if precision else steps)
+        return allowed if spread is None else allowed + MARGIN * spread[box]
+
+    if not excess_of(xp, got, right, bound if precision or steps else None, overflow=precision, until_failure=True).off:
+        return AGREEMENT
+    if loss.step and snr_db(device, got, right) > PLAINLY_QUANTISATION_DB:
+        return AGREEMENT
+    spread, unstable, comparison = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool), None
+    for other in replay.pushed_values(name, loss):
+        any_unstable = _widen(xp, spread, unstable, other, right) or bool(comparison and unstable.any())
+        if loss.step and _within_noise(device, got, right, spread + _sizes(xp, right).max() * loss.step):
             return AGREEMENT
-        bound = own + MARGIN * smoothed(xp, spread, size)
-        comparison = compare(
-            xp, got, want.data, bound, excused=unstable if unstable.any() else None, overflow=precision
-        )
+        absolute, relative = typical(xp, spread, right)
+        measured = partial(bound, spread=spread, absolute=absolute, relative=relative)
+        comparison = compare(xp, got, right, measured, excused=unstable if any_unstable else None, overflow=precision)
         if not comparison.failed:
             break
-    return comparison
+    return comparison or compare(xp, got, right, bound, overflow=precision)
+
+
+def _sizes(xp: ArrayModule, values: Array) -> Array:
+    sizes = xp.asarray(abs(values.astype(np.float64, copy=False)))
+    return sizes if math.isfinite(sizes.max().item()) else finite(xp, sizes)
+
+
+def _widen(xp: ArrayModule, spread: Array, unstable: Array, other: Array, right: Array) -> bool:
+    """Take one pushed run into the first two arrays, and tell whether it has unstable elements.
+
+    Where rounding alone decides between a number and NaN, as for the root of a variance near 0, either is right.
+    """
+    found = False
+    with np.errstate(all="ignore"):
+        for box in blocks_of(xp, right.shape):
+            distance = distance_of(xp, other[box].astype(xp.float64, copy=False), right[box])
+            if not math.isfinite(distance.max().item()):
+                unstable[box] |= ~xp.isfinite(distance) & (_sizes(xp, right[box]) > 0)
+                distance, found = finite(xp, distance), True
+            spread[box] = xp.maximum(spread[box], distance)
+    return found
 
 
 def _within_noise(device: Device, got: Array, want: Array, noise: Array) -> bool:

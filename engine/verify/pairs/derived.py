@@ -7,9 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from engine.blocks import blocks_of
 from engine.device import Tensor
 from engine.graph import Graph, HostArray, Node, Shape
 from engine.precision import is_float, precision_of
+from engine.values import is_numbers
 from engine.verify.pairs.replay import EXACT, Loss
 from engine.verify.pairs.wiring import Wiring
 from engine.verify.trace import Trace
@@ -41,8 +43,7 @@ class Derived:
 
     def shape(self, name: str) -> Shape | None:
         """None unless it is an array of numbers."""
-        array = self.trace.arrays.get(name)
-        return array.shape if isinstance(array, np.ndarray) and array.dtype.kind not in "OUS" else None
+        return self.trace.arrays[name].shape if is_numbers(self.trace.arrays.get(name)) else None
 
     @cached_property
     def blocked(self) -> set[str]:
@@ -79,7 +80,7 @@ class Derived:
         return self.wiring.before(name, lambda read: read in boundary and read in self.wiring.varying)
 
     def weight(self, name: str) -> HostArray | None:
-        return None if name in self.wiring.varying or self.shape(name) is None else self.trace.arrays[name]
+        return None if name in self.wiring.varying or self.shape(name) is None else self.trace.on_host(name)
 
     def requantised(self, name: str) -> str:
         """What the model reads in this tensor's place: its quantised copy, if nothing else reads the tensor itself."""
@@ -116,11 +117,13 @@ class Derived:
 def energy(trace: Trace, tensor: Tensor) -> float:
     """The sum of squares, which no change of layout alters. Quantised values count from the middle of their range."""
     xp = trace.device.xp
-    values = tensor.data.astype(xp.float64, copy=False).reshape(-1)
-    if tensor.dtype == np.uint8:
-        values = values - 128
+    total = 0.0
     with np.errstate(all="ignore"):
-        return float(xp.dot(values, values).item())
+        for box in blocks_of(xp, tensor.data.shape):
+            values = tensor.data[box].astype(xp.float64, copy=False).reshape(-1)
+            values = values - 128 if tensor.dtype == np.uint8 else values
+            total += xp.dot(values, values).item()
+    return total
 
 
 # Given the derived region, the original region and the original's value, says what may be lost there on purpose.

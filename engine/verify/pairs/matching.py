@@ -1,15 +1,14 @@
 """Matching the original's tensors with the derived model's, in one walk over the original."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
-
-from engine.device import Array, Device, Tensor
-from engine.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node
+from engine.blocks import blocks_of
+from engine.device import Array, ArrayModule, Device, Tensor
+from engine.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node, draws
 from engine.ops.registry import Result
 from engine.precision import is_float
 from engine.report import UNBOUNDED, LocalError
@@ -39,6 +38,11 @@ FAR, PLAINLY_SAME_DB = 32, 80.0
 UNMEASURED = Comparison(LocalError(UNBOUNDED, UNBOUNDED, []))  # Stands for a far output's failure until it is measured.
 
 
+def _is_uniform(xp: ArrayModule, data: Array) -> bool:
+    first = data[(0,) * data.ndim]
+    return all((data[box] == first).all() for box in blocks_of(xp, data.shape))
+
+
 @dataclass(frozen=True)
 class Match:
     target: str
@@ -61,7 +65,7 @@ class Pair:
     outputs: Mapping[str, str]
     allowance: Allowance
     lossy: bool = False
-    distrusted: Collection[Node] = ()  # Nodes of the original that are known to be computed wrongly.
+    is_wrong: Callable[[Node], bool] = lambda node: False  # Whether onnxruntime miscomputes a node of the original.
 
     @cached_property
     def wiring(self) -> Wiring:
@@ -162,12 +166,11 @@ class Matching:
         if match and theirs == (match.read_as or match.target):
             own_type = match.dtype is None or match.dtype == self.pair.derived.trace.arrays[theirs].dtype
             return match.view == AS_IT_IS and own_type
-        if not isinstance(array := self.pair.derived.trace.arrays.get(theirs), np.ndarray):
-            return False
-        if ours in self.pair.wiring.varying and is_float(array.dtype):
+        dtype = getattr(self.pair.derived.trace.arrays.get(theirs), "dtype", None)
+        if dtype is None or (ours in self.pair.wiring.varying and is_float(dtype)):
             return False
         value = self.weight(ours)  # Shapes are compared by value too, since an optimiser makes constants of them.
-        return value is not None and same_values(value, array)
+        return value is not None and same_values(value, self.pair.derived.trace.on_host(theirs))
 
     def weight(self, name: str) -> HostArray | None:
         if name in self.pair.original.constants and name not in self.pair.feeds:
@@ -223,7 +226,7 @@ class Matching:
         # A quantised kernel may round differently on its way, and so land on the next step.
         steps = int(bool(ours) and is_quantised(ours[-1]) and want.dtype.itemsize <= 2)
         comparison = agreement(pair.device, self.replay, name, got, want, loss, steps)
-        if comparison.failed and any(node in pair.distrusted or self.replay.is_open(node) for node in ours):
+        if comparison.failed and any(pair.is_wrong(node) or self.replay.is_open(node) for node in ours):
             return replace(match, unjudged=True)
         match = self.as_read(name, replace(match, failure=comparison if comparison.failed else None))
         return replace(match, loss_db=self.likeness(name, match.target, match.view, want)) if loss else match
@@ -266,13 +269,11 @@ class Matching:
                 self.replay.value(name),
                 [node for node in filter(self.pair.wiring.carries_values, region) if node.op not in {*MOVERS, "Block"}],
             )
-            drawn = any("Random" in node.op for node in region)
+            drawn = any(draws(node.op) for node in region)
             return want is not None and any(map(self.replay.is_open, region)) and (not drawn or len(doers) == 1)
 
         trusted = (name for name, match in self.matches.items() if match.unjudged)
-        return [
-            n for n in trusted if not explained(n) and not any(s in self.pair.distrusted for s in self.replay.region(n))
-        ]
+        return [n for n in trusted if not explained(n) and not any(map(self.pair.is_wrong, self.replay.region(n)))]
 
     def _by_value(self, name: str) -> Match | None:
         derived, want = self.pair.derived, self.replay.value(name)
@@ -300,7 +301,7 @@ class Matching:
         if (
             data.size < TELLING_SIZE
             or not (is_float(want.dtype) or want.dtype.itemsize == 1)
-            or data.min() == data.max()
+            or _is_uniform(self.pair.device.xp, data)
         ):
             return None
         needed = PLAINLY_SAME_DB if self._is_far(name) else LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB

@@ -1,15 +1,17 @@
 """The original's tensors, recomputed from the derived model's values, and how far rounding can move them."""
 
+import heapq
 import zlib
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from engine.blockwise import Blockwise
 from engine.device import Array, Device, Tensor
 from engine.errors import Unsupported
-from engine.evaluate import Misfit, evaluate, tensor_of
+from engine.evaluate import Inputs, Misfit, evaluate, tensor_of
 from engine.graph import HostArray, Node
 from engine.ops.registry import Result
 from engine.perturb import finite, moved, pushed, rounds
@@ -18,7 +20,7 @@ from engine.verify.pairs.wiring import Wiring
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.
 DRAWS = (1, -1, 2, -2, 3, -3)
-KEPT_BYTES, KEPT_NODES = 256 << 20, 256
+KEPT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -62,28 +64,25 @@ class Replay:
         self._device, self._wiring, self._graph = device, wiring, wiring.graph
         self._is_cut, self._cut = is_cut, cut
         self._given = {**wiring.graph.constants, **feeds}
-        self._results: dict[Node, list[Result]] = {}
+        self._results: dict[Node, list[Result]] = {}  # Of the exact run, for the nodes that it computed whole.
         self._runs: dict[tuple[Loss, int], dict[Node, Outputs]] = {}
-        self._sizes: deque[tuple[Node, int]] = deque()
+        self._exact = self._runs.setdefault((EXACT, 0), {})
+        self._bytes: Counter[Node] = Counter()
         self._held = 0
+        self._expiries: list[tuple[int, int]] = []  # A heap of places: that of a node's last reader, and its own.
 
     def value(self, name: str) -> Tensor | None:
         """Computed from the cuts before it, whether or not it is one itself. None if the engine cannot."""
-        if node := self._graph.producers.get(name):
-            self._forget_oldest(self._wiring.places[node])
         return self._value(name, EXACT, 0)
 
-    def spreads(self, name: str, loss: Loss) -> Iterator[Array]:
-        """How far each of a few runs lies from `value`, when every rounding in them is pushed to its bound."""
-        xp, ideal = self._device.xp, self._value(name, EXACT, 0)
+    def pushed_values(self, name: str, loss: Loss) -> Iterator[Array]:
+        """The tensor in each of a few runs in which every rounding is pushed to its bound."""
+        ideal = self.value(name)
         assert ideal is not None
         for draw in DRAWS:
             other = self._value(name, loss, draw)
-            if len(self._runs.get((loss, draw), ())) > KEPT_NODES:
-                del self._runs[loss, draw]
             if other is not None and other.data.shape == ideal.data.shape:
-                with np.errstate(all="ignore"):
-                    yield abs(other.data.astype(xp.float64, copy=False) - ideal.data)
+                yield other.data
 
     def region(self, name: str) -> list[Node]:
         """The nodes between the cuts and this tensor, producers first."""
@@ -92,22 +91,33 @@ class Replay:
     def result(self, name: str) -> Result | None:
         """The same as `value`, with the bound of the last node alone."""
         node = self._graph.producers.get(name)
-        return self._results[node][node.outputs.index(name)] if node and self.value(name) else None
+        return self._whole(node)[node.outputs.index(name)] if node and self.value(name) else None
 
     def is_open(self, node: Node) -> bool:
         """Whether a node has no one right result that the engine knows."""
-        self._value(node.writes[0], EXACT, 0)
-        results = self._results.get(node)
+        results = self._whole(node)
         return not results or any(r.support or any(not free.quiet for free in r.latitudes()) for r in results)
 
     def forget_after(self, name: str) -> None:
         """Called when a tensor becomes a cut, since what was computed from it no longer holds."""
         producers = self._graph.producers
-        for node in self._wiring.after([name], lambda later: producers[later] not in self._results):
+        for node in self._wiring.after([name], lambda later: producers[later] not in self._bytes):
             self._forget(node)
+        if name in producers and producers[name] in self._bytes:
+            self._expire(producers[name])
+
+    def _whole(self, node: Node) -> list[Result]:
+        if node not in self._results:
+            inputs = [self.value(n) if self._is_computed(n) else self._leaf(n, EXACT, 0) for n in node.inputs]
+            return self._evaluated(node, inputs)
+        return self._results[node]
+
+    def _is_computed(self, name: str) -> bool:
+        return name in self._graph.producers and not self._is_cut(name)
 
     def _forget(self, node: Node) -> None:
         self._results.pop(node, None)
+        self._held -= self._bytes.pop(node, 0)
         for run in self._runs.values():
             run.pop(node, None)
 
@@ -118,6 +128,7 @@ class Replay:
         producers = self._graph.producers
         if producers[name] not in run:
             for node in self._wiring.before(name, lambda read: self._is_cut(read) or producers.get(read) in run):
+                self._forget_passed(self._wiring.places[node])
                 run[node] = self._step(node, loss, draw)
         return self._read(name, run)
 
@@ -138,36 +149,53 @@ class Replay:
         return moved(xp, *_chance(name, draw), tensor, size * loss.unit + (size > 0) * loss.floor + size.max() * step)
 
     def _step(self, node: Node, loss: Loss, draw: int) -> Outputs:
-        run, ideal = self._runs[loss, draw], self._runs.get((EXACT, 0), {})
-        computed = {
-            n: self._graph.producers[n] for n in node.reads if n in self._graph.producers and not self._is_cut(n)
-        }
-        undisturbed = not loss and all(run.get(source) is ideal.get(source) for source in computed.values())
-        if not (draw and undisturbed and node in self._results):
-            inputs = [self._read(n, run) if n in computed else self._leaf(n, loss, draw) for n in node.inputs]
-            try:
-                results = evaluate(self._device, node, inputs)
-            except (Unsupported, Misfit):
-                results = []
-        else:
-            results = self._results[node]
-            if node in ideal and not any(result.bound or result.latitude for result in results):
-                return ideal[node]
-        if not draw:
-            self._results[node] = results
-            self._sizes.append((node, sum(r.value.nbytes for r in results if holds_numbers(r.value))))
-            self._held += self._sizes[-1][1]
-            return [tensor_of(result) for result in results]
-        # A region is short, so each sum in it gets its whole bound.
-        named = zip(node.outputs, results, strict=False)
-        return [pushed(self._device.xp, *_chance(name, draw), result, 1.0, loss.unit) for name, result in named]
+        run, xp = self._runs[loss, draw], self._device.xp
+        sources = {name: self._graph.producers[name] for name in node.reads if self._is_computed(name)}
+        undisturbed = not loss and all(run.get(source) is self._exact.get(source) for source in sources.values())
+        results = self._results.get(node) if draw and undisturbed else None
+        if results is not None and not any(result.bound or result.latitude for result in results):
+            return self._exact[node]
+        chances = [_chance(name, draw) for name in node.outputs if draw]
 
-    def _forget_oldest(self, reached: int) -> None:
-        """What is needed again is computed again. A tensor that a later node reads stays, or that would never end."""
+        def keep(some: Sequence[Result]) -> list[Tensor]:
+            if not draw:
+                return list(map(tensor_of, some))
+            # A region is short, so each sum in it gets its whole bound.
+            return [pushed(xp, *chance, result, 1.0, loss.unit) for chance, result in zip(chances, some, strict=False)]
+
+        kept_inputs: Inputs = ()
+        if results is not None:
+            outputs = keep(results)
+        else:
+            inputs = [self._read(n, run) if n in sources else self._leaf(n, loss, draw) for n in node.inputs]
+            if cut := Blockwise.of(self._device, node, inputs):
+                try:
+                    outputs = cut.tensors(keep)
+                except (Unsupported, Misfit):
+                    outputs = []
+            else:
+                outputs = keep(results := self._evaluated(node, inputs))
+                if not draw:  # A result's bound holds on to the inputs, in float64.
+                    self._results[node], kept_inputs = results, inputs
+        if node not in self._bytes:
+            self._expire(node)
+        size = sum(8 * tensor.data.size for tensor in (*outputs, *kept_inputs) if tensor and numeric(tensor))
+        self._bytes[node] += size
+        self._held += size
+        return outputs
+
+    def _evaluated(self, node: Node, inputs: Inputs) -> list[Result]:
+        try:
+            return evaluate(self._device, node, inputs)
+        except (Unsupported, Misfit):
+            return []
+
+    def _expire(self, node: Node) -> None:
         places, readers = self._wiring.places, self._wiring.readers
-        while self._held > KEPT_BYTES and self._sizes:
-            node, size = self._sizes.popleft()
-            self._held -= size
-            open_names = (name for name in node.writes if not self._is_cut(name))
-            if all(places[reader] < reached for name in open_names for reader in readers.get(name, ())):
-                self._forget(node)
+        later = (places[reader] for name in node.writes if not self._is_cut(name) for reader in readers.get(name, ()))
+        heapq.heappush(self._expiries, (max(later, default=places[node]), places[node]))
+
+    def _forget_passed(self, reached: int) -> None:
+        """What is needed again is computed again. A tensor that a later node reads stays, or that would never end."""
+        while self._held > KEPT_BYTES and self._expiries and self._expiries[0][0] < reached:
+            self._forget(self._graph.nodes[heapq.heappop(self._expiries)[1]])

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from engine.blocks import blocks_of
 from engine.graph import HostArray, Node, describe
+from engine.mapped import count_read
 
 
 @cache
@@ -36,7 +38,12 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def same_values(a: HostArray, b: HostArray) -> bool:
-    return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | ((a != a) & (b != b))).all())
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    count_read(a)
+    count_read(b)
+    parts = ((np.atleast_1d(a)[box], np.atleast_1d(b)[box]) for box in blocks_of(np, a.shape))
+    return all((x == y).all() or ((x == y) | ((x != x) & (y != y))).all() for x, y in parts)
 
 
 def changed_attributes(original: Node, derived: Node) -> dict[str, tuple[Any, Any]]:

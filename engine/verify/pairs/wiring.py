@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from engine.graph import Graph, Node
+from engine.graph import Graph, Node, draws
 
 
 class Wiring:
@@ -17,9 +17,9 @@ class Wiring:
         for node in graph.nodes:
             for name in dict.fromkeys(node.reads):
                 self.readers[name].append(node)
-            if "Random" in node.op or not self.varying.isdisjoint(node.reads):
+            if draws(node.op) or not self.varying.isdisjoint(node.reads):
                 live = self.varying.intersection(node.reads)
-                if node.op in ("Shape", "Size") or ("Random" not in node.op and live <= self.sizes):
+                if node.op in ("Shape", "Size") or (not draws(node.op) and live <= self.sizes):
                     self.sizes.update(node.writes)
                 self.varying.update(node.writes)
 
