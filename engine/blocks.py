@@ -11,7 +11,7 @@ from engine.values import ArrayModule
 Box = tuple[slice, ...]  # Along the leading axes.
 
 # In elements. A few float64 arrays of the first size fit in a core's own cache.
-CACHED = 1 << 15
+CACHED = 1 << 16
 # For work that is quick only in large pieces, such as a matrix product.
 LARGE = 1 << 21
 # A GPU has the memory for more, and needs more to be kept busy.

@@ -1,7 +1,9 @@
 """Where the engine computes: CuPy on a GPU, NumPy otherwise. Arrays cross to and from the host only here."""
 
 import contextlib
+import ctypes
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -143,6 +145,8 @@ def choose_device(choice: DeviceChoice) -> Device:
     if choice == "cpu":
         return CPU
     try:
+        if choice == "auto":  # With no driver, this spares the import.
+            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         import cupy
 
         # CuPy imports without a GPU, and finds a missing driver or compiler only at its first kernel.

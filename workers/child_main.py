@@ -10,22 +10,25 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from engine.errors import InputError, Unsupported, unexpected
 from engine.request import Request, Source
-from engine.verify.bundle import Bundle
-from engine.verify.check import check
+from engine.tuning import prepare_for_checks
 from workers.files import FileStore, chunks_of
 from workers.jobs import Order, Upload
+
+if TYPE_CHECKING:
+    from engine.verify.bundle import Bundle
 
 PROGRESS_SECONDS = 0.25
 Send = Callable[[dict[str, Any]], None]
 
 
-def _zipped(bundle: Bundle, files: FileStore) -> str | None:
+def _zipped(bundle: "Bundle", files: FileStore) -> str | None:
     with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
         if not bundle.write(folder := Path(scratch) / "bundle"):
             return None
@@ -33,7 +36,10 @@ def _zipped(bundle: Bundle, files: FileStore) -> str | None:
             return files.add(chunks_of(archive))
 
 
-def verify(order: Order, files: FileStore, send: Send, after_death: str | None) -> dict[str, Any]:
+def verify(order: Order, files: FileStore, send: Send, after_death: str | None, memory: int) -> dict[str, Any]:
+    """`memory` is the largest budget that the worker allows."""
+    from engine.verify.check import check
+
     def source(upload: Upload) -> Source:
         return Source(files.path(upload.sha256), upload.name)
 
@@ -47,7 +53,8 @@ def verify(order: Order, files: FileStore, send: Send, after_death: str | None) 
 
     expected, against = (source(upload) if upload else None for upload in (order.expected, order.against))
     inputs = tuple(map(source, order.inputs))
-    request = Request(source(order.model), inputs, expected, order.options.for_engine(), against)
+    options = replace(order.options.for_engine(), memory=min(int(order.options.memory or memory), memory))
+    request = Request(source(order.model), inputs, expected, options, against)
     outcome = check(request, progress, after_death=after_death)
     return {
         "state": "done",
@@ -73,6 +80,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with contextlib.suppress(OSError):  # When memory runs out, Linux is to kill this process and not Redis.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    prepare_for_checks()
     line = Connection(int(sys.argv[1]))
 
     def send(message: dict[str, Any]) -> None:
@@ -84,7 +92,8 @@ def main() -> None:
         except EOFError:
             return
         try:
-            send(verify(Order.model_validate(task["order"]), FileStore(Path(task["data"])), send, task["after_death"]))
+            order, files = Order.model_validate(task["order"]), FileStore(Path(task["data"]))
+            send(verify(order, files, send, task["after_death"], task["memory"]))
         except Exception as error:
             code, message = _failure(error)
             send({"state": "error", "error": message, "error_code": code})

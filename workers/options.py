@@ -8,6 +8,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeInt,
@@ -37,6 +38,8 @@ LEVEL_SPELLINGS = {
     "99": "all",
 }
 
+LEAST_MEMORY = 16 * 10**6
+
 Entries = dict[str, str]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -54,6 +57,12 @@ def _only(keys: re.Pattern[str]) -> Callable[[Entries], Entries]:
         return entries
 
     return vet
+
+
+def _workable(size: ByteSize) -> ByteSize:
+    if size < LEAST_MEMORY:
+        raise ValueError(f"it must be at least {LEAST_MEMORY // 10**6}MB, and a bare number counts bytes")
+    return size
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
@@ -83,6 +92,7 @@ class JobOptions(BaseModel):
     provider_option: Annotated[Entries, AfterValidator(_only(PROVIDER_KEYS))] = {}
     memory_reuse: bool = True
     waive: tuple[str, ...] = ()
+    memory: Annotated[ByteSize, AfterValidator(_workable)] | None = None
 
     def for_engine(self) -> Options:
         return Options(
@@ -100,4 +110,5 @@ class JobOptions(BaseModel):
             outputs=self.outputs,
             opset=self.opset,
             waive=self.waive,
+            memory=self.memory and int(self.memory),
         )

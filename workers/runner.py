@@ -30,6 +30,7 @@ TRANSFER_WAITS_SECONDS = (1, 3, 10)  # Long enough for a front end to start agai
 TAINTING = ("internal", "out_of_memory")
 # No faulty kernel raises these, so there is no node to look for, and the check simply runs once more.
 FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+BUDGET_SHARE = 2 / 3  # Of the memory limit, for tensors. The rest is for Python and onnxruntime themselves.
 
 End = dict[str, Any]  # The fields that end a job.
 
@@ -120,7 +121,8 @@ class Runner:
             if not self.files.holds(upload.sha256):
                 _transfer(partial(outbound.fetch_upload, upload.sha256, self.files, self.settings))
         order = job.order.model_dump(mode="json", exclude={"webhook_url"})  # A URL may hold a secret.
-        task = {"order": order, "data": str(self.settings.data.resolve()), "after_death": None}
+        task: dict[str, Any] = {"order": order, "data": str(self.settings.data.resolve()), "after_death": None}
+        task["memory"] = int(BUDGET_SHARE * self.settings.job_memory_bytes)
         deadline = time.monotonic() + self.settings.job_timeout_seconds
         try:
             end = self._watch(task, lease, deadline)

@@ -77,12 +77,12 @@ def crashes(device: Device = CPU) -> Iterator[None]:
 def _as_written(config: Mapping[str, str]) -> Any:
     options = _options("none", config)
     options.enable_mem_reuse = False  # Reuse makes some valid models raise.
+    options.enable_cpu_mem_arena = False  # An arena is given back only with the last of its tensors.
     return options
 
 
-def open_as_written(proto: onnx.ModelProto, device: Device, lasting: bool = True) -> Any:
+def open_as_written(proto: onnx.ModelProto, device: Device) -> Any:
     options = _as_written({"session.record_ep_graph_assignment_info": "1"})
-    options.enable_cpu_mem_arena = lasting  # An arena is given back only with the last of its tensors.
     return _open(proto, options, device, TRUE_FLOAT32)
 
 
@@ -91,7 +91,6 @@ def output_sizes(proto: onnx.ModelProto, device: Device, run: Callable[[Any], ob
     options = _as_written(UNPACKED)
     with tempfile.TemporaryDirectory(prefix="nodewise-") as folder:
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        options.enable_cpu_mem_arena = False
         run(session := _open(proto, options, device, TRUE_FLOAT32))
         profile = Path(session.end_profiling()).read_text(errors="replace")
     # It is meant to be JSON, but names are written into it as they are.

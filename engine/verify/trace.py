@@ -152,11 +152,11 @@ class Tracer:
         feeds = given | {value.name: sample[value.name] for value in proto.graph.input if value.name in sample}
         for value in filter(is_numbers, feeds.values()):
             count_read(value)
-        made = run_session(self._open(proto, nodes, narrow, lasting=False), feeds)
+        made = run_session(self._open(proto, nodes, narrow), feeds)
         return made | spilled({n: v for n, v in made.items() if is_numbers(v) and v.nbytes >= SPILLED_BYTES})
 
-    def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str], lasting: bool = True) -> Any:
-        session = open_as_written(_with_barriers(proto, narrow), self._device, lasting=lasting)
+    def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str]) -> Any:
+        session = open_as_written(_with_barriers(proto, narrow), self._device)
         if not narrow:
             self._types |= {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
             parts = session.get_provider_graph_assignment_info()

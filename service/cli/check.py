@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -74,6 +75,7 @@ def check(
     seed: Annotated[int, Option(help="The seed of generated inputs.")] = 0,
     outputs: OutputsOption = None,
     opset: OpsetOption = OPSET,
+    memory: Annotated[str | None, Option(metavar="SIZE", help="A budget for tensors, such as 2GB.")] = None,
     device: DeviceOption = "auto",
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -96,7 +98,8 @@ def check(
         raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
     if server is None and (label or webhook_url):
         raise InputError("wrong_options", "--label and --webhook-url describe a job on a server. Add --server URL.")
-    options = _job_options(
+    options = partial(
+        _job_options,
         rtol=rtol,
         atol=atol,
         min_snr=min_snr,
@@ -111,12 +114,15 @@ def check(
         seed=seed,
         outputs=outputs,
         opset=opset,
+        memory=memory,
         device=device,
     )
     recorded, original = (Source.local(path) if path else None for path in (expected, against))
-    request = Request(
-        Source.local(model), tuple(map(Source.local, inputs or ())), recorded, options.for_engine(), original
-    )
+
+    def request() -> Request:
+        samples = tuple(map(Source.local, inputs or ()))
+        return Request(Source.local(model), samples, recorded, options().for_engine(), original)
+
     with unwinding_on_sigterm():
         with progress_bar() as show:
             if server is None:
@@ -127,10 +133,10 @@ def check(
                 from service.cli.remote import check_on_server
 
                 fields = {
-                    "options": options.model_dump_json(exclude_defaults=True),
+                    "options": options().model_dump_json(exclude_defaults=True),
                     "label": label,
                     "webhook_url": webhook_url,
                 }
-                checked = check_on_server(server, request, fields, bundle, show)
+                checked = check_on_server(server, request(), fields, bundle, show)
         _deliver(checked, files)
     raise typer.Exit(STATUS_OF_VERDICT[checked.report.verdict])

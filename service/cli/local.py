@@ -18,6 +18,7 @@ from pathlib import Path
 from engine.errors import Died
 from engine.report import Report
 from engine.request import Request
+from engine.tuning import prepare_for_checks
 from service.cli.checked import Checked, Form, reproduction_lines
 from service.cli.exits import Stop, stop_for
 from service.terminal import REFRESH_SECONDS, Show, stage_at
@@ -56,16 +57,15 @@ def _end_with(parent: BaseProcess) -> None:
 
 
 def _detach(scratch: str) -> None:
-    """Leave Ctrl-C to the parent, and leave nothing behind however either process ends."""
+    """Leave Ctrl-C to the parent, and temporary files where it will remove them."""
     if sys.platform != "win32":
         os.setsid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
     tempfile.tempdir = os.environ["TMPDIR"] = scratch
 
 
-def _child(line: Connection, scratch: str, request: Request, bundle: Path | None, after_death: str | None) -> None:
-    """Each message holds new values for fields of the parent's Attempt."""
+def _child(line: Connection, scratch: str, bundle: Path | None, after_death: str | None) -> None:
+    """It is sent the request. Each message back holds new values for fields of the parent's Attempt."""
     _detach(scratch)
     last_sent = 0.0
 
@@ -76,9 +76,11 @@ def _child(line: Connection, scratch: str, request: Request, bundle: Path | None
             line.send({"stage": stage_at(done, total), "progress": (done, total)})
 
     try:
+        prepare_for_checks()
+        threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
         from engine.verify.check import check
 
-        outcome = check(request, progress, after_death=after_death)
+        outcome = check(line.recv(), progress, after_death=after_death)
         line.send({"report": outcome.report})
         if bundle and outcome.bundle:
             line.send({"stage": "Writing reproductions", "progress": (0, 0)})
@@ -95,14 +97,19 @@ def _listen(line: Connection, attempt: Attempt, show: Show) -> None:
                 vars(attempt).update(line.recv())
 
 
-def _attempt(request: Request, bundle: Path | None, show: Show, after_death: str | None = None) -> Attempt:
+def _attempt(
+    request: Callable[[], Request], bundle: Path | None, show: Show, after_death: str | None = None
+) -> Attempt:
     attempt = Attempt("Finding the node at which onnxruntime dies" if after_death else stage_at(0, 0))
-    ours, theirs = CONTEXT.Pipe(duplex=False)
+    ours, theirs = CONTEXT.Pipe()
     with ours, tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True) as scratch:
-        child = CONTEXT.Process(target=_child, args=(theirs, scratch, request, bundle, after_death))
+        child = CONTEXT.Process(target=_child, args=(theirs, scratch, bundle, after_death))
         try:
             with theirs:
                 child.start()
+            made = request()
+            with contextlib.suppress(OSError):  # The child has ended already, and may have said why.
+                ours.send(made)
             _listen(ours, attempt, show)
             child.join()
         finally:
@@ -126,7 +133,8 @@ def _rendered(report: Report, form: Form) -> bytes:
     return renderers[form](report).encode(errors="backslashreplace")
 
 
-def check_here(request: Request, bundle: Path | None, show: Show) -> Checked:
+def check_here(request: Callable[[], Request], bundle: Path | None, show: Show) -> Checked:
+    """The request is made while the child imports the engine, since each takes a while."""
     attempt = _attempt(request, bundle, show)
     if attempt.death and not (attempt.report or attempt.stop or attempt.death.endswith(FROM_OUTSIDE)):
         attempt = _attempt(request, bundle, show, attempt.death)

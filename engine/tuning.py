@@ -1,0 +1,48 @@
+"""Settings for a process that does nothing but checks. They are for speed alone, and change no result."""
+
+import ctypes
+import gc
+import importlib
+import mmap
+import os
+import platform
+
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
+HEAP_BYTES = 768 << 20
+LARGEST_FROM_HEAP = 32 << 20  # The most that glibc allows.
+
+
+def prepare_for_checks() -> None:
+    """To be called before NumPy is imported, and before any thread is started."""
+    if platform.libc_ver()[0] == "glibc":
+        _keep_a_heap()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A check has two threads, and each multiplies matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(cores // 2, 1)))
+    gc.disable()  # The imports make many objects, and no garbage.
+    try:
+        importlib.import_module("engine.verify.check")
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def _keep_a_heap() -> None:
+    """Take arrays from one heap of huge pages, and reuse it. Fresh small pages would cost a fifth of a check's time.
+
+    The heap is only address space until it is used.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+    settings = {
+        M_ARENA_MAX: 1,
+        M_MMAP_THRESHOLD: LARGEST_FROM_HEAP,
+        M_TRIM_THRESHOLD: HEAP_BYTES,
+        M_TOP_PAD: HEAP_BYTES,
+    }
+    for setting, value in settings.items():
+        libc.mallopt(setting, value)
+    start = libc.sbrk(ctypes.c_ssize_t(0)) // mmap.PAGESIZE * mmap.PAGESIZE
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(LARGEST_FROM_HEAP // 2))))  # This makes the heap grow.
+    size = libc.sbrk(ctypes.c_ssize_t(0)) - start
+    libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
