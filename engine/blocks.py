@@ -18,6 +18,11 @@ LARGE = 1 << 21
 ON_DEVICE = 1 << 26
 
 
+def prefer_short_loops() -> None:
+    """For this thread. By default NumPy copies a broadcast operand to lengthen a loop, at thrice the loop's cost."""
+    np.setbufsize(256)
+
+
 def block_size(xp: ArrayModule, each: int = 1, large: bool = False) -> int:
     """How many items of `each` values to take at once."""
     return max((ON_DEVICE if xp is not np else LARGE if large else CACHED) // max(each, 1), 1)

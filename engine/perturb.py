@@ -24,7 +24,7 @@ DRAWS = 2
 SUM_SHARE = 1 / 16
 RUNTIMES = 2
 MEDIAN_OF = 4096  # Elements, about.
-PERIOD = 65521  # A prime, so that the signs repeat along no axis of a tensor.
+PERIOD = 65537  # A prime, so that the signs repeat along no axis of a tensor.
 
 
 def measure_spread(
@@ -81,9 +81,13 @@ def smoothed(xp: ArrayModule, spread: Array, size: Array) -> Array:
     return spread + absolute + size * relative
 
 
+def sample_stride(size: int) -> int:
+    return size // MEDIAN_OF | 1
+
+
 def typical(xp: ArrayModule, spread: Array, values: Array) -> tuple[float, float]:
     """The median, absolute and relative to the values: one huge or flipped element must not excuse the others."""
-    stride = spread.size // MEDIAN_OF | 1
+    stride = sample_stride(spread.size)
     some, sizes = spread.reshape(-1)[::stride], abs(finite(xp, values.reshape(-1)[::stride]))
     live = sizes > 0
     if not live.any():
@@ -114,6 +118,6 @@ def moved(xp: ArrayModule, random: np.random.Generator, sign: int, tensor: Tenso
     directions = _directions(xp)[start : start + PERIOD]
     directions = xp.tile(directions, -(-data.size // PERIOD)) if data.size > PERIOD else directions
     with np.errstate(all="ignore"):
-        distance = distance if xp.isfinite(distance.sum()) else finite(xp, distance)
+        distance = distance if not distance.size or xp.isfinite(distance.max()) else finite(xp, distance)
         step = directions[: data.size].reshape(data.shape) * distance
         return Tensor(xp.asarray(data + step if sign > 0 else data - step), tensor.dtype)

@@ -1,6 +1,7 @@
 """Opening a model: a file, or a folder or zip that holds one. Its bytes tell its format; its name does not."""
 
 import hashlib
+import mmap
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from engine.formats.folder import DiskFolder, Folder, open_folder, require_enclo
 from engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from engine.formats.limits import MAX_NODES, MAX_UNPACKED_BYTES, require_bytes, require_count
 from engine.formats.onnx_weights import Place, load_weights
+from engine.formats.onnx_wire import without_weights
 from engine.graph import Graph
 from engine.report import Format
 from engine.request import Source
@@ -43,16 +45,16 @@ def load_model(source: Source) -> Model:
 
 
 @contextmanager
-def locate(source: Source) -> Iterator[tuple[bytes, Place | None]]:
+def locate(source: Source) -> Iterator[tuple[memoryview, Place | None]]:
     """The bytes of the model's file, and where it lies if it may refer to files beside it."""
     with open_folder(source) as folder:
         if folder is not None:
             member = _only_model(folder)
-            yield folder.read(member), Place(folder, member)
+            yield memoryview(folder.read(member)), Place(folder, member)
             return
     with source.open() as file:
-        require_bytes(source.name, source.path.stat().st_size, MAX_UNPACKED_BYTES)
-        data = file.read()
+        require_bytes(source.name, size := source.path.stat().st_size, MAX_UNPACKED_BYTES)
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else file.read())
     yield data, place_on_disk(source) if source.has_neighbours else None
 
 
@@ -92,13 +94,15 @@ def _only_model(folder: Folder) -> str:
     return found[0]
 
 
-def _read(data: bytes, name: str, place: Place | None) -> Model:
-    if data.startswith(cntk_v1.MARK):
-        return Model(name, "cntk-v1", "", cntk_v1.read_graph(data, name))
-    if (proto := onnx_file.parse(data, name)) is not None:
-        keeper, lean = load_weights(proto, name, len(data), place), onnx.ModelProto()
-        lean.CopyFrom(proto)  # A message keeps the memory of the fields that were cleared in it.
-        return Model(name, "onnx", "", onnx_file.read_graph(lean, name), lean, keeper=keeper)
+def _read(whole: memoryview, name: str, place: Place | None) -> Model:
+    if whole[: len(cntk_v1.MARK)] == cntk_v1.MARK:
+        return Model(name, "cntk-v1", "", cntk_v1.read_graph(bytes(whole), name))
+    lean, held = without_weights(whole)
+    if (proto := onnx_file.parse(lean, name)) is not None:
+        keeper = load_weights(proto, name, len(lean), place, held)
+        return Model(name, "onnx", "", onnx_file.read_graph(proto, name), proto, keeper=keeper)
+    del lean
+    data = bytes(whole)
     if kind := kind_of_file(data):
         raise _no_model(name, f"the file is {kind}")
     if (dictionary := cntk_dictionary.parse(data, name)) is not None:

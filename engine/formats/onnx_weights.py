@@ -21,6 +21,7 @@ from engine.formats.folder import DiskFolder, Folder
 from engine.formats.foreign import kind_of_file
 from engine.formats.limits import OverLimit, require_bytes
 from engine.formats.onnx_functions import subgraphs
+from engine.formats.onnx_wire import Held
 from engine.graph import HostArray
 from engine.mapped import array_in, scratch_file
 
@@ -102,10 +103,11 @@ def external_files(proto: onnx.ModelProto, file_name: str, place: Place) -> list
     return sorted({_extent(tensor, file_name, place)[0] for tensor in _external(stored_tensors(proto))})
 
 
-def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place: Place | None) -> object:
+def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place: Place | None, held: Held) -> object:
     """Move small weights into `proto`, and large ones out of it. With no `place`, it may have no external ones.
 
-    The returned object keeps a temporary file of weights, if one was written.
+    `held` has those that were taken out of its file. The returned object keeps the temporary file of
+    weights, if one was written.
     """
     tensors = stored_tensors(proto)
     filled = sum(_filled_bytes(tensor) for tensor in tensors if not isinstance(tensor, TensorProto))
@@ -116,7 +118,12 @@ def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place:
     extents = sorted(((_extent(t, file_name, place), t) for t in _external(tensors)), key=lambda pair: pair[0])
     outside = [(extent, tensor) for extent, tensor in extents if id(tensor) in large and extent[2]]
     inside = [(extent, tensor) for extent, tensor in extents if id(tensor) not in large or not extent[2]]
-    if file_bytes + sum(length for (_, _, length), _ in inside) > MAX_INLINE_BYTES:
+    raw = [
+        (t, held[number]) for number, t in enumerate(proto.graph.initializer) if number in held and not _external([t])
+    ]
+    aside = [] if outside else [(tensor, data) for tensor, data in raw if id(tensor) in large]
+    kept = [(tensor, data) for tensor, data in raw if outside or id(tensor) not in large]
+    if file_bytes + sum(extent[2] for extent, _ in inside) + sum(len(data) for _, data in kept) > MAX_INLINE_BYTES:
         raise OverLimit(
             f"{file_name} has over 2 GB of weights in subgraphs, attributes and small tensors, "
             "which is more than nodewise can check."
@@ -124,8 +131,10 @@ def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place:
     for extent, tensor in inside:
         assert place is not None
         _put_inside(tensor, place.folder.read(*extent))
+    for tensor, data in kept:
+        tensor.raw_data = bytes(data)
     if not outside:
-        return _set_aside([tensor for tensor in large.values() if tensor.HasField("raw_data")])
+        return _set_aside(aside)
     assert place is not None
     if not isinstance(place.folder, DiskFolder):
         return _unpack(place.folder, outside)
@@ -136,7 +145,8 @@ def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place:
 
 def lean_copy(proto: onnx.ModelProto, file_name: str) -> tuple[onnx.ModelProto, object]:
     """For a model that was built in memory."""
-    keeper = load_weights(lean := copy.deepcopy(proto), file_name, 0, None)
+    held = {n: memoryview(t.raw_data) for n, t in enumerate(proto.graph.initializer) if t.HasField("raw_data")}
+    keeper = load_weights(lean := copy.deepcopy(proto), file_name, 0, None, held)
     return copy.deepcopy(lean), keeper  # A message keeps the memory of the fields that were cleared in it.
 
 
@@ -159,12 +169,13 @@ def _point(tensor: TensorProto, path: Path, offset: int, length: int) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _set_aside(tensors: list[TensorProto]) -> object:
+def _set_aside(tensors: list[tuple[TensorProto, memoryview]]) -> object:
+    """In the model's own file they lie at any offset, and kernels count on aligned values."""
     if not tensors:
         return None
     with scratch_file() as scratch:
-        for tensor in tensors:
-            _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(tensor.raw_data))
+        for tensor, data in tensors:
+            _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(data))
     return scratch.keeper
 
 

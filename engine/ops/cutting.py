@@ -21,6 +21,7 @@ class Cutting:
     along: Sequence[range]
     each: int = 1  # About how many values belong to one cell of `lead`.
     large: bool = False  # The work is quick only in large pieces.
+    pointwise: bool = False  # Each element of the result depends on one element of each input.
 
 
 UNCUT = range(0)
@@ -29,7 +30,8 @@ UNCUT = range(0)
 def _broadcast(shapes: Shapes, whole_axes: int = 0) -> Cutting:
     shape = np.broadcast_shapes(*shapes)
     cut = len(shape) - whole_axes
-    return Cutting(shape[:cut], [range(len(shape) - len(own), cut) for own in shapes], math.prod(shape[cut:]))
+    along = [range(len(shape) - len(own), cut) for own in shapes]
+    return Cutting(shape[:cut], along, math.prod(shape[cut:]), pointwise=not whole_axes)
 
 
 def _elementwise(node: Node, shapes: Shapes) -> Cutting | None:
@@ -50,7 +52,7 @@ def _by_channel(node: Node, shapes: Shapes) -> Cutting | None:
     trains = node.attributes.get("training_mode") or len(node.writes) > 1
     if trains or len(shapes[0]) < 2 or any(len(shape) != 1 for shape in shapes[1:]):
         return None
-    return Cutting(shapes[0], [range(len(shapes[0])), *[range(1, 2)] * (len(shapes) - 1)])
+    return Cutting(shapes[0], [range(len(shapes[0])), *[range(1, 2)] * (len(shapes) - 1)], pointwise=True)
 
 
 def _quantiser(node: Node, shapes: Shapes) -> Cutting | None:

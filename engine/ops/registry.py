@@ -16,8 +16,9 @@ the type of its elements, and its bound is a scalar or has the shape of `element
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -107,10 +108,20 @@ class Operator:
     function: Callable[..., Any]
     since: int
     widen: bool
-    keywords: frozenset[str]
-    takes_any_attribute: bool
     host: bool = False
     routes: bool = False  # See flow_op.
+
+    @cached_property
+    def keywords(self) -> frozenset[str]:
+        return frozenset(p.name for p in self._parameters if p.kind is p.KEYWORD_ONLY)
+
+    @cached_property
+    def takes_any_attribute(self) -> bool:
+        return any(p.kind is p.VAR_KEYWORD for p in self._parameters)
+
+    @property
+    def _parameters(self) -> Iterable[inspect.Parameter]:
+        return inspect.signature(self.function).parameters.values()
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = defaultdict(list)
@@ -130,10 +141,7 @@ def op(
         if domain != CNTK_DOMAIN and function.__kwdefaults__:  # An ONNX attribute is a float32, and so is its default.
             defaults = function.__kwdefaults__.items()
             function.__kwdefaults__ = {key: float(np.float32(v)) if type(v) is float else v for key, v in defaults}
-        parameters = inspect.signature(function).parameters.values()
-        keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-        open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        OPERATORS[domain, name].append(Operator(function, since, widen, keywords, open_ended, host))
+        OPERATORS[domain, name].append(Operator(function, since, widen, host))
         return function
 
     return register

@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from engine.blockwise import Blockwise
 from engine.device import Device, Tensor
@@ -43,7 +44,7 @@ def ideal_run(
     return walk(device, graph, sample, step)
 
 
-def running_ahead(steps: Steps, pending: Future[Trace]) -> Steps:
+def running_ahead(steps: Steps, pending: Future[Any]) -> Steps:
     """Take steps until the trace is in or enough has piled up. The result yields those, and then the rest."""
     taken: deque[tuple[Node, dict[str, Tensor]]] = deque()
     held = 0

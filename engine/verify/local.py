@@ -35,7 +35,7 @@ class LocalCheck:
     """All the nodes of one trace. Several threads may share the work."""
 
     def __init__(self, trace: Trace, gauge: Gauge) -> None:
-        self._trace, self._gauge = trace, gauge
+        self.trace, self._gauge = trace, gauge
         self._takers: dict[Node, int] = {}
         self._screened: dict[Node, Screened] = {}
         self._judgements: dict[Node, Judgement] = {}
@@ -46,13 +46,13 @@ class LocalCheck:
         thread = threading.get_ident()
         for node in nodes:
             if node not in self._takers and self._takers.setdefault(node, thread) == thread:
-                self._screened[node] = screen(node, self._trace, self._gauge)
+                self._screened[node] = screen(node, self.trace, self._gauge)
 
     def judgement(self, node: Node) -> Judgement:
         with self._lock:  # A body's sessions are for one thread at a time.
             if node not in self._judgements:
-                screened = self._screened.get(node) or screen(node, self._trace, self._gauge)
-                self._judgements[node] = screened() or check_node(node, self._trace)
+                screened = self._screened.get(node) or screen(node, self.trace, self._gauge)
+                self._judgements[node] = screened() or check_node(node, self.trace)
             return self._judgements[node]
 
     def is_wrong(self, node: Node) -> bool:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
+from engine.blocks import prefer_short_loops
 from engine.device import Device, Tensor
 from engine.graph import Graph, Node
 from engine.report import ErrorProfile
@@ -43,18 +44,25 @@ def observe(
 ) -> tuple[Observation, Found]:
     """Raises Crash if onnxruntime does not get through the model. `advance` is called after each node.
 
-    This thread makes the float64 run. A second takes the trace and then does the work `aside`. Both do local checks.
+    While onnxruntime takes the trace, this thread begins the float64 run, and a second the work `aside`. These two
+    share the local checks.
     """
     graph, feeds, gauge = subject.graph, subject.feeds(sample), gauge_for(device.xp)
     weights, departures, ideal_outputs = tracer.weights, {}, {}
-    with ThreadPoolExecutor(1, "onnxruntime") as second:
-        pending = second.submit(tracer.trace, feeds)
-        checks = second.submit(lambda: LocalCheck(pending.result(), gauge))
-        # Where memory is short, the two threads must not both fill it.
-        early = second.submit(lambda: [aside(checks.result().is_wrong)] if pending.result().segments == 1 else [])
-        shared = second.submit(lambda: checks.result().begin(*graph.nodes))
-        steps = running_ahead(ideal_run(device, graph, {**weights, **feeds}, pending.result), pending)
-        trace, local = pending.result(), checks.result()
+    prefer_short_loops()
+    segments = tracer.plan(feeds)
+    with ThreadPoolExecutor(2, "onnxruntime", prefer_short_loops) as others:
+        pending = others.submit(lambda: LocalCheck(tracer.trace(feeds, segments), gauge))
+
+        def beside() -> list[Found]:
+            # Where memory is short, two threads must not both fill it.
+            found = [aside(lambda node: pending.result().is_wrong(node))] if len(segments) == 1 else []
+            pending.result().begin(*graph.nodes)
+            return found
+
+        early = others.submit(beside)
+        steps = running_ahead(ideal_run(device, graph, {**weights, **feeds}, lambda: pending.result().trace), pending)
+        trace = (local := pending.result()).trace
         for node, made in steps:
             for name, ideal in made.items():
                 if name in graph.outputs and holds_numbers(ideal.data):
@@ -63,7 +71,6 @@ def observe(
                     departures[name] = departure(gauge, got.data, ideal.data)
             local.begin(node)
             advance()
-        shared.result()
     judgements = {node: local.judgement(node) for node in graph.nodes}
     wrong = [node for node, judgement in judgements.items() if judgement.status == "wrong"]
     conversion = subject.conversion

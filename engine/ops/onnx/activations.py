@@ -15,7 +15,8 @@ BODY_CONSTANT = 2.0**-24
 
 @op("Relu", widen=False)
 def relu(xp: ArrayModule, x: Array) -> Result:
-    return unless_nan(xp, xp.maximum(x, 0), "Relu")
+    y = xp.zeros_like(x)  # NumPy's maximum is several times slower against a scalar.
+    return unless_nan(xp, xp.maximum(x, y, out=y), "Relu")
 
 
 @op("LeakyRelu")

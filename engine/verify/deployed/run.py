@@ -77,9 +77,10 @@ class Deployed:
         finally:
             saving.model.unlink()
             keeper = remove_when_unused(saving.weights)
+        place = Place(DiskFolder(title, saving.model.parent), saving.model.name)
         keepers = (
             keeper,
-            load_weights(proto, title, 0, Place(DiskFolder(title, saving.model.parent), saving.model.name)),
+            load_weights(proto, title, 0, place, {}),
         )
         graph = read_graph(proto, title)
         return graph, Tracer(proto, graph, self.device), keepers

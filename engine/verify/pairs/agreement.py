@@ -12,6 +12,7 @@ from engine.perturb import finite, typical
 from engine.precision import is_float, precision_of
 from engine.verify.compare import AGREEMENT, Comparison, compare, departure
 from engine.verify.gauge import gauge_for
+from engine.verify.pairs.probing import probed_spread
 from engine.verify.pairs.replay import Loss, Replay
 from engine.verify.statistics import distance_of, excess_of
 
@@ -22,6 +23,7 @@ MARGIN = 2
 NOISE_MARGIN = 3
 # No pushed run is needed to know that noise this far below the signal is within what 8 bits cost.
 PLAINLY_QUANTISATION_DB = 30
+PROBED_FROM = 1 << 14  # Elements.
 
 
 def snr_db(device: Device, got: Array, want: Array) -> float:
@@ -43,7 +45,7 @@ def agreement(
     right = want.data
 
     def bound(box: Box, spread: Array | None = None, absolute: float = 0.0, relative: float = 0.0) -> Array:
-        """The last rounding, and with a `spread` the margin times that and its typical size."""
+        """The last rounding, and the margin times each element's spread and the typical one."""
         share = MARGIN * relative + (ARITHMETIC * max(precision.unit, loss.unit) if precision else 0.0)
         allowed = _sizes(xp, right[box]) * share
         allowed += MARGIN * absolute + (precision.floor + loss.floor if precision else steps)
@@ -53,6 +55,11 @@ def agreement(
         return AGREEMENT
     if loss.step and snr_db(device, got, right) > PLAINLY_QUANTISATION_DB:
         return AGREEMENT
+    # Without each element's own spread the bound is only tighter, and a large tensor rarely needs that part.
+    if not loss and right.size > PROBED_FROM and (probed := probed_spread(device, replay, name, right)):
+        tighter = partial(bound, absolute=probed[0], relative=probed[1])
+        if not excess_of(xp, got, right, tighter, overflow=precision, until_failure=True).off:
+            return AGREEMENT
     spread, unstable, comparison = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool), None
     for other in replay.pushed_values(name, loss):
         any_unstable = _widen(xp, spread, unstable, other, right) or bool(comparison and unstable.any())

@@ -12,7 +12,8 @@ from engine.device import Tensor
 from engine.graph import Graph, HostArray, Node, Shape
 from engine.precision import is_float, precision_of
 from engine.values import is_numbers
-from engine.verify.pairs.replay import EXACT, Loss
+from engine.verify.pairs.layouts import AS_IT_IS, View
+from engine.verify.pairs.replay import EXACT, Loss, numeric
 from engine.verify.pairs.wiring import Wiring
 from engine.verify.trace import Trace
 
@@ -20,6 +21,7 @@ BLOCKED_DOMAIN = "com.microsoft.nchwc"
 TF32_UNIT = 2.0**-11
 PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN", "Times", "Recurrence")
 QUANTISED = ("uantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
+KEPT_VIEWS, KEPT_VIEW_BYTES = 4, 16 << 20
 BYTE_STEP, NIBBLE_STEP = 1 / 254, 1 / 14
 
 
@@ -36,10 +38,23 @@ class Derived:
         """`doubted` tensors come from another run than the trace, so that they are always compared by value."""
         self.graph, self.trace, self.doubted = graph, trace, doubted
         self.wiring = Wiring(graph, feeds)
+        self._seen: dict[tuple[str, View], Tensor] = {}
         self._energies: dict[str, float] = {}
 
     def tensor(self, name: str) -> Tensor | None:
         return self.trace.tensor(name)
+
+    def seen(self, name: str, view: View) -> Tensor | None:
+        """The tensor in the original's layout. That takes a copy, and the last few are kept."""
+        tensor = self.tensor(name)
+        if tensor is None or not numeric(tensor) or view == AS_IT_IS:
+            return tensor
+        seen = self._seen.pop((name, view), None)
+        seen = seen or Tensor(view(self.trace.device.xp, tensor.data), view.eight_bit or tensor.dtype)
+        while len(self._seen) > KEPT_VIEWS or sum(kept.data.nbytes for kept in self._seen.values()) > KEPT_VIEW_BYTES:
+            del self._seen[next(iter(self._seen))]
+        self._seen[name, view] = seen
+        return seen
 
     def shape(self, name: str) -> Shape | None:
         """None unless it is an array of numbers."""

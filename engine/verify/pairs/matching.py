@@ -112,14 +112,8 @@ class Matching:
         match = self.matches[name]
         if name in self.pair.feeds and not match.read_as:
             return self.pair.device.upload(self.pair.feeds[name])
-        tensor = self._seen(match.read_as or match.target, match.view)
+        tensor = self.pair.derived.seen(match.read_as or match.target, match.view)
         return replace(tensor, dtype=match.dtype) if tensor and match.dtype else tensor
-
-    def _seen(self, target: str, view: View) -> Tensor | None:
-        tensor = self.pair.derived.tensor(target)
-        if tensor is None or not numeric(tensor):
-            return tensor
-        return Tensor(view(self.pair.device.xp, tensor.data), view.eight_bit or tensor.dtype)
 
     def walk(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -195,7 +189,7 @@ class Matching:
             yield from views(shape, want.data.shape, target in derived.blocked, want.dtype if swapped else None)
 
     def _arrays(self, name: str, target: str, view: View, want: Tensor) -> tuple[Array, Array]:
-        got = self._seen(target, view)
+        got = self.pair.derived.seen(target, view)
         assert got is not None
         holder = self.pair.original.lengths.get(name)
         if holder and got.data.shape == want.data.shape and (lengths := self.replay.value(holder)):

@@ -12,7 +12,7 @@ from engine.blockwise import Blockwise
 from engine.device import Array, Device, Tensor
 from engine.errors import Unsupported
 from engine.evaluate import Inputs, Misfit, evaluate, tensor_of
-from engine.graph import HostArray, Node
+from engine.graph import HostArray, Node, Shape
 from engine.ops.registry import Result
 from engine.perturb import finite, moved, pushed, rounds
 from engine.values import holds_numbers
@@ -20,6 +20,7 @@ from engine.verify.pairs.wiring import Wiring
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.
 DRAWS = (1, -1, 2, -2, 3, -3)
+WHOLE_BOUND = 1.0  # A region is short, so each sum in it is pushed by all of its bound.
 KEPT_BYTES = 64 << 20
 
 
@@ -61,7 +62,7 @@ class Replay:
         is_cut: Callable[[str], bool],
         cut: Callable[[str], Tensor | None],
     ) -> None:
-        self._device, self._wiring, self._graph = device, wiring, wiring.graph
+        self._device, self.wiring, self._graph = device, wiring, wiring.graph
         self._is_cut, self._cut = is_cut, cut
         self._given = {**wiring.graph.constants, **feeds}
         self._results: dict[Node, list[Result]] = {}  # Of the exact run, for the nodes that it computed whole.
@@ -84,9 +85,29 @@ class Replay:
             if other is not None and other.data.shape == ideal.data.shape:
                 yield other.data
 
+    def operand(self, name: str) -> Tensor | None:
+        """As a node reads it: a cut has the derived model's value."""
+        return self.value(name) if self._is_computed(name) else self._leaf(name, EXACT, 0)
+
+    def push(self, node: Node, result: Result) -> Tensor:
+        """The node's first result, as the first pushed run moves it."""
+        return pushed(self._device.xp, *_chance(node.outputs[0], DRAWS[0]), result, WHOLE_BOUND)
+
+    def pushed_at(self, node: Node, shape: Shape, index: tuple[Array, ...]) -> Tensor | None:
+        """Some elements of a node's first output in a pushed run, if that has this shape."""
+        xp, results = self._device.xp, self._results.get(node)
+        if not results:
+            whole = self._value(node.outputs[0], EXACT, DRAWS[0])
+            return Tensor(whole.data[index], whole.dtype) if whole and whole.data.shape == shape else None
+        value, bound, dtype = results[0].value, results[0].bound, results[0].dtype
+        if value.shape != shape or not holds_numbers(value):
+            return None
+        some = bound and (lambda precision: xp.broadcast_to(xp.asarray(bound(precision)), shape)[index])
+        return self.push(node, Result(value[index], some, dtype))
+
     def region(self, name: str) -> list[Node]:
         """The nodes between the cuts and this tensor, producers first."""
-        return self._wiring.before(name, self._is_cut)
+        return self.wiring.before(name, self._is_cut)
 
     def result(self, name: str) -> Result | None:
         """The same as `value`, with the bound of the last node alone."""
@@ -101,15 +122,14 @@ class Replay:
     def forget_after(self, name: str) -> None:
         """Called when a tensor becomes a cut, since what was computed from it no longer holds."""
         producers = self._graph.producers
-        for node in self._wiring.after([name], lambda later: producers[later] not in self._bytes):
+        for node in self.wiring.after([name], lambda later: producers[later] not in self._bytes):
             self._forget(node)
         if name in producers and producers[name] in self._bytes:
             self._expire(producers[name])
 
     def _whole(self, node: Node) -> list[Result]:
         if node not in self._results:
-            inputs = [self.value(n) if self._is_computed(n) else self._leaf(n, EXACT, 0) for n in node.inputs]
-            return self._evaluated(node, inputs)
+            return self._evaluated(node, list(map(self.operand, node.inputs)))
         return self._results[node]
 
     def _is_computed(self, name: str) -> bool:
@@ -127,8 +147,8 @@ class Replay:
         run = self._runs.setdefault((loss, draw), {})
         producers = self._graph.producers
         if producers[name] not in run:
-            for node in self._wiring.before(name, lambda read: self._is_cut(read) or producers.get(read) in run):
-                self._forget_passed(self._wiring.places[node])
+            for node in self.wiring.before(name, lambda read: self._is_cut(read) or producers.get(read) in run):
+                self._forget_passed(self.wiring.places[node])
                 run[node] = self._step(node, loss, draw)
         return self._read(name, run)
 
@@ -160,8 +180,10 @@ class Replay:
         def keep(some: Sequence[Result]) -> list[Tensor]:
             if not draw:
                 return list(map(tensor_of, some))
-            # A region is short, so each sum in it gets its whole bound.
-            return [pushed(xp, *chance, result, 1.0, loss.unit) for chance, result in zip(chances, some, strict=False)]
+            return [
+                pushed(xp, *chance, result, WHOLE_BOUND, loss.unit)
+                for chance, result in zip(chances, some, strict=False)
+            ]
 
         kept_inputs: Inputs = ()
         if results is not None:
@@ -191,7 +213,7 @@ class Replay:
             return []
 
     def _expire(self, node: Node) -> None:
-        places, readers = self._wiring.places, self._wiring.readers
+        places, readers = self.wiring.places, self.wiring.readers
         later = (places[reader] for name in node.writes if not self._is_cut(name) for reader in readers.get(name, ()))
         heapq.heappush(self._expiries, (max(later, default=places[node]), places[node]))
 
