@@ -33,7 +33,7 @@ def with_strangers_placed(recording: Recording, seen: Observation, remarks: list
     scores = [
         (*_likeness(derived, array, target), key, target)
         for key, array in recording.strangers.items()
-        for target in derived.sized_like(array.shape)
+        for target in derived.by_size.get(array.size, ())
         if target not in recording.tensors
     ]
     placed: dict[str, tuple[str, HostArray]] = {}

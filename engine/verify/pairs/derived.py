@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,7 @@ from engine.device import Tensor
 from engine.graph import Graph, HostArray, Node, Shape
 from engine.precision import is_float, precision_of
 from engine.values import is_numbers
-from engine.verify.pairs.layouts import AS_IT_IS, View
+from engine.verify.pairs.layouts import AS_IT_IS, BLOCK_SIZES, View
 from engine.verify.pairs.replay import EXACT, Loss, numeric
 from engine.verify.pairs.wiring import Wiring
 from engine.verify.trace import Trace
@@ -69,19 +69,19 @@ class Derived:
         return names
 
     @cached_property
-    def _by_size(self) -> dict[int, list[str]]:
+    def by_size(self) -> dict[int, list[str]]:
         index = defaultdict(list)
         for name in self.graph.producers:
             if name in self.wiring.varying and (shape := self.shape(name)) is not None:
                 index[math.prod(shape)].append(name)
         return index
 
-    def sized_like(self, shape: Shape) -> Iterator[str]:
+    def sizes_like(self, shape: Shape) -> list[int]:
+        """The counts of elements that a tensor of this shape can have here, where its channels may be padded."""
         size = math.prod(shape)
-        yield from self._by_size.get(size, ())
-        if self.blocked and len(shape) == 4 and shape[1]:
-            for channels in sorted({-(-shape[1] // block) * block for block in (4, 8, 16)} - {shape[1]}):
-                yield from (n for n in self._by_size.get(size // shape[1] * channels, ()) if n in self.blocked)
+        if not (self.blocked and len(shape) == 4 and shape[1]):
+            return [size]
+        return sorted({size, *(size // shape[1] * -(-shape[1] // block) * block for block in BLOCK_SIZES)})
 
     def energy(self, name: str) -> float:
         if name not in self._energies:

@@ -1,6 +1,5 @@
 """Matching the original's tensors with the derived model's, in one walk over the original."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,7 +15,8 @@ from engine.sequences import filled
 from engine.values import Container
 from engine.verify.compare import Comparison, compare_result
 from engine.verify.pairs.agreement import agreement, snr_db
-from engine.verify.pairs.derived import Allowance, Derived, energy, is_product, is_quantised
+from engine.verify.pairs.candidates import Candidates
+from engine.verify.pairs.derived import Allowance, Derived, is_product, is_quantised
 from engine.verify.pairs.layouts import AS_IT_IS, View, long_axes, views
 from engine.verify.pairs.replay import Replay, numeric
 from engine.verify.pairs.twins import same_operation, same_values
@@ -70,6 +70,10 @@ class Pair:
     @cached_property
     def wiring(self) -> Wiring:
         return Wiring(self.original, self.feeds)
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        return Candidates(self.derived)
 
     @cached_property
     def node_set(self) -> set[Node]:
@@ -291,7 +295,7 @@ class Matching:
         return None
 
     def _lookalike(self, name: str, want: Tensor) -> tuple[float, Match] | None:
-        derived, data = self.pair.derived, want.data
+        data = want.data
         if (
             data.size < TELLING_SIZE
             or not (is_float(want.dtype) or want.dtype.itemsize == 1)
@@ -299,14 +303,8 @@ class Matching:
         ):
             return None
         needed = PLAINLY_SAME_DB if self._is_far(name) else LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
-        ours, found = math.sqrt(energy(derived.trace, want)), []
-        slack = ours * 10 ** (-needed / 20)
-        for target in derived.sized_like(data.shape):
-            shape = derived.shape(target) or ()
-            if target in self.taken or is_float(derived.trace.arrays[target].dtype) != is_float(want.dtype):
-                continue
-            if math.prod(shape) == data.size and abs(math.sqrt(derived.energy(target)) - ours) > slack:
-                continue
+        found = []
+        for target in self.pair.candidates.like(want, needed, self.taken, self._starts(name)):
             options = self.views_of(target, want)
             if self.pair.original.producers[name].op in MOVERS:  # Its values are its input's, so the layout must fit.
                 options = (view for view in options if view.shape is None or view.block)
@@ -315,6 +313,11 @@ class Matching:
                 found.append((best[0], Match(target, "value", best[1])))
         # Among copies of one tensor, that with the same shape is meant, and else the first.
         return max(found, key=lambda item: (round(item[0], 1), item[1].view.shape is None), default=None)
+
+    def _starts(self, name: str) -> Iterator[str]:
+        """The derived tensors at which this tensor's region begins, unless that is far."""
+        for node in () if self._is_far(name) else reversed(self.replay.region(name)):
+            yield from (self.matches[n].read_as or self.matches[n].target for n in node.reads if self.is_cut(n))
 
     def _could_be(self, name: str, target: str) -> bool:
         """A loose likeness is not enough: a residual sum resembles its larger term. Fusions only remove layers."""
