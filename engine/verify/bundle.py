@@ -6,16 +6,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from engine.deployment import Deployment
-from engine.device import CPU, Device, Tensor, on_host
+from engine.device import CPU, Array, Device, Tensor
 from engine.errors import InputError, Unsupported
 from engine.formats.model import Model
 from engine.formats.onnx_file import read_graph
@@ -23,17 +23,15 @@ from engine.formats.onnx_weights import gather_weights
 from engine.formats.tensors import save_tensors
 from engine.graph import HostArray, Node
 from engine.run import run_model
-from engine.verify.pairs.wiring import Wiring
+from engine.verify.excerpt import declared, ever_larger, excerpt
 from engine.verify.session import LEVELS, Crash
 from engine.verify.spread import measure_tolerances
-from engine.verify.standalone import with_nodes
 from engine.verify.subject import Subject
 from engine.verify.trace import Trace, Tracer
 
 SCRIPT = Path(__file__).with_name("reproduce.py")
 AS_WRITTEN = Deployment(level="none", provider_options={"use_tf32": "0"}, memory_reuse=False)
 MAX_REPRODUCTIONS = 10
-NEIGHBOURS = 3  # An optimiser may need the nodes around a pattern to rewrite it.
 SCRIPT_SECONDS = 600
 
 
@@ -56,10 +54,10 @@ class Bundle:
 
     def write(self, folder: Path) -> list[Path]:
         """One folder for each fault whose script was run and showed it. Node names never become paths."""
-        written = []
+        written, graph = [], self.subject.graph
         for number, evidence in enumerate(self.evidence[:MAX_REPRODUCTIONS], 1):
             values = self._values(evidence)
-            for nodes in self._ever_larger(evidence):
+            for nodes in (*ever_larger(graph, evidence.feeds, evidence.nodes), graph.nodes):
                 with tempfile.TemporaryDirectory(prefix="nodewise-") as draft:
                     if self._draft(Path(draft), nodes, values, evidence) and _shows(Path(draft), evidence):
                         written.append(folder / f"test_{number}_{evidence.kind}")
@@ -69,7 +67,7 @@ class Bundle:
                         break
         return written
 
-    def _values(self, evidence: Evidence) -> Mapping[str, HostArray]:
+    def _values(self, evidence: Evidence) -> Mapping[str, Array]:
         """What the nodes really read: onnxruntime's tensors, or the engine's where onnxruntime has none."""
         subject = self.subject
         with contextlib.suppress(Crash):
@@ -80,46 +78,17 @@ class Bundle:
             return {**evidence.feeds, **run_model(model, dict(evidence.feeds), self.device, all_nodes=True)}
         return evidence.feeds
 
-    def _ever_larger(self, evidence: Evidence) -> Iterator[list[Node]]:
-        graph = self.subject.graph
-        wiring = Wiring(graph, evidence.feeds)
-        chosen = {node for node in graph.nodes if node.name in evidence.nodes}
-        for _ in range(NEIGHBOURS + 1 if chosen else 0):
-            weights = [name for node in chosen for name in node.reads if name not in wiring.varying]
-            whole = chosen.union(graph.upstream(weights))
-            yield [node for node in graph.nodes if node in whole]
-            before = {graph.producers[name] for node in chosen for name in node.reads if name in graph.producers}
-            chosen |= before | {reader for node in chosen for name in node.writes for reader in wiring.readers[name]}
-        yield list(graph.nodes)
-
-    def _draft(self, folder: Path, nodes: list[Node], values: Mapping[str, HostArray], evidence: Evidence) -> bool:
-        graph = self.subject.graph
-        made, read = ({name for node in nodes for name in getattr(node, side)} for side in ("writes", "reads"))
-        needed = [
-            n
-            for n in dict.fromkeys(n for node in nodes for n in node.reads)
-            if n not in made and n not in graph.constants
-        ]
-        outputs = [
-            name
-            for node in nodes
-            for name in node.writes
-            if name not in read or name in graph.outputs or name in evidence.right
-        ]
-        if not all(hasattr(values.get(name), "dtype") and values[name].dtype.isbuiltin == 1 for name in needed):
+    def _draft(self, folder: Path, nodes: Sequence[Node], values: Mapping[str, Array], evidence: Evidence) -> bool:
+        part = excerpt(self.subject.proto, self.subject.graph, nodes, values, evidence.right)
+        if part is None or not gather_weights(part.proto):
             return False
-        inputs = {name: on_host(values[name]) for name in needed}
-        if not gather_weights(proto := with_nodes(self.subject.proto, nodes, outputs)):
-            return False
-        weights = [value for value in proto.graph.input if value.name not in inputs]
-        del proto.graph.input[:]
-        proto.graph.input.extend([*(_declared(name, array, array.shape) for name, array in inputs.items()), *weights])
+        proto, inputs, outputs = part.proto, part.inputs, part.outputs
         right, tolerances = self._right_values(proto, inputs, outputs)
         if evidence.right:
             right = {name: array for name, array in evidence.right.items() if name in outputs}
         for value in proto.graph.output:
             if value.name in right:
-                value.CopyFrom(_declared(value.name, right[value.name], [None] * right[value.name].ndim))
+                value.CopyFrom(declared(value.name, right[value.name], [None] * right[value.name].ndim))
         _save(folder, proto, inputs, right, tolerances)
         settings = self.deployment if evidence.as_deployed else AS_WRITTEN
         case = asdict(settings) | {"level": LEVELS[settings.level], "provider": self.device.provider}
@@ -149,10 +118,6 @@ class Bundle:
             for name, array in right.items()
             if array.dtype.kind == "f" and name in spreads
         }
-
-
-def _declared(name: str, array: HostArray, shape: Sequence[int | None]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
 
 
 def _save(

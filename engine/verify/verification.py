@@ -119,7 +119,11 @@ class Verification:
         self.deployed_nodes = outcome.nodes or self.deployed_nodes
         if not outcome.healthy and not any(evidence.as_deployed for evidence in self._evidence):
             diagnosis = Diagnosis(self._deployed, feeds, lambda node: seen.judgements[node].status == "wrong")
-            found = [diagnosis.crash(self.subject.proto, outcome)] if outcome.crash else diagnosis.faults(outcome)
+            found = (
+                [diagnosis.crash(self.subject.proto, outcome)]
+                if outcome.crash
+                else diagnosis.faults(outcome, seen.trace)
+            )
             self._add(found, feeds, as_deployed=True)
         why = "It is right as written, but what the optimiser made of it could not be checked."
         for name in outcome.unproven:

@@ -2,7 +2,10 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+
+from tests.support.tampering import change_weight, nth, scrambled, set_attribute
 
 
 def _saved(path, nodes, weights, shape, **options):
@@ -63,13 +66,43 @@ def deep(path, blocks, width=64):
 
 def scrambled_and_optimised(source, path):
     """A derived model in which no inner tensor keeps its name, so that all are matched by structure or value."""
-    import onnxruntime
-
-    from tests.support.tampering import scrambled
-
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(path)
     onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     onnx.save(scrambled(onnx.load(path))[0], path)
     return path
+
+
+def _pool_that_onnxruntime_gets_wrong(proto):
+    pool = nth(proto, "MaxPool", 0)
+    pool.attribute.remove(next(attribute for attribute in pool.attribute if attribute.name == "pads"))
+    set_attribute(pool, "auto_pad", "SAME_UPPER")
+    return set_attribute(pool, "dilations", [2, 2])
+
+
+def _pattern_that_the_optimiser_mistakes(proto):
+    """mean - x, which it fuses as x - mean."""
+    difference = nth(proto, "Sub", 7)
+    difference.input[:] = difference.input[::-1]
+    return difference.name
+
+
+def _weight_that_the_export_spoilt(proto):
+    return change_weight(proto, nth(proto, "Conv", 30), 1, lambda weight: weight[:, ::-1])
+
+
+# By the kind of finding: the model to start from, and a change that gives the name of the node to blame.
+FAULTS = {
+    "kernel": ("resnet50", _pool_that_onnxruntime_gets_wrong),
+    "optimizer": ("minilm", _pattern_that_the_optimiser_mistakes),
+    "conversion": ("resnet50", _weight_that_the_export_spoilt),
+}
+
+
+def faulty(kind, models, path):
+    """The model that it was made from, and the node to blame."""
+    name, change = FAULTS[kind]
+    node = change(proto := onnx.load(source := models / f"{name}.onnx"))
+    onnx.save(proto, path)
+    return source, node

@@ -1,20 +1,23 @@
 """From what went wrong as deployed to findings, each with its cure."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import onnx
 
 from engine.deployment import Deployment
+from engine.formats.onnx_file import read_graph
 from engine.graph import HostArray, Node
 from engine.report import Finding
 from engine.verify.crash import locate_crash
 from engine.verify.deployed.cure import EXACT_QUANTISATION, advice, find_cure, passes_turned_off
 from engine.verify.deployed.run import Deployed, Outcome
+from engine.verify.excerpt import ever_larger, excerpt
 from engine.verify.pairs.derived import is_quantised
 from engine.verify.pairs.faults import Fault
 from engine.verify.session import open_as_deployed
+from engine.verify.trace import Trace
 from engine.verify.wording import listed, title
 
 MAX_CURES = 3
@@ -35,7 +38,29 @@ class Diagnosis:
 
     def _is_gone(self, fault: Fault, deployment: Deployment) -> bool:
         outcome = self._under(deployment)
-        return not outcome.crash and all(set(fault.original).isdisjoint(other.original) for other in outcome.faults)
+        blamed = {node.name for other in outcome.faults for node in other.original}
+        return not outcome.crash and blamed.isdisjoint(node.name for node in fault.original)
+
+    def _cure(self, fault: Fault, settings: Sequence[Deployment]) -> Deployment | None:
+        deployed = self._deployed
+        return find_cure(deployed.model, deployed.device, deployed.deployment, partial(self._is_gone, fault), settings)
+
+    def _cure_from_nearby(self, fault: Fault, settings: Sequence[Deployment], trace: Trace) -> Deployment | None:
+        """The search is made on the nodes around the fault, if they show it. Its result is then run on the whole."""
+        whole = self._deployed
+        for nodes in ever_larger(whole.graph, self._feeds, [node.name for node in fault.original]):
+            if 2 * len(nodes) > len(whole.graph.nodes) or not (
+                part := excerpt(whole.model, whole.graph, nodes, trace.arrays)
+            ):
+                break
+            deployed = replace(whole, model=part.proto, graph=read_graph(part.proto, "The nodes around a fault"))
+            nearby = Diagnosis(deployed, part.inputs, lambda node: False)
+            if not nearby._under(whole.deployment).crash and not nearby._is_gone(fault, whole.deployment):
+                cure = nearby._cure(fault, settings)
+                if cure and self._is_gone(fault, cure):
+                    return cure
+                break
+        return self._cure(fault, settings)
 
     def crash(self, proto: onnx.ModelProto, outcome: Outcome) -> Finding:
         deployed = self._deployed
@@ -51,7 +76,7 @@ class Diagnosis:
         )
         return Finding("crash", "error", [node.name] if node else [], message, passes_turned_off(ours, cure))
 
-    def faults(self, outcome: Outcome) -> list[Finding]:
+    def faults(self, outcome: Outcome, trace: Trace) -> list[Finding]:
         """One finding for each cure, since a pass tends to repeat its mistake in every layer."""
         deployed, findings, left = self._deployed, list[Finding](), outcome.faults
         ours = deployed.deployment
@@ -60,7 +85,7 @@ class Diagnosis:
             if searched := len(findings) < MAX_CURES:
                 exact = replace(ours, session_config=ours.session_config | EXACT_QUANTISATION)
                 settings = [exact] if exact != ours and any(map(is_quantised, first.derived)) else []
-                cure = find_cure(deployed.model, deployed.device, ours, partial(self._is_gone, first), settings)
+                cure = self._cure_from_nearby(first, settings, trace)
             group = [fault for fault in left if fault is first or not searched or (cure and self._is_gone(fault, cure))]
             left = [fault for fault in left if all(fault is not member for member in group)]
             more = f" The same happens in {len(group) - 1} more places." if searched and len(group) > 1 else ""

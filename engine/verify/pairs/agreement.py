@@ -1,5 +1,6 @@
 """Whether a derived tensor is what the original's region gives."""
 
+import itertools
 import math
 from functools import partial
 
@@ -23,7 +24,8 @@ MARGIN = 2
 NOISE_MARGIN = 3
 # No pushed run is needed to know that noise this far below the signal is within what 8 bits cost.
 PLAINLY_QUANTISATION_DB = 30
-PROBED_FROM = 1 << 14  # Elements.
+HASTY_RUNS = 2
+LARGE = 1 << 14  # From this many elements on, a pushed run is worth sparing.
 
 
 def snr_db(device: Device, got: Array, want: Array) -> float:
@@ -32,11 +34,11 @@ def snr_db(device: Device, got: Array, want: Array) -> float:
 
 
 def agreement(
-    device: Device, replay: Replay, name: str, got: Array, want: Tensor, loss: Loss, steps: int
+    device: Device, replay: Replay, name: str, got: Array, want: Tensor, loss: Loss, steps: int, hasty: bool = False
 ) -> Comparison:
     """Most tensors are settled by the first pushed run. More are made only while they disagree.
 
-    `steps` is how far an integer may be off in any case.
+    `steps` is how far an integer may be off in any case. A `hasty` judgement gives up early, so it may fail wrongly.
     """
     xp = device.xp
     if got.shape != want.data.shape or not got.size:
@@ -56,12 +58,12 @@ def agreement(
     if loss.step and snr_db(device, got, right) > PLAINLY_QUANTISATION_DB:
         return AGREEMENT
     # Without each element's own spread the bound is only tighter, and a large tensor rarely needs that part.
-    if not loss and right.size > PROBED_FROM and (probed := probed_spread(device, replay, name, right)):
+    if not loss and right.size > LARGE and (probed := probed_spread(device, replay, name, right)):
         tighter = partial(bound, absolute=probed[0], relative=probed[1])
         if not excess_of(xp, got, right, tighter, overflow=precision, until_failure=True).off:
             return AGREEMENT
     spread, unstable, comparison = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool), None
-    for other in replay.pushed_values(name, loss):
+    for other in itertools.islice(replay.pushed_values(name, loss), HASTY_RUNS if hasty else None):
         any_unstable = _widen(xp, spread, unstable, other, right) or bool(comparison and unstable.any())
         if loss.step and _within_noise(device, got, right, spread + _sizes(xp, right).max() * loss.step):
             return AGREEMENT

@@ -8,7 +8,8 @@ tensors behind it then agree, the partner plays that tensor's part, and the diff
 import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from engine.graph import Node
 from engine.precision import is_float
@@ -62,18 +63,22 @@ def match_pair(pair: Pair) -> Matching:
     return matching
 
 
-def _rematched(matching: Matching, stale: Container[str], nodes: Sequence[Node], pin: dict[str, Match]) -> Matching:
+def _rematched(
+    matching: Matching, stale: Container[str], nodes: Sequence[Node], pin: dict[str, Match], on_trial: bool = False
+) -> Matching:
     """A copy in which the stale tensors are matched afresh, as far as these nodes go. Pins stay."""
     pair = matching.pair
     kept = {n: m for n, m in matching.matches.items() if n not in stale or (m.failure and n not in pair.outputs)}
-    fork = Matching(pair, kept | pin, dict(matching.depths))
+    fork = Matching(pair, kept | pin, dict(matching.depths), on_trial=on_trial)
     fork.walk(node for node in nodes if node in pair.node_set)
     return fork
 
 
 def _pinned(matching: Matching, name: str, pin: Match, limit: int | None = None) -> Matching:
     region = _open_behind(matching, name)[:limit]
-    return _rematched(matching, {later for node in region for later in node.writes}, region, {name: pin})
+    return _rematched(
+        matching, {later for node in region for later in node.writes}, region, {name: pin}, limit is not None
+    )
 
 
 def _unpinned(matching: Matching, name: str) -> Matching:
@@ -90,8 +95,7 @@ def _next_pin(matching: Matching, tried: set[tuple[str, str]], harmless: set[str
         if name in harmless or (name, target) in tried:
             continue
         tried.add((name, target))
-        trials = ((pin, _pinned(matching, name, pin, TRIAL_NODES)) for pin in _pins(matching, name, target))
-        if pin := next((pin for pin, trial in trials if _confirmed(name, matching, trial)), None):
+        if pin := next(_confirmed_pins(matching, name, target), None):
             if _explains(name, matching, pinned := _pinned(matching, name, pin)):
                 return name, pinned
             if all(_agrees(matching, later) and _agrees(pinned, later) for later in _closing(matching, name)):
@@ -132,7 +136,7 @@ def _same_operand(matching: Matching, ours: Node, theirs: Node) -> bool:
     return first is not None and bool({first.target, first.read_as}.intersection(theirs.inputs[:1]))
 
 
-def _pins(matching: Matching, name: str, target: str) -> Iterator[Match]:
+def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Match]:
     pair, want = matching.pair, matching.replay.value(name)
     theirs = pair.derived.trace.arrays[target]
     if want is None or not numeric(want) or is_float(want.dtype) != is_float(theirs.dtype):
@@ -143,8 +147,11 @@ def _pins(matching: Matching, name: str, target: str) -> Iterator[Match]:
         blocked = target in pair.derived.blocked
         views += [] if theirs.shape == want.data.shape else [next(layouts.views(theirs.shape, theirs.shape, blocked))]
     for view in views:
-        pin = matching.judge(name, Match(target, "name" if name == target else "structure", view), want)
-        if pin.failure:
+        how: Literal["name", "structure"] = "name" if name == target else "structure"
+        pin = Match(target, how, view, want.dtype if is_float(want.dtype) else None)
+        # The trial comes first, since it is quicker than to prove that the two tensors differ.
+        trial = _pinned(matching, name, matching.as_read(name, replace(pin, failure=UNMEASURED)), TRIAL_NODES)
+        if _confirmed(name, matching, trial) and (pin := matching.judge(name, pin, want)).failure:
             yield pin
 
 

@@ -1,5 +1,6 @@
 """Matching the original's tensors with the derived model's, in one walk over the original."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,7 +15,7 @@ from engine.report import UNBOUNDED, LocalError
 from engine.sequences import filled
 from engine.values import Container
 from engine.verify.compare import Comparison, compare_result
-from engine.verify.pairs.agreement import agreement, snr_db
+from engine.verify.pairs.agreement import LARGE, agreement, snr_db
 from engine.verify.pairs.candidates import Candidates
 from engine.verify.pairs.derived import Allowance, Derived, is_product, is_quantised
 from engine.verify.pairs.layouts import AS_IT_IS, View, long_axes, views
@@ -95,6 +96,9 @@ class Matching:
     pair: Pair
     matches: dict[str, Match] = field(default_factory=dict)
     depths: dict[str, int] = field(default_factory=dict)  # Of unmatched tensors, in nodes behind the last match.
+    # Unmatched tensors that differ from their namesake, or lie behind one that does. Little there is likely to agree.
+    spoilt: set[str] = field(default_factory=set)
+    on_trial: bool = False  # Nor is it behind a pin that is only being tried.
 
     def __post_init__(self) -> None:
         pair = self.pair
@@ -124,6 +128,8 @@ class Matching:
             open_names = [name for name in node.writes if name not in self.matches]
             if open_names and not self._match_twin(node):
                 depth = 1 + max((self.depths.get(n, 0) for n in node.reads if n not in self.matches), default=0)
+                if any(name in self.spoilt and name not in self.matches for name in node.reads):
+                    self.spoilt.update(open_names)
                 for name in open_names:
                     self.depths[name] = depth if self.pair.wiring.carries_values(node) else 0
                     if match := self.output(name) if name in self.pair.outputs else self._by_value(name):
@@ -215,7 +221,7 @@ class Matching:
                 break
         return best
 
-    def judge(self, name: str, match: Match, want: Tensor) -> Match:
+    def judge(self, name: str, match: Match, want: Tensor, hasty: bool = False) -> Match:
         pair = self.pair
         match = replace(match, dtype=want.dtype) if is_float(want.dtype) else match
         ours, theirs = self.replay.region(name), pair.derived.region(match.target, self.boundary)
@@ -223,7 +229,7 @@ class Matching:
         got, _ = self._arrays(name, match.target, match.view, want)
         # A quantised kernel may round differently on its way, and so land on the next step.
         steps = int(bool(ours) and is_quantised(ours[-1]) and want.dtype.itemsize <= 2)
-        comparison = agreement(pair.device, self.replay, name, got, want, loss, steps)
+        comparison = agreement(pair.device, self.replay, name, got, want, loss, steps, hasty)
         if comparison.failed and any(pair.is_wrong(node) or self.replay.is_open(node) for node in ours):
             return replace(match, unjudged=True)
         match = self.as_read(name, replace(match, failure=comparison if comparison.failed else None))
@@ -254,8 +260,11 @@ class Matching:
             ]
             if best := self._best_view(name, target, want, options):
                 match = replace(match, view=best[1])
-        if not measure and self._is_far(name) and self.likeness(name, target, match.view, want) < PLAINLY_SAME_DB:
-            return replace(match, failure=UNMEASURED)
+        if self._is_far(name) and self.likeness(name, target, match.view, want) < PLAINLY_SAME_DB:
+            if not measure:
+                return replace(match, failure=UNMEASURED)
+            if any(map(self.pair.is_wrong, self.replay.region(name))):  # That explains any difference.
+                return replace(match, unjudged=True)
         return self.judge(name, match, want)
 
     def unproven(self) -> list[str]:
@@ -271,7 +280,8 @@ class Matching:
             return want is not None and any(map(self.replay.is_open, region)) and (not drawn or len(doers) == 1)
 
         trusted = (name for name, match in self.matches.items() if match.unjudged)
-        return [n for n in trusted if not explained(n) and not any(map(self.pair.is_wrong, self.replay.region(n)))]
+        sound = (name for name in trusted if not any(map(self.pair.is_wrong, self.replay.region(name))))
+        return [name for name in sound if not explained(name)]
 
     def _by_value(self, name: str) -> Match | None:
         derived, want = self.pair.derived, self.replay.value(name)
@@ -281,18 +291,23 @@ class Matching:
         if not numeric(want):
             return Match(name, "name") if namesake and self._plainly_agrees(name, name) else None
         best = self._best_view(name, name, want, self.views_of(name, want)) if namesake else None
-        if best and (best[0] > PLAINLY_SAME_DB or not self._is_far(name)):
-            match = self.judge(name, Match(name, "name", best[1]), want)
-            if not match.failure and (
-                best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0])
-            ):
+        hasty = want.data.size > LARGE and (self.on_trial or name in self.spoilt)
+        needed = self._needed_likeness(name) if hasty or self._is_far(name) else -math.inf
+        if best and best[0] >= needed:
+            match = self.judge(name, Match(name, "name", best[1]), want, hasty)
+            if match.failure:
+                self.spoilt.add(name)
+            elif best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0]):
                 return match
         if found := self._lookalike(name, want):
             likeness, match = found
             if not self._next_fits_better(name, match, want, likeness):
-                match = self.judge(name, match, want)
+                match = self.judge(name, match, want, hasty)
                 return None if match.failure or match.unjudged else match
         return None
+
+    def _needed_likeness(self, name: str) -> float:
+        return PLAINLY_SAME_DB if self._is_far(name) else LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
 
     def _lookalike(self, name: str, want: Tensor) -> tuple[float, Match] | None:
         data = want.data
@@ -302,8 +317,7 @@ class Matching:
             or _is_uniform(self.pair.device.xp, data)
         ):
             return None
-        needed = PLAINLY_SAME_DB if self._is_far(name) else LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
-        found = []
+        needed, found = self._needed_likeness(name), []
         for target in self.pair.candidates.like(want, needed, self.taken, self._starts(name)):
             options = self.views_of(target, want)
             if self.pair.original.producers[name].op in MOVERS:  # Its values are its input's, so the layout must fit.

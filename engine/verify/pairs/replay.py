@@ -1,6 +1,7 @@
 """The original's tensors, recomputed from the derived model's values, and how far rounding can move them."""
 
 import heapq
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.blockwise import Blockwise
-from engine.device import Array, Device, Tensor
+from engine.device import Array, ArrayModule, Device, Tensor
 from engine.errors import Unsupported
 from engine.evaluate import Inputs, Misfit, evaluate, tensor_of
 from engine.graph import HostArray, Node, Shape
-from engine.ops.registry import Result
+from engine.ops.registry import Result, WhereNotFinite
 from engine.perturb import finite, moved, pushed, rounds
 from engine.values import holds_numbers
 from engine.verify.pairs.wiring import Wiring
@@ -51,6 +52,14 @@ def _chance(name: str, draw: int) -> tuple[np.random.Generator, int]:
     return np.random.default_rng([abs(draw), zlib.crc32(name.encode())]), 1 if draw > 0 else -1
 
 
+def _is_settled(xp: ArrayModule, result: Result) -> bool:
+    """True only where it is plain that the result is the one right answer."""
+    if not isinstance(result.latitude, WhereNotFinite):
+        return result.latitude is None and result.support is None
+    with np.errstate(all="ignore"):
+        return result.support is None and math.isfinite(xp.vdot(result.value, result.value).item())
+
+
 class Replay:
     """`cut` gives the derived model's value for a matched tensor. Everything else is computed on demand."""
 
@@ -70,6 +79,7 @@ class Replay:
         self._exact = self._runs.setdefault((EXACT, 0), {})
         self._bytes: Counter[Node] = Counter()
         self._held = 0
+        self._settled: set[Node] = set()  # Those that were seen to have one right result.
         self._expiries: list[tuple[int, int]] = []  # A heap of places: that of a node's last reader, and its own.
 
     def value(self, name: str) -> Tensor | None:
@@ -116,6 +126,8 @@ class Replay:
 
     def is_open(self, node: Node) -> bool:
         """Whether a node has no one right result that the engine knows."""
+        if node in self._settled:
+            return False
         results = self._whole(node)
         return not results or any(r.support or any(not free.quiet for free in r.latitudes()) for r in results)
 
@@ -124,6 +136,7 @@ class Replay:
         producers = self._graph.producers
         for node in self.wiring.after([name], lambda later: producers[later] not in self._bytes):
             self._forget(node)
+            self._settled.discard(node)
         if name in producers and producers[name] in self._bytes:
             self._expire(producers[name])
 
@@ -175,10 +188,11 @@ class Replay:
         results = self._results.get(node) if draw and undisturbed else None
         if results is not None and not any(result.bound or result.latitude for result in results):
             return self._exact[node]
-        chances = [_chance(name, draw) for name in node.outputs if draw]
+        chances, settled = [_chance(name, draw) for name in node.outputs if draw], list[bool]()
 
         def keep(some: Sequence[Result]) -> list[Tensor]:
             if not draw:
+                settled.extend(_is_settled(xp, result) for result in some)
                 return list(map(tensor_of, some))
             return [
                 pushed(xp, *chance, result, WHOLE_BOUND, loss.unit)
@@ -199,6 +213,8 @@ class Replay:
                 outputs = keep(results := self._evaluated(node, inputs))
                 if not draw:  # A result's bound holds on to the inputs, in float64.
                     self._results[node], kept_inputs = results, inputs
+        if outputs and settled and all(settled):
+            self._settled.add(node)
         if node not in self._bytes:
             self._expire(node)
         size = sum(8 * tensor.data.size for tensor in (*outputs, *kept_inputs) if tensor and numeric(tensor))
