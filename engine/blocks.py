@@ -15,7 +15,7 @@ CACHED = 1 << 16
 # For work that is quick only in large pieces, such as a matrix product.
 LARGE = 1 << 21
 # A GPU has the memory for more, and needs more to be kept busy.
-ON_DEVICE = 1 << 26
+ON_DEVICE = 1 << 25
 
 
 def prefer_short_loops() -> None:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -56,6 +56,11 @@ class Device:
     # Where onnxruntime is to leave its results, in its own words, and how one of them becomes an array with no copy.
     buffers: str = "cpu"
     adopt: Callable[[Any, DType, object], Array] | None = None
+    reclaim: Callable[[], None] = lambda: None  # Gives back what the array module has freed but still holds.
+    strict: bool = False  # The user set `memory`, so no size may be guessed.
+
+    def within(self, memory: int | None) -> "Device":
+        return replace(self, memory=min(self.memory, memory), strict=True) if memory else self
 
     def upload(self, array: HostValue) -> Tensor:
         """An array that lies on the device already is taken as it is."""
@@ -156,6 +161,7 @@ def choose_device(choice: DeviceChoice) -> Device:
             return CPU
         cause = "CuPy is not installed (the gpu extra brings it)" if isinstance(error, ImportError) else error
         raise InputError("no_gpu", f"The device cuda was asked for, but no GPU is usable: {cause}") from error
-    cupy.get_default_memory_pool().free_all_blocks()  # What an earlier check left there, onnxruntime could not use.
+    reclaim = cupy.get_default_memory_pool().free_all_blocks
+    reclaim()
     free, _ = cupy.cuda.runtime.memGetInfo()
-    return Device("cupy", cupy, "CUDAExecutionProvider", int(MEMORY_SHARE * free), "cuda", _cupy_array)
+    return Device("cupy", cupy, "CUDAExecutionProvider", int(MEMORY_SHARE * free), "cuda", _cupy_array, reclaim)

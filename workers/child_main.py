@@ -37,7 +37,8 @@ def _zipped(bundle: "Bundle", files: FileStore) -> str | None:
 
 
 def verify(order: Order, files: FileStore, send: Send, after_death: str | None, memory: int) -> dict[str, Any]:
-    """`memory` is the largest budget that the worker allows."""
+    """`memory` is the most of the host's that the worker allows for tensors."""
+    from engine.device import choose_device
     from engine.verify.check import check
 
     def source(upload: Upload) -> Source:
@@ -53,9 +54,11 @@ def verify(order: Order, files: FileStore, send: Send, after_death: str | None, 
 
     expected, against = (source(upload) if upload else None for upload in (order.expected, order.against))
     inputs = tuple(map(source, order.inputs))
-    options = replace(order.options.for_engine(), memory=min(int(order.options.memory or memory), memory))
+    options = order.options.for_engine()
+    device = choose_device(options.device)
+    device = replace(device, memory=min(device.memory, memory)) if device.buffers == "cpu" else device
     request = Request(source(order.model), inputs, expected, options, against)
-    outcome = check(request, progress, after_death=after_death)
+    outcome = check(request, progress, device, after_death)
     return {
         "state": "done",
         "report": outcome.report.to_json(),

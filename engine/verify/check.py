@@ -41,8 +41,7 @@ def check(
     The check is then not repeated. If onnxruntime is to blame the report names the node, and otherwise Died is raised.
     """
     options = request.options
-    device = device or choose_device(options.device)
-    device = replace(device, memory=min(device.memory, options.memory or device.memory))
+    device = (device or choose_device(options.device)).within(options.memory)
     model = with_outputs(load_model(request.model), options.outputs)
     remarks = list(model.graph.remarks)
     plan = make_plan(model, request, device, remarks)
@@ -56,7 +55,7 @@ def check(
     if after_death:
         verification.explain_death(plan.trials, after_death)
     for trial, recording in () if after_death else zip(plan.trials, recordings(plan), strict=True):
-        if not verification.run(trial, recording, lambda: progress(next(done), total)):
+        if not verification.run(trial, recording, lambda: progress(min(next(done), total), total)):
             break
     tally, findings, deployment = (
         verification.tally,

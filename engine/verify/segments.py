@@ -28,7 +28,7 @@ def weight_bytes(graph: Graph) -> int:
     return sum(array.nbytes for array in graph.constants.values())
 
 
-def guessed_bytes(session: Any, graph: Graph, sample: Mapping[str, HostValue]) -> int:
+def guessed_bytes(session: Any, graph: Graph, sample: Mapping[str, HostValue], strict: bool) -> float:
     """A generous guess at the size of the trace, from the shapes in a session that has every tensor as an output."""
     named = {
         size: given
@@ -43,6 +43,8 @@ def guessed_bytes(session: Any, graph: Graph, sample: Mapping[str, HostValue]) -
             sizes = [named.get(size, size) for size in outputs[name].shape]
             known = [size for size in sizes if isinstance(size, int)]
             sure = 0 < len(known) == len(sizes)  # A scalar cannot be told from a tensor of unknown rank.
+            if strict and not sure:
+                return math.inf
             counts[name] = max([math.prod(known), *(0 if sure else counts.get(read, 0) for read in node.reads)])
             total += counts[name] * (4 if outputs[name].type == "tensor(float)" else 8) * (1 if sure else DOUBT)
     return total

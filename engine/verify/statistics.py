@@ -101,7 +101,7 @@ def excess_of(
             off += (ratios > 1).sum().item() if ratio > 1 else 0
             if off and until_failure:
                 break
-    return Excess(max(worst, 0.0), tuple(at), max_abs, off, bool(irregular))
+    return Excess(max(worst, 0.0), tuple(at if off or bound is not None else ()), max_abs, off, bool(irregular))
 
 
 def gap_of(xp: ArrayModule, got: Array, ideal: Array) -> Gap:

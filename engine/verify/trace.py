@@ -78,10 +78,10 @@ class Tracer:
         self._providers: dict[str, str | None] = {}
 
     def plan(self, sample: Mapping[str, HostArray]) -> list[Segment]:
-        graph, weights = self._graph, weight_bytes(self._graph)
+        graph, weights, strict = self._graph, weight_bytes(self._graph), self._device.strict
         with crashes(self._device):
             room = room_for_a_trace(self._device) - 2 * weights
-            if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample) <= room:
+            if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample, strict) <= room:
                 return [graph.nodes]
             return measured_segments(self._proto, graph, sample, self._device)
 

@@ -1,9 +1,12 @@
 """All the checks on one model, trial by trial."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from engine.device import Device, Tensor
 from engine.errors import Died, Unsupported
@@ -30,18 +33,24 @@ from engine.verify.subject import Subject
 from engine.verify.trace import Tracer
 from engine.verify.wording import listed, title
 
+MEMORY_RETRIES = 3
+
 
 class Verification:
     def __init__(self, subject: Subject, plan: Plan, options: Options, device: Device, remarks: list[str]) -> None:
         self.subject, self.tally, self.remarks = subject, Tally(subject), remarks
-        self._options, self._device = options, device
-        self._tracer = Tracer(subject.proto, subject.graph, device)
-        self._deployed = Deployed(seeded(subject.proto), subject.graph, device, options.deployment)
+        self._options = options
+        self._use(device)
         self._against = Against(plan.feeding, subject) if plan.feeding else None
         self._findings: dict[object, Finding] = {}
         self._recorded: dict[str, RecordedReport] = {}
         self._evidence: list[Evidence] = []
         self.deployed_nodes: int | None = None
+
+    def _use(self, device: Device) -> None:
+        subject, self._device = self.subject, device
+        self._tracer = Tracer(subject.proto, subject.graph, device)
+        self._deployed = Deployed(seeded(subject.proto), subject.graph, device, self._options.deployment)
 
     @property
     def findings(self) -> list[Finding]:
@@ -71,10 +80,9 @@ class Verification:
 
     def run(self, trial: Trial, recording: Recording | None, advance: Callable[[], None]) -> bool:
         """False if onnxruntime did not get through the model, so that no further trial is of use."""
-        subject, feeds = self.subject, self.subject.feeds(trial.sample)
+        feeds = self.subject.feeds(trial.sample)
         try:
-            deployed = partial(self._deployed.check, feeds)
-            seen, outcome = observe(subject, self._tracer, trial.sample, self._device, advance, deployed)
+            seen, outcome = self._observe(trial, advance)
         except Crash as crash:
             self._add([self._crash(crash, trial)], feeds)
             return False
@@ -94,6 +102,21 @@ class Verification:
         if self._options.budget:
             self._hold_to_budget(trial, delivered, recording)
         return True
+
+    def _observe(self, trial: Trial, advance: Callable[[], None]) -> tuple[Observation, Outcome]:
+        """If a GPU fills up, the trial begins again with a smaller budget, and so in smaller segments."""
+
+        def attempt() -> tuple[Observation, Outcome]:
+            deployed = partial(self._deployed.check, self.subject.feeds(trial.sample))
+            return observe(self.subject, self._tracer, trial.sample, self._device, advance, deployed)
+
+        for _ in range(0 if self._device.xp is np else MEMORY_RETRIES):
+            with contextlib.suppress(MemoryError):
+                return attempt()
+            self._use(replace(self._device, memory=self._device.memory // 4))
+            gc.collect()
+            self._device.reclaim()
+        return attempt()
 
     def explain_death(self, trials: Iterable[Trial], cause: str) -> None:
         findings = (death_finding(self.subject, self.subject.feeds(t.sample), self._options, cause) for t in trials)

@@ -81,7 +81,7 @@ def test_an_operator_we_lack_is_unchecked_and_the_rest_is_checked(device, tmp_pa
 
 def test_an_attribute_we_do_not_know_is_not_ignored(tmp_path, monkeypatch):
     (operator,) = OPERATORS["", "Elu"]
-    monkeypatch.setitem(OPERATORS, ("", "Elu"), [replace(operator, keywords=frozenset())])
+    monkeypatch.setitem(OPERATORS, ("", "Elu"), [replace(operator, function=lambda xp, x: x)])
     report = report_on(
         *write_case(tmp_path, parse("(float[2] x) => (float[2] y) { y = Elu <alpha = 1.0> (x) }"), x=noise(2))
     )

@@ -1,5 +1,6 @@
 """The model as it is deployed. The faults are real ones of onnxruntime's optimiser."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -12,6 +13,10 @@ from engine.errors import Died
 from engine.request import Request, Source
 from engine.verify.check import check
 from engine.verify.deployed import run
+from engine.verify.handover import run_session
+from engine.verify.pairs.matching import Matching
+from engine.verify.pairs.replay import Replay
+from engine.verify.session import open_as_deployed
 from tests.support.models import (
     FAULTY_SUM,
     FAULTY_SUM_INPUT,
@@ -93,13 +98,14 @@ def test_a_small_fault_in_the_optimised_graph_is_found_though_the_output_is_chao
     healthy = report_on(*case)
     assert (healthy.verdict, healthy.outputs[0].drift.snr_db < 10) == ("pass", True)
 
-    def tampered(model):
-        changed = onnx.load_from_string(model.SerializeToString())
+    def open_tampered(model, *settings):
+        changed = copy.deepcopy(model)
         changed.graph.initializer.append(onnx.numpy_helper.from_array(noise(16) + 0.01, "other"))
-        changed.graph.node[13].input[1] = "other"
-        return changed
+        for node in (node for node in changed.graph.node if node.name == "a4"):
+            node.input[1] = "other"
+        return open_as_deployed(changed, *settings)
 
-    monkeypatch.setattr("engine.verify.verification.seeded", tampered)
+    monkeypatch.setattr("engine.verify.deployed.run.open_as_deployed", open_tampered)
     report = report_on(*case)
     assert blamed(report) == [("optimizer", ["m4", "a4"])]
     assert "No optimiser pass or setting was found" in report.findings[0].message
@@ -162,3 +168,66 @@ def test_an_optimisers_reproduction_fails_until_the_rule_is_off(request, tmp_pat
     settings = json.loads((folder / "case.json").read_text())
     (folder / "case.json").write_text(json.dumps(settings | {"disabled_optimizers": [rule]}))
     assert reproduce(folder).returncode == 0
+
+
+def many_layers(count, faulty=None):
+    """Each layer ends in a normalisation that the optimiser fuses. In the `faulty` one, it does so wrongly."""
+    steps = " ".join(
+        f"""m{i} = MatMul (t{i}, w)  u{i} = ReduceMean <axes = [-1]> (m{i})
+        [sub{i}] d{i} = Sub ({f"u{i}, m{i}" if i == faulty else f"m{i}, u{i}"})  p{i} = Pow (d{i}, two)
+        v{i} = ReduceMean <axes = [-1]> (p{i})  e{i} = Add (v{i}, tiny)  r{i} = Sqrt (e{i})  n{i} = Div (d{i}, r{i})
+        s{i} = Mul (n{i}, g)  t{i + 1} = Add (s{i}, b)"""
+        for i in range(count)
+    )
+    weights = {"w": np.linalg.qr(noise(16, 16))[0], "g": 1 + noise(16) / 100, "b": noise(16, seed=1) / 100}
+    weights |= {"two": np.float32(2), "tiny": np.float32(1e-5)}
+    return parse(f"(float[N, 16] t0) => (float[N, 16] t{count}) {{ {steps} }}", 17, **weights)
+
+
+@pytest.mark.parametrize("rows", [4, 2000])
+def test_a_cure_is_sought_near_the_fault_and_run_once_on_the_whole(tmp_path, monkeypatch, rows):
+    sizes = []
+
+    def counting(model, *settings):
+        sizes.append(len(model.graph.node))
+        return open_as_deployed(model, *settings)
+
+    monkeypatch.setattr("engine.verify.deployed.run.open_as_deployed", counting)
+    (finding,) = report_on(*write_case(tmp_path, many_layers(8, faulty=3), t0=noise(rows, 16))).findings
+    assert (finding.optimizers, "sub3" in finding.nodes, len(finding.nodes)) == (["LayerNormFusionL1"], True, 9)
+    assert sizes.count(80) == 2
+
+
+def test_the_comparisons_of_matching_grow_no_faster_than_the_model(tmp_path, monkeypatch):
+    counts, likeness = [], Matching.likeness
+
+    def counting(*given):
+        counts[-1] += 1
+        return likeness(*given)
+
+    monkeypatch.setattr(Matching, "likeness", counting)
+    for layers in (100, 200):
+        counts.append(0)
+        assert report_on(*write_case(tmp_path, many_layers(layers), t0=noise(4, 16))).verdict == "pass"
+    assert counts[1] < 2.5 * counts[0]
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0, "pass"), (1e-3, "fail")])
+def test_a_large_fused_region_is_settled_from_a_sample_unless_one_element_is_off(
+    device, tmp_path, monkeypatch, share, verdict
+):
+    text = """(float[2, 16, 40, 40] x) => (float[2, 16, 40, 40] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, w)  b = BatchNormalization (a, s, t, t, s)  c = Add (b, x)  y = Relu (c) }"""
+    proto = parse(text, w=noise(16, 16, 3, 3), s=abs(noise(16)) + 1, t=noise(16))
+    whole_runs, pushed_values = [], Replay.pushed_values
+
+    def one_element_off(session, sample):
+        y = run_session(session, sample)["y"]
+        y[1, 7, 3, 20] += share * y.max()
+        return {"y": y}
+
+    monkeypatch.setattr("engine.verify.deployed.run.run_session", one_element_off)
+    monkeypatch.setattr("engine.verify.deployed.findings.MAX_CURES", 0)
+    monkeypatch.setattr(Replay, "pushed_values", lambda *given: whole_runs.append(1) or pushed_values(*given))
+    report = report_on(*write_case(tmp_path, proto, x=noise(2, 16, 40, 40)), device=device)
+    assert (report.verdict, bool(whole_runs)) == (verdict, verdict == "fail")

@@ -95,7 +95,7 @@ def test_the_child_can_be_spawned_where_there_is_no_fork(monkeypatch):
     monkeypatch.setattr(local, "CONTEXT", multiprocessing.get_context("spawn"))
     shown = []
     request = Request(Source.local(TINY), (Source.local(TINY_INPUTS),))
-    assert local.check_here(request, None, lambda *state: shown.append(state)).report.verdict == "pass"
+    assert local.check_here(lambda: request, None, lambda *state: shown.append(state)).report.verdict == "pass"
     assert shown[-1] == ("Checking the model as deployed", 6, 6)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from engine.evaluate import evaluate, tensor_of
 from engine.graph import Node
-from engine.verify.local import check_node
+from tests.support.planting import check_both_ways
 
 
 def computed(device, op, inputs, *, opset=22, outputs=1, **attributes):
@@ -18,4 +18,4 @@ def computed(device, op, inputs, *, opset=22, outputs=1, **attributes):
 def status_with(node, trace, **arrays):
     """The node's status, had onnxruntime given these tensors."""
     trace = trace.rounded or trace
-    return check_node(node, replace(trace, arrays={**trace.arrays, **arrays})).status
+    return check_both_ways(node, replace(trace, arrays={**trace.arrays, **arrays})).status

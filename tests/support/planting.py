@@ -4,12 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from engine.verify.gauge import gauge_for
 from engine.verify.local import check_node
+from engine.verify.screening import screen
 from engine.verify.trace import Tracer
 
 
 def trace_of(model, sample, device):
     return Tracer(model.proto, model.graph, device).trace(sample)
+
+
+def check_both_ways(node, trace):
+    """The full check's judgement. The quick check must give the same one, or none."""
+    full, quick = check_node(node, trace), screen(node, trace, gauge_for(trace.device.xp))()
+    assert quick in (None, full), f"the quick check says {quick}, and the full one {full}"
+    return full
 
 
 def judge_planted(node, trace, share, seed=0):
@@ -18,4 +27,4 @@ def judge_planted(node, trace, share, seed=0):
     values = trace.on_host(node.outputs[0]).copy()
     flat = values.reshape(-1)
     flat[np.random.default_rng(seed).integers(flat.size)] += share * np.abs(flat).max()
-    return check_node(node, replace(trace, arrays={**trace.arrays, node.outputs[0]: values}))
+    return check_both_ways(node, replace(trace, arrays={**trace.arrays, node.outputs[0]: values}))

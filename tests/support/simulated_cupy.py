@@ -22,6 +22,10 @@ class NotOnDevice(BaseException):
     """No Exception, so that the engine cannot take it for a misfit node."""
 
 
+def on_wait(cause):
+    """Called whenever the host would have to wait for a real device. A test may replace it."""
+
+
 class DeviceArray:
     __array_ufunc__ = None  # NumPy then leaves `host + device` to our reflected operators, which refuse it.
     __hash__ = None
@@ -42,10 +46,13 @@ class DeviceArray:
             raise AttributeError(name)
         if not hasattr(cupy.ndarray, name):
             raise NotOnDevice(f"CuPy's arrays have no {name}")
+        if name in ("item", "tolist"):
+            on_wait(name)
         member = getattr(self._array, name)
         return _checked(member, getattr(cupy.ndarray, name)) if callable(member) else _to_device(member)
 
     def get(self):
+        on_wait("get")
         return self._array.copy()
 
     def __getitem__(self, index):
@@ -58,12 +65,15 @@ class DeviceArray:
         return len(self._array)
 
     def __bool__(self):
+        on_wait("bool")
         return bool(self._array)
 
     def __int__(self):
+        on_wait("int")
         return int(self._array)
 
     def __float__(self):
+        on_wait("float")
         return float(self._array)
 
 

@@ -4,9 +4,8 @@ import numpy as np
 from onnx import helper
 
 from engine.run import run_model
-from engine.verify.local import check_node
 from tests.support.models import model_of
-from tests.support.planting import judge_planted, trace_of
+from tests.support.planting import check_both_ways, judge_planted, trace_of
 
 
 def _single_node(op, inputs, *, opset=21, outputs=1, output_type=0, **attributes):
@@ -46,13 +45,13 @@ def traced(device, op, inputs, **settings):
 
 
 def verdict(device, op, inputs, **settings):
-    return check_node(*traced(device, op, inputs, **settings))
+    return check_both_ways(*traced(device, op, inputs, **settings))
 
 
 def assert_bound_holds(device, op, inputs, *, plant=True, status="ok", **settings):
     """onnxruntime's result passes, and with an error planted in it, it does not."""
     node, trace = traced(device, op, inputs, **settings)
-    honest = check_node(node, trace)
+    honest = check_both_ways(node, trace)
     assert honest.status == status, honest.reason
     if plant:
         share = 5e-2 if trace.arrays["y0"].dtype == np.float16 else 1e-3

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.verify.local import check_node
 from tests.support import single_node
+from tests.support.planting import check_both_ways
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Traced:
         given = {
             name: np.asarray(y, trace.arrays[name].dtype) for name, y in zip(self.node.outputs, outputs, strict=False)
         }
-        return check_node(self.node, replace(trace, arrays={**trace.arrays, **given}))
+        return check_both_ways(self.node, replace(trace, arrays={**trace.arrays, **given}))
 
 
 def traced(device, op, inputs, **settings):

@@ -1,11 +1,15 @@
 """Real processes that are killed, stopped and started again."""
 
+import hashlib
 import json
 import os
+import re
 import signal
 import subprocess
+import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,17 +162,34 @@ def test_with_no_server_on_the_path_the_embedded_one_runs(tmp_path, monkeypatch)
         assert (service.submit().json()["verdict"], len(service.pids("valkey-server"))) == ("pass", 1)
 
 
-def test_a_worker_with_a_disk_of_its_own_fetches_uploads_and_hands_back_the_conversion(tmp_path):
+def test_a_worker_with_a_disk_of_its_own_fetches_an_upload_once_and_hands_back_the_conversion(tmp_path):
+    case = CNTK / "convnet/model.cntk", [CNTK / "convnet/inputs.npz"]
     with Service(tmp_path / "front", "--workers", "0", token="sesame") as service:
         settings = {"NODEWISE_REDIS_URL": service.redis_url, "NODEWISE_SERVER_URL": service.url}
         command = [*NODEWISE, "worker", "--data", tmp_path / "elsewhere"]
         with subprocess.Popen(command, env=service.environment | settings) as worker:
             try:
-                job = service.submit(CNTK / "convnet/model.cntk", [CNTK / "convnet/inputs.npz"]).json()
+                job = service.submit(*case).json()
+                copy = tmp_path / "elsewhere/files" / hashlib.sha256(case[0].read_bytes()).hexdigest()
+                first = copy.stat().st_ino
+                again = service.submit(*case).json()
             finally:
                 worker.terminate()
-        assert (job["verdict"], worker.returncode) == ("pass", 0)
+        assert (job["verdict"], again["verdict"], worker.returncode) == ("pass", "pass", 0)
+        assert copy.stat().st_ino == first  # A second fetch would have put another file in its place.
         assert service.get(f"/api/v1/jobs/{job['id']}/model.onnx").ok
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the workers' environment is read from /proc")
+def test_each_gpu_gets_a_worker_and_jobs_spread_over_them(tmp_path, endless, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "70,71")
+    with Service(tmp_path / "data") as service:
+        busy = service.start(**endless)
+        assert service.submit().json()["verdict"] == "pass"
+        assert service.job(busy)["state"] == "running"
+        environments = [Path(f"/proc/{pid}/environ").read_text() for pid in service.pids("workers.child_main")]
+        assert sorted(re.search(r"CUDA_VISIBLE_DEVICES=(\w+)", text)[1] for text in environments) == ["70", "71"]
+        service.request("DELETE", f"/api/v1/jobs/{busy}")
 
 
 def test_a_second_service_on_the_same_folder_or_port_is_refused(own):

@@ -1,6 +1,7 @@
 """Matching the original's tensors with the derived model's, in one walk over the original."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -104,7 +105,8 @@ class Matching:
         pair = self.pair
         self.taken = {match.target for match in self.matches.values()}
         self.boundary = self.taken | {match.read_as for match in self.matches.values()}
-        self.replay = Replay(pair.device, pair.wiring, pair.feeds, self.is_cut, self._cut)
+        own = weakref.proxy(self)  # In a cycle, the tensors would stay until Python next looks for garbage.
+        self.replay = Replay(pair.device, pair.wiring, pair.feeds, lambda n: own.is_cut(n), lambda n: own._cut(n))
 
     def add(self, name: str, match: Match) -> None:
         self.matches[name] = match

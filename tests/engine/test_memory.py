@@ -1,0 +1,188 @@
+"""Traces beyond the memory budget, and weights that lie in files."""
+
+import gc
+import mmap
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine import mapped
+from engine.device import CPU
+from engine.errors import InputError, NoRoom
+from engine.formats import onnx_file, onnx_weights
+from engine.formats.model import load_model
+from engine.formats.onnx_wire import without_weights
+from engine.request import Source
+from engine.verify import trace as tracing
+from tests.support.models import FAULTY_SUM, TINY, blamed, model_of, noise, outcome_of, parse, report_on, write_case
+from tests.support.planting import trace_of
+
+CHAIN = """(float[N, 64] x) => (float[N, 64] y) {
+    k = Constant <value_float = 0.5> ()  a = MatMul (x, w)  b = Mul (a, k)  c = Tanh (b)  d = MatMul (c, w)
+    e = Add (d, x)  f = Mul (e, k)  y = Softmax (f)
+}"""
+ODD_VALUES = {
+    "sequence": """(float[N, 64] x) => (float[N, 64] y) {
+        s = SplitToSequence (x)  a = Exp (x)  b = Neg (a)  c = ConcatFromSequence <axis = 0> (s)  y = Add (b, c) }""",
+    "float16": """(float[N, 64] x) => (float[N, 64] y) {
+        h = Cast <to = 10> (x)  a = Exp (h)  b = Add (a, h)  c = Mul (b, b)  d = Sub (c, a)  y = Cast <to = 1> (d) }""",
+    "bfloat16": """(float[N, 64] x) => (float[N, 64] y) {
+        h = Cast <to = 16> (x)  a = Exp (x)  b = Neg (a)  c = Cast <to = 1> (h)  y = Add (b, c) }""",
+    "random": """(float[N, 64] x) => (float[N, 64] y) {
+        r = RandomNormalLike (x)  a = Exp (x)  b = Add (r, a)  c = Tanh (b)  y = Mul (c, r) }""",
+    "branches": """(float[N, 64] x) => (float[N, 64] y) {
+        a = Exp (x)  b = Neg (a)  c = Constant <value = bool {1}> ()
+        y = If (c) <then_branch = p () => (t) { t = Add (a, b) }, else_branch = q () => (f) { f = Abs (x) }> }""",
+}
+SMALL = 60_000  # A third of it holds one tensor of 64 x 64.
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
+def weights_are_large(monkeypatch):
+    monkeypatch.setattr(onnx_weights, "WORTH_A_FILE_ELEMENTS", 0)
+
+
+def chain():
+    return parse(CHAIN, w=noise(64, 64) / 8)
+
+
+def is_mapped(array):
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(getattr(array, "obj", array), mmap.mmap)
+
+
+def test_a_trace_beyond_the_budget_is_taken_in_segments_and_lies_in_files(device, scratch):
+    model, sample = model_of(chain()), {"x": noise(64, 64)}
+    whole, cut = (trace_of(model, sample, each) for each in (device, device.within(SMALL)))
+    assert (whole.segments, cut.segments >= 6) == (1, True)
+    for name in "abcdefy":
+        assert is_mapped(cut.arrays[name])
+        np.testing.assert_array_equal(cut.arrays[name], whole.on_host(name))
+    del cut
+    assert not list(scratch.iterdir())
+
+
+def test_sizes_that_only_the_data_tell_count_too():
+    text = "(float[1] x, int64[1] n) => (float[1] y) { a = Expand (x, n)  b = Sin (a)  c = Cos (b)  y = ReduceMax (c) }"
+    sample = {"x": np.ones(1, "float32"), "n": np.array([5000])}
+    assert trace_of(model_of(parse(text)), sample, CPU.within(SMALL)).segments > 2
+
+
+@pytest.mark.parametrize("text", [CHAIN, *ODD_VALUES.values()], ids=["plain", *ODD_VALUES])
+def test_the_budget_changes_no_judgement(device, tmp_path, text):
+    model, small = write_case(tmp_path, parse(text, w=noise(64, 64) / 8), x=noise(1, 64))
+    np.savez(large := tmp_path / "large.npz", x=noise(64, 64))
+    reports = [report_on(model, small, large, small, device=device, memory=memory) for memory in (None, SMALL)]
+    whole, cut = ([(node.name, node.status, node.provider, node.outputs) for node in r.nodes] for r in reports)
+    assert ([report.verdict for report in reports], reports[0].remarks) == (["pass", "pass"], reports[1].remarks)
+    assert [node[:3] for node in cut] == [node[:3] for node in whole]
+
+
+def test_faults_are_named_under_a_budget(tmp_path):
+    rows = np.full((2000, 3), 2**60 + 1)
+    kernel = write_case(tmp_path, parse(FAULTY_SUM.replace("[2", "[N")), x=rows)
+    assert blamed(report_on(*kernel, memory=SMALL)) == [("kernel", ["total"])]
+    text = """(int64[N] a, int64[N] b) => (int64[N] y) {
+        p = Abs (a)  [div] q = Div (one, p)  [mul] r = Mul (q, b)  s = Neg (r)  y = Abs (s) }"""
+    optimizer = write_case(tmp_path, parse(text, one=np.array(1)), a=np.full(4000, 2), b=np.full(4000, 6))
+    assert blamed(report_on(*optimizer, memory=SMALL)) == [("optimizer", ["div", "mul"])]
+
+
+def test_a_segment_for_which_onnxruntime_has_no_memory_is_halved(monkeypatch):
+    def cramped(run):
+        def limited(session, *given):
+            if len(session.get_outputs()) > 2:
+                raise RuntimeError("CUDA failure 2: out of memory")
+            return run(session, *given)
+
+        return limited
+
+    model, sample = model_of(chain()), {"x": noise(4, 64)}
+    whole = trace_of(model, sample, CPU)
+    for name in ("run_on_device", "run_session"):
+        monkeypatch.setattr(tracing, name, cramped(getattr(tracing, name)))
+    cut = trace_of(model, sample, CPU)
+    assert cut.segments == 4
+    np.testing.assert_array_equal(cut.arrays["y"], whole.arrays["y"])
+
+
+def test_a_model_with_heavy_weights_is_checked_in_segments(tmp_path, monkeypatch, weights_are_large):
+    for module in ("segments", "trace", "deployed.run"):
+        monkeypatch.setattr(f"engine.verify.{module}.HEAVY_BYTES", 10_000)
+    case = write_case(tmp_path, chain(), x=noise(4, 64))
+    assert trace_of(load_model(Source.local(case[0])), {"x": noise(4, 64)}, CPU).segments > 1
+    assert report_on(*case).verdict == "pass"
+
+
+def test_a_full_disk_is_no_fault_of_the_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(1, 1, 0))
+    with pytest.raises(NoRoom, match="Set TMPDIR"):
+        report_on(*write_case(tmp_path, chain(), x=noise(4, 64)))
+
+
+@pytest.mark.parametrize("form", ["inside", "beside", "linked", "zip"])
+def test_large_weights_are_mapped_and_give_the_same_report(tmp_path, scratch, monkeypatch, form):
+    plain, inputs = write_case(tmp_path, chain(), x=noise(4, 64))
+    before = report_on(plain, inputs)
+    monkeypatch.setattr(onnx_weights, "WORTH_A_FILE_ELEMENTS", 0)
+    (folder := tmp_path / "saved").mkdir()
+    onnx.save(chain(), path := folder / "m.onnx", save_as_external_data=form != "inside", location="m.data")
+    if form == "linked":  # As in Hugging Face's cache.
+        (links := tmp_path / "snapshot").mkdir()
+        for file in folder.iterdir():
+            (links / file.name).symlink_to(file)
+        path = links / "m.onnx"
+    if form == "zip":
+        path = tmp_path / shutil.make_archive(tmp_path / "m", "zip", folder)
+    model = load_model(Source.local(path))
+    assert (is_mapped(model.graph.constants["w"]), model.proto.ByteSize() < 2000) == (True, True)
+    assert len(list(scratch.iterdir())) == (form in ("inside", "zip"))  # The user's own file is used where it lies.
+    assert report_on(path, inputs).nodes == before.nodes
+    del model
+    assert not list(scratch.iterdir())
+
+
+def test_a_mapped_weight_that_is_cut_short_is_refused(tmp_path, weights_are_large):
+    proto = chain()
+    proto.graph.initializer[0].raw_data = proto.graph.initializer[0].raw_data[:-4]
+    with pytest.raises(InputError, match="is not a valid ONNX model"):
+        load_model(Source.local(write_case(tmp_path, proto)[0]))
+
+
+def test_a_reproduction_holds_its_own_weights(tmp_path, weights_are_large):
+    text = """(float[1, 1, 70, 70] x) => (float[1, 1, 70, 70] y) {
+        [pool] p = MaxPool <kernel_shape = [3, 3], dilations = [2, 2], auto_pad = "SAME_UPPER"> (w)
+        q = GlobalMaxPool (p)  y = Add (x, q) }"""
+    case = write_case(tmp_path, parse(text, w=noise(1, 1, 70, 70)), x=noise(1, 1, 70, 70))
+    (folder,) = outcome_of(*case).bundle.write(tmp_path / "bundle")
+    gc.collect()
+    assert subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True).stdout.startswith(b"WRONG")
+
+
+@given(st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), max_size=3), st.integers(0, 3))
+def test_taking_the_weights_out_changes_nothing_of_what_is_parsed(damage, cut):
+    data = bytearray(TINY.read_bytes())
+    for place, byte in damage:
+        data[place % len(data)] = byte
+    data = bytes(data[: len(data) - cut])
+    lean, held = without_weights(memoryview(data))
+    proto = onnx_file.parse(lean, "m")
+    for place, values in held.items() if proto else ():
+        proto.graph.initializer[place].raw_data = bytes(values)
+    assert proto == onnx_file.parse(data, "m")
+    assert held or damage or cut
