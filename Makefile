@@ -10,7 +10,7 @@ install = $(BIN)/python -m pip install --quiet --constraint constraints.txt --ed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test soak lint format docs constraints
+.PHONY: serve test soak benchmark lint format docs constraints
 
 serve: .venv/.serve$(GPU)
 	exec $(BIN)/nodewise serve $(ARGS)
@@ -20,6 +20,10 @@ test: lint
 
 soak: .venv/.dev$(GPU)
 	$(BIN)/python -m tests.soak $(ARGS)
+
+benchmark: .venv/.dev$(GPU)
+	$(install) ".[benchmark]"
+	$(BIN)/python -m tests.benchmark $(ARGS)
 
 lint: .venv/.dev$(GPU)
 	$(BIN)/ruff check .

@@ -81,9 +81,9 @@ def _as_written(config: Mapping[str, str]) -> Any:
     return options
 
 
-def open_as_written(proto: onnx.ModelProto, device: Device) -> Any:
+def open_as_written(proto: onnx.ModelProto, device: Device, provider_options: Mapping[str, str] = TRUE_FLOAT32) -> Any:
     options = _as_written({"session.record_ep_graph_assignment_info": "1"})
-    return _open(proto, options, device, TRUE_FLOAT32)
+    return _open(proto, options, device, provider_options)
 
 
 def output_sizes(proto: onnx.ModelProto, device: Device, run: Callable[[Any], object]) -> dict[str, int]:

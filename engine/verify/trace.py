@@ -27,7 +27,7 @@ from engine.verify.segments import (
     room_for_a_trace,
     weight_bytes,
 )
-from engine.verify.session import Crash, crashes, open_as_written
+from engine.verify.session import TRUE_FLOAT32, Crash, crashes, open_as_written
 from engine.verify.standalone import model_of_body, model_of_segment
 
 SPILLED_BYTES = 1 << 12  # Smaller tensors stay in memory.
@@ -70,8 +70,10 @@ def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.Mode
 class Tracer:
     """Opens onnxruntime's sessions on first use. Those of the whole graph are kept for further samples."""
 
-    def __init__(self, proto: onnx.ModelProto, graph: Graph, device: Device) -> None:
-        self._proto, self._graph, self._device = proto, graph, device
+    def __init__(
+        self, proto: onnx.ModelProto, graph: Graph, device: Device, provider_options: Mapping[str, str] = TRUE_FLOAT32
+    ) -> None:
+        self._proto, self._graph, self._device, self._provider_options = proto, graph, device, provider_options
         self._inner: dict[tuple[Node, Body], Tracer] = {}
         self._sessions: dict[bool, Any] = {}  # By whether they have barriers.
         self._types: dict[str, str] = {}  # As onnxruntime writes them.
@@ -156,7 +158,7 @@ class Tracer:
         return made | spilled({n: v for n, v in made.items() if is_numbers(v) and v.nbytes >= SPILLED_BYTES})
 
     def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str]) -> Any:
-        session = open_as_written(_with_barriers(proto, narrow), self._device)
+        session = open_as_written(_with_barriers(proto, narrow), self._device, self._provider_options)
         if not narrow:
             self._types |= {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
             parts = session.get_provider_graph_assignment_info()

@@ -12,6 +12,7 @@ from engine.verify.gauge import C_TYPES, DeviceGauge, source_for
 from engine.verify.statistics import excess_of, gap_of
 from engine.verify.subject import Subject
 from engine.verify.trace import Tracer
+from tests.benchmark import on_gpu
 from tests.support.devices import has_gpu
 from tests.support.models import model_of, noise, parse, report_on, write_case
 
@@ -107,3 +108,8 @@ def test_a_full_device_costs_no_verdict(cupy_device, tmp_path, monkeypatch):
     monkeypatch.setattr(observing.LocalCheck, "begin", full_at_first)
     report = report_on(*write_case(tmp_path, parse(CONVOLUTIONS, **WEIGHTS), x=noise(2, 4, 8, 8)), device=cupy_device)
     assert (report.verdict, budgets[-1]) == ("pass", cupy_device.memory // 4)
+
+
+def test_the_benchmarks_measurements_for_a_gpu_run(cupy_device, tmp_path):
+    case = write_case(tmp_path, parse(CONVOLUTIONS, **WEIGHTS), x=noise(2, 4, 8, 8))
+    assert min(on_gpu.observation_seconds(cupy_device, *case), *on_gpu.bandwidths(cupy_device.xp, 1000, 2)) > 0

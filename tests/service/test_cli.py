@@ -59,6 +59,8 @@ def test_no_verdict_exits_3(tmp_path):
         (["check", TINY, "--shape", "image=1,3"], "NAME=2x3"),
         (["check", TINY, "--json", "absent/r.json"], "there is no folder absent"),
         (["check", TINY, "--bundle", TINY_INPUTS], "it is no folder"),
+        (["check", TINY, "--memory", "much"], "--memory: "),
+        (["check", TINY, "--memory", "2"], "at least 16MB"),
         (["check", TINY, "--label", "a"], "Add --server URL"),
         (["check", TINY, "--server", "localhost:8000"], "not of the form http://"),
         (["convert", TINY, "out.onnx"], "already an ONNX model"),

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -83,7 +83,7 @@ class Deployed:
             load_weights(proto, title, 0, place, {}),
         )
         graph = read_graph(proto, title)
-        return graph, Tracer(proto, graph, self.device), keepers
+        return graph, Tracer(proto, graph, self.device, self.deployment.provider_options), keepers
 
     def _outputs(self, fed: Mapping[str, HostArray], whole: bool) -> dict[str, HostValue]:
         """Random nodes draw as in the trace only if the two sessions have run equally often.
@@ -111,24 +111,32 @@ class Deployed:
             wanted = {port.name for port in optimised.inputs}
             fed = {name: array for name, array in feeds.items() if name in wanted}
             # The saved graph does not always load again. The outputs are then all that can be seen.
-            segments, traced = [], Trace(self.device, {**optimised.constants, **fed}, {})
+            segments, blind = [], Trace(self.device, {**optimised.constants, **fed}, {})
             with contextlib.suppress(Crash):
                 segments = tracer.plan(fed)
             outputs = self._outputs(fed, whole=len(segments) <= 1)
         except Crash as crash:
             return Outcome(crash)
+        traced = blind
         with contextlib.suppress(Crash):
-            traced = tracer.trace(fed, segments) if segments else traced
+            traced = tracer.trace(fed, segments) if segments else blind
         # The trace gives the deployed outputs bit for bit, as a rule. Where it does not, it is these that count.
         doubted = [name for name, value in outputs.items() if not _identical(traced.on_host(name), value)]
-        derived = Derived(optimised, replace(traced, arrays={**traced.arrays, **outputs}), fed, doubted)
-        inputs = {name: Match(name, "name") for name in fed}
-        ends = {name: name for name in self.graph.outputs}
-        matching = match_pair(
-            Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, is_wrong)
-        )
-        unjudged = [name for name in ends if name in matching.matches and matching.matches[name].unjudged]
-        return Outcome(None, faults_of(matching), unjudged, matching.unproven(), outputs, len(optimised.nodes))
+
+        def judged(trace: Trace, shown: Mapping[str, HostValue], doubted: Collection[str]) -> Outcome:
+            derived = Derived(optimised, replace(trace, arrays={**trace.arrays, **shown}), fed, doubted)
+            inputs, ends = {name: Match(name, "name") for name in fed}, {name: name for name in self.graph.outputs}
+            pair = Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, is_wrong)
+            matching = match_pair(pair)
+            unjudged = [name for name in ends if name in matching.matches and matching.matches[name].unjudged]
+            return Outcome(None, faults_of(matching), unjudged, matching.unproven(), outputs, len(optimised.nodes))
+
+        if self.device.provider == CPU.provider or not doubted or traced is blind:
+            return judged(traced, outputs, doubted)
+        # CUDA picks kernels by timing them, and some add in any order, so two runs can differ from the first layer on.
+        # The trace is then judged by itself, and the deployed outputs by the tolerance of the whole model.
+        inner = judged(traced, {}, ())
+        return inner if inner.faults else replace(judged(blind, outputs, doubted), unproven=inner.unproven)
 
 
 def _identical(a: Any, b: Any) -> bool:

@@ -1,0 +1,53 @@
+"""The benchmark's measurements inside one process on a GPU."""
+
+import statistics
+import time
+
+import numpy as np
+
+from engine.formats.model import load_model
+from engine.request import Source
+from engine.verify.gauge import gauge_for
+from engine.verify.observe import observe
+from engine.verify.subject import Subject
+from engine.verify.trace import Tracer
+
+
+def _warm_seconds(work, repeats=9):
+    """`work` waits for the device before it returns."""
+    times = []
+    for _ in range(repeats + 2):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times[2:])
+
+
+def observation_seconds(device, model, inputs):
+    """The trace, the local check and the drift."""
+    subject, sample = Subject.of(load_model(Source.local(model))), dict(np.load(inputs))
+    tracer = Tracer(subject.proto, subject.graph, device)
+
+    def work():
+        seen, _ = observe(subject, tracer, sample, device, lambda: None, lambda _: None)
+        assert {judgement.status for judgement in seen.judgements.values()} == {"ok"}
+
+    return _warm_seconds(work)
+
+
+def bandwidths(xp, count=1 << 27, launches=20):
+    """Bytes a second that the comparison kernel reads, and that a copy reads and writes."""
+    want = xp.linspace(1.0, 2.0, count)
+    got, bound, copy = want.astype(xp.float32), want * 1e-7, xp.empty_like(want)
+
+    def compare():
+        gauge = gauge_for(xp)
+        assert not any(read().off for read in [gauge.excess(got, want, bound) for _ in range(launches)])
+
+    def duplicate():
+        for _ in range(launches):
+            xp.copyto(copy, want)
+        copy[0].item()
+
+    moved = got.nbytes + want.nbytes + bound.nbytes, 2 * want.nbytes
+    return [launches * size / _warm_seconds(work) for size, work in zip(moved, (compare, duplicate), strict=True)]
