@@ -5,7 +5,6 @@ counts the nodes at which the local check notices.
 """
 
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -28,11 +27,9 @@ def planted(path):
 
 if __name__ == "__main__":
     for model_path in (Path(argument) for argument in sys.argv[1:] if argument != "--plant"):
-        began = time.perf_counter()
         report = report_on(model_path, model_path.with_suffix(".npz"))
-        seconds = time.perf_counter() - began
         worst = max((node for node in report.nodes if node.status == "ok"), key=lambda node: node.local.ratio)
-        print(f"{model_path.stem}: {report.verdict} in {seconds:.1f} s. {report.summary}")
+        print(f"{model_path.stem}: {report.verdict}. {report.summary}")
         print(f"  worst ratio {worst.local.ratio:.2f} ({worst.op}); first output {report.outputs[0].drift}")
         if "--plant" in sys.argv:
             print(f"  {planted(model_path)}")

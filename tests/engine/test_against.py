@@ -223,3 +223,17 @@ def test_a_quantised_residual_sum_is_not_taken_for_its_larger_term(tmp_path, scr
     derived = derive(quantization.QuantFormat.QOperator, original)
     onnx.save(scrambled(derived)[0] if scramble else derived, tmp_path / "derived.onnx")
     assert report_on(tmp_path / "derived.onnx", inputs, against=original).verdict == "pass"
+
+
+def test_a_partner_that_makes_the_original_give_nan_is_not_taken_for_the_fault(tmp_path):
+    """Put in the place of the square, the fused result has negative means, and what follows their root is open."""
+    tail = "m = MatMul (n, w)  r = Relu (m)  o = MatMul (r, w)  y = Add (o, x) }"
+    head = "(float[40, 16] x) => (float[40, 16] y) {"
+    parts = "p = Pow (x, two)  v = ReduceMean <axes = [-1]> (p)  e = Add (v, tiny)  q = Sqrt (e)  d = Div (x, q)"
+    weights = {"w": noise(16, 16), "two": np.float32(2), "tiny": np.float32(1e-5)}
+    original, inputs = write_case(
+        tmp_path, parse(f"{head} {parts}  n = Mul (d, g) {tail}", 17, g=1 + noise(16) / 9, **weights), x=noise(40, 16)
+    )
+    fused = parse(f"{head} n = SimplifiedLayerNormalization (x, g) {tail}", 17, g=1 + noise(16) / 8, **weights)
+    onnx.save(fused, tmp_path / "fused.onnx")
+    assert blamed(report_on(tmp_path / "fused.onnx", inputs, against=original)) == [("conversion", ["n"])]

@@ -231,3 +231,18 @@ def test_a_large_fused_region_is_settled_from_a_sample_unless_one_element_is_off
     monkeypatch.setattr(Replay, "pushed_values", lambda *given: whole_runs.append(1) or pushed_values(*given))
     report = report_on(*write_case(tmp_path, proto, x=noise(2, 16, 40, 40)), device=device)
     assert (report.verdict, bool(whole_runs)) == (verdict, verdict == "fail")
+
+
+def test_a_name_that_the_optimiser_keeps_on_a_rounded_side_copy_raises_no_false_alarm(tmp_path):
+    """The float16 result is only read for its shape. The layers behind it go on from the float32 one."""
+    text = """(float[N, 3, H, W] x) => (float[N, T, 32] y) {
+        h = Cast <to = 10> (x)  c = Conv <strides = [2, 2]> (h, w, b)
+        s = Shape <end = 2> (c)  flat = Concat <axis = 0> (s, rest)  r = Reshape (c, flat)
+        t = Transpose <perm = [0, 2, 1]> (r)  u = ReduceMean <axes = [-1]> (t)  d = Sub (t, u)  p = Pow (d, two)
+        v = ReduceMean <axes = [-1]> (p)  e = Add (v, tiny)  q = Sqrt (e)  n = Div (d, q)
+        g = Mul (n, b)  a = Add (g, b)  y = Cast <to = 1> (a)
+    }"""
+    weights = {"w": noise(32, 3, 2, 2) / 4, "b": noise(32) / 4, "two": 2, "tiny": 1e-3}
+    proto = parse(text, 15, rest=np.array([-1]), **{name: np.asarray(w, "float16") for name, w in weights.items()})
+    report = report_on(*write_case(tmp_path, proto, x=noise(2, 3, 16, 16)))
+    assert (report.verdict, blamed(report)) == ("pass", [])

@@ -41,5 +41,6 @@ def with_real_values(graph: Graph, trace: Trace) -> Trace:
             grids[name] = grid
             if node.op != "QuantizeLinear":
                 zero = grid[1].item() if len(grid) > 1 else 0
-                arrays[name] = np.asarray((trace.on_host(name).astype(np.float32) - zero) * grid[0].item())
+                with np.errstate(all="ignore"):  # A quantised attention mask can have an infinite scale.
+                    arrays[name] = np.asarray((trace.on_host(name).astype(np.float32) - zero) * grid[0].item())
     return replace(trace, arrays=arrays)

@@ -21,6 +21,7 @@ BLOCKED_DOMAIN = "com.microsoft.nchwc"
 TF32_UNIT = 2.0**-11
 PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN", "Times", "Recurrence")
 QUANTISED = ("uantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
+COPIES = ("Cast", "Transpose", "ReorderOutput")
 KEPT_VIEWS, KEPT_VIEW_BYTES = 4, 16 << 20
 BYTE_STEP, NIBBLE_STEP = 1 / 254, 1 / 14
 
@@ -91,8 +92,16 @@ class Derived:
         return self._energies[name]
 
     def region(self, name: str, boundary: Container[str]) -> list[Node]:
-        """The nodes between the boundary and this tensor, those that make its weights included."""
-        return self.wiring.before(name, lambda read: read in boundary and read in self.wiring.varying)
+        """The nodes between the boundary and this tensor, those that make its weights included.
+
+        A tensor counts as on the boundary if a copy of it does: an optimiser may keep a name on a side branch.
+        """
+
+        def reached(read: str) -> bool:
+            copies = (node.outputs[0] for node in self.wiring.readers.get(read, ()) if node.op in COPIES)
+            return read in boundary or any(copy in boundary and copy != name for copy in copies)
+
+        return self.wiring.before(name, lambda read: read in self.wiring.varying and reached(read))
 
     def weight(self, name: str) -> HostArray | None:
         return None if name in self.wiring.varying or self.shape(name) is None else self.trace.on_host(name)

@@ -169,10 +169,14 @@ def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
         return dtype is not None and (is_float(dtype) or dtype.itemsize == 1)
 
     new = [key for key in trial.matches if key in pair.wiring.varying and not _agrees(before, key)]
-    if any(trial.matches[key].unjudged and trial.replay.value(key) is None for key in new if key not in before.matches):
+    trusted = [key for key in new if key not in before.matches and trial.matches[key].unjudged]
+    if any(trial.replay.value(key) is None for key in trusted):
         return False
+    behind = {key for node in pair.wiring.after(trusted) for key in node.writes}
     return any(
-        _agrees(trial, key) and (holds_values(key) or not holds_values(name) or key in pair.outputs) for key in new
+        _agrees(trial, key) and (holds_values(key) or not holds_values(name) or key in pair.outputs)
+        for key in new
+        if key not in behind
     )
 
 
