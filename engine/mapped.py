@@ -102,12 +102,12 @@ def scratch_file() -> Iterator[Scratch]:
     try:
         with path.open("wb") as file:
             yield (scratch := Scratch(path, file))
+        scratch.keeper = remove_when_unused(path)
     except BaseException as error:
         _remove(path)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise _no_room() from error
         raise
-    scratch.keeper = remove_when_unused(path)
 
 
 def spilled(arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:

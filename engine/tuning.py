@@ -1,4 +1,4 @@
-"""Settings for a process that does nothing but checks. They are for speed alone, and change no result."""
+"""Settings for a process that does nothing but checks. They change no result."""
 
 import ctypes
 import gc
@@ -6,6 +6,7 @@ import importlib
 import mmap
 import os
 import platform
+import sys
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 HEAP_BYTES = 768 << 20
@@ -16,6 +17,11 @@ def prepare_for_checks() -> None:
     """To be called before NumPy is imported, and before any thread is started."""
     if platform.libc_ver()[0] == "glibc":
         _keep_a_heap()
+    if sys.platform == "linux":  # Each segment of a large trace keeps a file open.
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A check has two threads, and each multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(cores // 2, 1)))

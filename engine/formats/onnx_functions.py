@@ -1,6 +1,6 @@
 """Turning a function, the model's own or the specification's, into the body of one call."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,3 +83,11 @@ def _type(given: tuple[DType, Shape] | None) -> onnx.TypeProto:
     if given is None:
         return onnx.TypeProto()
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(given[0]), given[1])
+
+
+def nested_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those in their subgraphs at any depth."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node.attribute):
+            yield from nested_nodes(graph.node)

@@ -28,6 +28,7 @@ from engine.mapped import array_in, scratch_file
 MAX_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 LARGE_ELEMENTS = 1 << 12
 WORTH_A_FILE_ELEMENTS = 1 << 20
+MAX_MAPPED_FILES = 64
 COPY_BYTES = 1 << 24
 PACKED = re.compile(r"u?int[24]|float[46]_.*")
 Stored = TensorProto | onnx.SparseTensorProto
@@ -136,11 +137,19 @@ def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place:
     if not outside:
         return _set_aside(aside)
     assert place is not None
-    if not isinstance(place.folder, DiskFolder):
+    if not (paths := _usable_in_place(place.folder, {member for (member, _, _), _ in outside})):
         return _unpack(place.folder, outside)
     for (member, offset, length), tensor in outside:
-        _point(tensor, place.folder.real_path(member), offset, length)
+        _point(tensor, paths[member], offset, length)
     return None
+
+
+def _usable_in_place(folder: Folder, members: set[str]) -> dict[str, Path]:
+    """Each mapped file stays open, and a model can name one only in UTF-8."""
+    if not isinstance(folder, DiskFolder) or len(members) > MAX_MAPPED_FILES:
+        return {}
+    paths = {member: folder.real_path(member) for member in members}
+    return paths if all(str(path).isprintable() for path in paths.values()) else {}
 
 
 def lean_copy(proto: onnx.ModelProto, file_name: str) -> tuple[onnx.ModelProto, object]:

@@ -1,6 +1,6 @@
 """A model that is marked with a newer opset or IR version than onnxruntime accepts."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -11,7 +11,7 @@ from engine.device import CPU
 from engine.errors import Unsupported
 from engine.formats.model import Model
 from engine.formats.onnx_file import read_graph
-from engine.formats.onnx_functions import subgraphs
+from engine.formats.onnx_functions import nested_nodes
 from engine.verify.session import VERSION, Crash, crashes, open_as_written
 
 NEWEST = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
@@ -62,7 +62,7 @@ def _lower(entry: onnx.OperatorSetIdProto, nodes: Iterable[onnx.NodeProto], file
     marked = f"{file_name} has {domain or 'ONNX'} opset {given}, and onnxruntime {VERSION} accepts up to {accepted}"
     if given > NEWEST[domain]:
         raise TooNew(f"{marked}. nodewise does not know what changed after {NEWEST[domain]}. Export it at {accepted}.")
-    used = {node.op_type for node in _nested(nodes) if _domain(node.domain) == domain}
+    used = {node.op_type for node in nested_nodes(nodes) if _domain(node.domain) == domain}
     known = (defs.get_schema(op, given, domain) for op in sorted(used) if defs.has(op, given, domain))
     if changed := [schema.name for schema in known if schema.since_version > accepted]:
         raise TooNew(f"{marked}. It uses {', '.join(changed)}, changed since then. Export it at {accepted}.")
@@ -71,13 +71,6 @@ def _lower(entry: onnx.OperatorSetIdProto, nodes: Iterable[onnx.NodeProto], file
         f"{marked}. None of its operators has changed since, so it was checked at {accepted}. "
         "onnxruntime will not load the file until it is marked so."
     )
-
-
-def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node.attribute):
-            yield from _nested(graph.node)
 
 
 @cache

@@ -56,9 +56,12 @@ def measured_segments(
     """One plain run, which holds only the tensors that are still to be read, tells the size of each."""
     sizes = output_sizes(proto, device, lambda session: run_session(session, sample))
     segments: list[list[Node]] = [[]]
+    known = {name: getattr(value, "nbytes", 0) for name, value in sample.items()}
     tensors = weights = 0
     for node in graph.nodes:
-        own = sizes.get(node.name, 0)
+        # A function's call is not in the profile, since its nodes took its place. It is taken to keep the size.
+        own = sizes.get(node.name, max((known.get(name, 0) for name in node.reads), default=0))
+        known |= dict.fromkeys(node.writes, own)
         # onnxruntime maps a weight, and packs a copy of it for its kernel.
         read = 2 * sum(graph.constants[name].nbytes for name in node.reads if name in graph.constants)
         if segments[-1] and (tensors + own + weights + read > room_for_a_trace(device) or weights + read > HEAVY_BYTES):

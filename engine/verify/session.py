@@ -67,7 +67,7 @@ def crashes(device: Device = CPU) -> Iterator[None]:
     """
     try:
         yield
-    except (InputError, Unsupported, MemoryError):
+    except (InputError, Unsupported, MemoryError, OSError):
         raise
     except Exception as error:
         crash = Crash(str(error).strip())

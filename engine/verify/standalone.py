@@ -1,6 +1,6 @@
 """A part of a model as a model of its own: some of its nodes, or a body."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -38,10 +38,12 @@ def model_of_segment(
     nodes: Sequence[Node],
     traced: Mapping[str, HostValue],
     types: Mapping[str, str],
+    ranked: Container[str],
 ) -> tuple[onnx.ModelProto, dict[str, HostValue]]:
     """A model that gives all that these nodes make, and the earlier tensors that it is to be fed.
 
     A Constant is made again, so that it stays a weight, and so is a value that onnxruntime could not hand over.
+    Only the `ranked` inputs declare a rank: one that the whole model leaves open can make an untaken branch invalid.
     """
     chosen, given = set(nodes), {}
     pending = [name for node in nodes for name in node.reads]
@@ -57,9 +59,11 @@ def model_of_segment(
     proto = with_nodes(outer, list(chosen), [name for node in nodes for name in node.writes])
     for name, value in given.items():
         declared = _parsed(types[name])
-        if declared.HasField("tensor_type"):
+        if name in ranked and declared.HasField("tensor_type"):
             declared = helper.make_tensor_type_proto(declared.tensor_type.elem_type, [None] * value.ndim)
         proto.graph.input.append(helper.make_value_info(name, declared))
+    made = {name for node in chosen for name in node.writes}
+    proto.graph.value_info.extend(value for value in outer.graph.value_info if value.name in made)
     return proto, given
 
 

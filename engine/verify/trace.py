@@ -77,6 +77,7 @@ class Tracer:
         self._inner: dict[tuple[Node, Body], Tracer] = {}
         self._sessions: dict[bool, Any] = {}  # By whether they have barriers.
         self._types: dict[str, str] = {}  # As onnxruntime writes them.
+        self._ranked: set[str] = set()  # The tensors whose rank it infers.
         self._providers: dict[str, str | None] = {}
 
     def plan(self, sample: Mapping[str, HostArray]) -> list[Segment]:
@@ -150,7 +151,7 @@ class Tracer:
     def _part(
         self, nodes: Segment, sample: Mapping[str, HostArray], traced: Mapping[str, HostValue], narrow: Collection[str]
     ) -> dict[str, HostValue]:
-        proto, given = model_of_segment(self._proto, self._graph, nodes, traced, self._types)
+        proto, given = model_of_segment(self._proto, self._graph, nodes, traced, self._types, self._ranked)
         feeds = given | {value.name: sample[value.name] for value in proto.graph.input if value.name in sample}
         for value in filter(is_numbers, feeds.values()):
             count_read(value)
@@ -161,6 +162,7 @@ class Tracer:
         session = open_as_written(_with_barriers(proto, narrow), self._device, self._provider_options)
         if not narrow:
             self._types |= {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
+            self._ranked |= {value.name for value in session.get_outputs() if value.shape}
             parts = session.get_provider_graph_assignment_info()
             assigned = {node.name: part.ep_name for part in parts for node in part.get_nodes()}
             # A node that onnxruntime turned into a weight, or expanded into a function's body, is assigned to nobody.

@@ -10,9 +10,11 @@ from typer import Argument, Option
 from engine.errors import InputError
 from engine.request import OPSET, Options, Source
 from service.cli.arguments import DeviceOption, InputPaths, ModelPath, OpsetOption, OutputsOption, require_writable
+from service.cli.exits import unwinding_on_sigterm
 from service.digest import printable
 
 
+@unwinding_on_sigterm()  # Large weights are in a temporary file.
 def run(
     model: ModelPath,
     output: Annotated[Path, Option(metavar="OUT.npz", help="Where to write the tensors.")],

@@ -246,3 +246,22 @@ def test_a_name_that_the_optimiser_keeps_on_a_rounded_side_copy_raises_no_false_
     proto = parse(text, 15, rest=np.array([-1]), **{name: np.asarray(w, "float16") for name, w in weights.items()})
     report = report_on(*write_case(tmp_path, proto, x=noise(2, 3, 16, 16)))
     assert (report.verdict, blamed(report)) == ("pass", [])
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "p = Sigmoid (x)  d = Bernoulli (p)  y = Mul (d, x)",
+        "d = Dropout (x, half, yes)  y = Relu (d)",
+        "d = local.Noisy (x)  y = Relu (d)",
+    ],
+)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_draw_raises_no_false_alarm_and_leaves_nothing_unproven(tmp_path, steps, seed):
+    function = (
+        '<domain: "local", opset_import: ["" : 18]> Noisy (a) => (b) { r = RandomNormalLike (a)  b = Add (a, r) }'
+    )
+    text = f"(float[4, 1024] x) => (float[4, 1024] y) {{ {steps} }} {function}"
+    proto = parse(text, half=np.float32(0.5), yes=np.array(True))
+    proto.opset_import.add(domain="local", version=1)
+    assert report_on(*write_case(tmp_path, proto, x=2 * noise(4, 1024, seed=seed))).verdict == "pass"

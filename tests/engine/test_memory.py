@@ -2,10 +2,12 @@
 
 import gc
 import mmap
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -37,6 +39,10 @@ ODD_VALUES = {
         h = Cast <to = 16> (x)  a = Exp (x)  b = Neg (a)  c = Cast <to = 1> (h)  y = Add (b, c) }""",
     "random": """(float[N, 64] x) => (float[N, 64] y) {
         r = RandomNormalLike (x)  a = Exp (x)  b = Add (r, a)  c = Tanh (b)  y = Mul (c, r) }""",
+    "ranks": """(float[N, 64] x) => (float[N, 64] y) { c = Constant <value = bool {1}> ()
+        a = If (c) <then_branch = p () => (t) { t = Abs (x) }, else_branch = q () => (f) { f = Unsqueeze (x, last) }>
+        y = If (c) <then_branch = r () => (u) { u = Neg (a) }, else_branch = s () => (g) { g = Squeeze (a, last) }>
+    }""",
     "branches": """(float[N, 64] x) => (float[N, 64] y) {
         a = Exp (x)  b = Neg (a)  c = Constant <value = bool {1}> ()
         y = If (c) <then_branch = p () => (t) { t = Add (a, b) }, else_branch = q () => (f) { f = Abs (x) }> }""",
@@ -77,6 +83,12 @@ def test_a_trace_beyond_the_budget_is_taken_in_segments_and_lies_in_files(device
     assert not list(scratch.iterdir())
 
 
+def test_nodes_that_onnxruntime_replaces_by_their_bodies_count_too():
+    steps = " ".join(f"t{i + 1} = HardSwish (t{i})" for i in range(6))
+    model = model_of(parse(f"(float[N, 64] t0) => (float[N, 64] t6) {{ {steps} }}"))
+    assert trace_of(model, {"t0": noise(64, 64)}, CPU.within(SMALL)).segments == 6
+
+
 def test_sizes_that_only_the_data_tell_count_too():
     text = "(float[1] x, int64[1] n) => (float[1] y) { a = Expand (x, n)  b = Sin (a)  c = Cos (b)  y = ReduceMax (c) }"
     sample = {"x": np.ones(1, "float32"), "n": np.array([5000])}
@@ -85,7 +97,7 @@ def test_sizes_that_only_the_data_tell_count_too():
 
 @pytest.mark.parametrize("text", [CHAIN, *ODD_VALUES.values()], ids=["plain", *ODD_VALUES])
 def test_the_budget_changes_no_judgement(device, tmp_path, text):
-    model, small = write_case(tmp_path, parse(text, w=noise(64, 64) / 8), x=noise(1, 64))
+    model, small = write_case(tmp_path, parse(text, w=noise(64, 64) / 8, last=np.array([2])), x=noise(1, 64))
     np.savez(large := tmp_path / "large.npz", x=noise(64, 64))
     reports = [report_on(model, small, large, small, device=device, memory=memory) for memory in (None, SMALL)]
     whole, cut = ([(node.name, node.status, node.provider, node.outputs) for node in r.nodes] for r in reports)
@@ -155,6 +167,21 @@ def test_large_weights_are_mapped_and_give_the_same_report(tmp_path, scratch, mo
     assert report_on(path, inputs).nodes == before.nodes
     del model
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="open files are counted in /proc, and a name can be any bytes")
+@pytest.mark.parametrize(("count", "name"), [(200, "plain"), (2, os.fsdecode(b"caf\xe9"))], ids=["many", "latin-1"])
+def test_weights_in_many_files_or_under_any_path_load(tmp_path, weights_are_large, count, name):
+    steps = " ".join(f"t{i + 1} = Add (t{i}, w{i})" for i in range(count))
+    weights = {f"w{i}": noise(64, 64, seed=i) for i in range(count)}
+    proto = parse(f"(float[64, 64] t0) => (float[64, 64] t{count}) {{ {steps} }}", **weights)
+    (folder := tmp_path / "saved").mkdir()
+    onnx.save(proto, folder / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    folder, opened = folder.rename(tmp_path / name), Path("/proc/self/fd")
+    before, model = len(list(opened.iterdir())), load_model(Source.local(folder / "m.onnx"))
+    assert len(list(opened.iterdir())) < before + 10
+    np.testing.assert_array_equal(model.graph.constants["w1"], weights["w1"])
+    assert report_on(folder / "m.onnx").verdict == "pass"
 
 
 def test_a_mapped_weight_that_is_cut_short_is_refused(tmp_path, weights_are_large):

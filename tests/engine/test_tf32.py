@@ -10,6 +10,8 @@ from onnx import numpy_helper
 
 from engine.device import CPU
 from engine.verify import session
+from engine.verify.deployed import run
+from engine.verify.handover import run_session
 from tests.support.models import blamed, noise, parse, report_on, write_case
 
 CUDA = replace(CPU, provider="CUDAExecutionProvider")
@@ -64,3 +66,14 @@ def test_an_error_far_beyond_tf32_is_a_fault(case, monkeypatch):
 def test_with_tf32_turned_off_the_bounds_are_those_of_float32(case, monkeypatch, heeded, verdict):
     imitate(monkeypatch, heeds_the_option=heeded)
     assert report_on(*case, device=CUDA, provider_options={"use_tf32": "0"}).verdict == verdict
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(1e-7, "pass"), (1e-3, "fail")])
+def test_outputs_that_differ_from_the_trace_are_judged_though_no_node_was_changed(
+    tmp_path, monkeypatch, error, verdict
+):
+    imitate(monkeypatch)
+    monkeypatch.setattr(run, "run_session", lambda *given: {"y": run_session(*given)["y"] * np.float32(1 + error)})
+    proto = parse("(float[50] x) => (float[50] y) { a = Sin (x)  b = Exp (a)  y = Sqrt (b) }")
+    report = report_on(*write_case(tmp_path, proto, x=noise(50)), device=CUDA)
+    assert (report.verdict, report.remarks) == (verdict, [])

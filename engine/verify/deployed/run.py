@@ -14,6 +14,7 @@ from engine.deployment import Deployment
 from engine.device import CPU, Device, HostValue, Tensor
 from engine.formats.folder import DiskFolder
 from engine.formats.onnx_file import read_graph
+from engine.formats.onnx_functions import nested_nodes
 from engine.formats.onnx_weights import Place, load_weights
 from engine.graph import Graph, HostArray, Node, draws
 from engine.mapped import remove_when_unused, require_room, scratch_path
@@ -42,16 +43,18 @@ class Outcome:
         return self.crash is None and not self.faults
 
 
+def _unseeded(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
+    nodes = nested_nodes(node for holder in (proto.graph, *proto.functions) for node in holder.node)
+    random = (node for node in nodes if draws(node.op_type) or (node.op_type == "Dropout" and len(node.input) > 2))
+    standard = (node for node in random if node.domain in ("", "ai.onnx"))
+    return [node for node in standard if all(attribute.name != "seed" for attribute in node.attribute)]
+
+
 def seeded(proto: onnx.ModelProto) -> onnx.ModelProto:
     """Two sessions draw alike, run for run, if every random node has a seed."""
-    places = [
-        place
-        for place, node in enumerate(proto.graph.node)
-        if draws(node.op_type) and all(attribute.name != "seed" for attribute in node.attribute)
-    ]
-    proto = copy.deepcopy(proto) if places else proto
-    for place in places:
-        proto.graph.node[place].attribute.append(onnx.helper.make_attribute("seed", float(place + 1)))
+    proto = copy.deepcopy(proto) if _unseeded(proto) else proto
+    for seed, node in enumerate(_unseeded(proto), 1):
+        node.attribute.append(onnx.helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed)))
     return proto
 
 
@@ -124,6 +127,8 @@ class Deployed:
         doubted = [name for name, value in outputs.items() if not _identical(traced.on_host(name), value)]
 
         def judged(trace: Trace, shown: Mapping[str, HostValue], doubted: Collection[str]) -> Outcome:
+            # With no inner tensor to go on from, a node that the optimiser left alone has to be computed too.
+            doubted = optimised.producers.keys() if trace is blind else doubted
             derived = Derived(optimised, replace(trace, arrays={**trace.arrays, **shown}), fed, doubted)
             inputs, ends = {name: Match(name, "name") for name in fed}, {name: name for name in self.graph.outputs}
             pair = Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, is_wrong)

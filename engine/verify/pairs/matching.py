@@ -299,7 +299,7 @@ class Matching:
             match = self.judge(name, Match(name, "name", best[1]), want, hasty)
             if match.failure:
                 self.spoilt.add(name)
-            elif best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0]):
+            elif match.unjudged or best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0]):
                 return match
         if found := self._lookalike(name, want):
             likeness, match = found
