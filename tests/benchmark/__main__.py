@@ -6,6 +6,7 @@ MODELS is a folder of NAME.onnx and NAME.npz. docs/performance.md says what each
 import argparse
 import json
 import statistics
+import subprocess
 import tempfile
 import time
 from functools import partial
@@ -64,7 +65,7 @@ def latency(models, scratch, repeats):
     table("Call", "Time")
     row("`nodewise --help`", f"{medians(5 * repeats, partial(run, [*NODEWISE, '--help']))[0].seconds:.2f} s")
     row("`nodewise check` on a small model", f"{medians(5 * repeats, check(TINY, TINY_INPUTS))[0].seconds:.2f} s")
-    with Service(scratch / "data") as service:
+    with Service(scratch / "data", log=subprocess.DEVNULL) as service:
         service.submit()
         times = []
         for _ in range(WARM_JOBS):
