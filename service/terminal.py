@@ -5,8 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-import typer
-
 from engine.report import Report
 from service import digest
 from service.digest import printable
@@ -68,6 +66,8 @@ def print_report(report: Report, pointers: Sequence[str]) -> None:
     """`pointers` are further lines for its end."""
     verdict = report.verdict.upper()
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+        import typer  # A check's child process uses this module too, and has no need of it.
+
         verdict = typer.style(verdict, COLOURS[report.verdict], bold=True)
     print(verdict, printable(f"{report.model.name}: {report.summary}"))
     blocks = [

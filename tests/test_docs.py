@@ -7,7 +7,7 @@ import typer
 
 from engine import report
 from service.app import create_app
-from service.cli import app
+from service.cli.commands import app
 from tests.support import operator_table
 from tests.support.models import ROOT
 from workers.jobs import JobView

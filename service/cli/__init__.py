@@ -1,44 +1,35 @@
-"""The `nodewise` command. Each command imports what it needs only when it runs, so `--help` answers at once."""
+"""The `nodewise` command."""
 
+import contextlib
+import signal
 import sys
-from typing import Annotated
 
-import typer
-
-from engine import __version__
-from service.cli import check, models, serving
-from service.cli.arguments import with_outputs_repeated
-from service.cli.exits import stop_for
-from service.digest import printable
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check.check, models.run, models.convert, serving.serve, serving.worker):
-    app.command()(command)
+from service.cli.exits import stop_for, unwinding_on_sigterm
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"nodewise {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def nodewise(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
-    """Verify ONNX and CNTK models node by node.
-
-    Exit status: 0 pass, 1 fail, 2 wrong input or call, 3 no verdict.
-    """
+def _checks_here(words: list[str]) -> bool:
+    """A guess, ahead of the parser. A wrong one costs only time."""
+    return words[:1] == ["check"] and not any(word.startswith(("--server", "--help")) for word in words)
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(with_outputs_repeated(sys.argv[1:]), prog_name="nodewise")
+        with contextlib.ExitStack() as stack:
+            if _checks_here(sys.argv[1:]):
+                from service.cli.child import head_start
+
+                stack.enter_context(unwinding_on_sigterm())
+                stack.enter_context(head_start())
+            from service.cli.arguments import with_outputs_repeated
+            from service.cli.commands import app
+
+            app(with_outputs_repeated(sys.argv[1:]), prog_name="nodewise")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:  # Python's own status for this is 1, which would say that the model failed.
+        from service.digest import printable
+
         stop = stop_for(error)
         print(f"nodewise: {printable(stop.message)}", file=sys.stderr)
         sys.exit(stop.status)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from engine.request import Request, Source
-from service.cli import local
+from service.cli import child, local
 from tests.support.command import nodewise, started
 from tests.support.models import TINY, TINY_INPUTS, parse, write_case
 from tests.support.service import PATIENCE_SECONDS, descendants, eventually
@@ -92,11 +92,28 @@ def test_the_childs_own_children_end_with_it(tmp_path):
 
 
 def test_the_child_can_be_spawned_where_there_is_no_fork(monkeypatch):
-    monkeypatch.setattr(local, "CONTEXT", multiprocessing.get_context("spawn"))
+    monkeypatch.setattr(child, "CONTEXT", multiprocessing.get_context("spawn"))
     shown = []
     request = Request(Source.local(TINY), (Source.local(TINY_INPUTS),))
     assert local.check_here(lambda: request, None, lambda *state: shown.append(state)).report.verdict == "pass"
     assert shown[-1] == ("Checking the model as deployed", 6, 6)
+
+
+@pytest.mark.parametrize("wrong", [["--no-such-option"], ["--rtol", "-1"], ["--json", "."]])
+def test_a_wrong_call_ends_the_child_that_was_started_for_it(tmp_path, wrong):
+    # Python waits at its exit for a child that was left behind, so the command would not end.
+    done = nodewise("check", TINY, *wrong, TMPDIR=str(tmp_path))
+    assert (done.returncode, "Traceback" in done.stderr, list(tmp_path.iterdir())) == (2, False, [])
+
+
+def test_the_child_with_a_head_start_takes_the_first_check_and_no_other():
+    with child.head_start():
+        (early,) = multiprocessing.active_children()
+        with child.child() as first:
+            assert first.process is early
+        with child.child() as second:
+            assert multiprocessing.active_children() == [second.process] != [early]
+    assert not multiprocessing.active_children()
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_log_does_not():
