@@ -1,6 +1,7 @@
 """The `nodewise` command."""
 
 import contextlib
+import gc
 import signal
 import sys
 
@@ -33,3 +34,5 @@ def main() -> None:
         stop = stop_for(error)
         print(f"nodewise: {printable(stop.message)}", file=sys.stderr)
         sys.exit(stop.status)
+    finally:
+        gc.freeze()  # Otherwise Python searches every module for garbage on its way out.
