@@ -16,6 +16,7 @@ from engine.graph import DType, HostArray
 from engine.mapped import count_read
 from engine.precision import is_float
 from engine.request import DeviceChoice
+from engine.subnormals import keep_subnormals
 from engine.values import (
     NOTHING,
     STRING,
@@ -154,6 +155,7 @@ def choose_device(choice: DeviceChoice) -> Device:
             ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         import cupy
 
+        keep_subnormals()
         # CuPy imports without a GPU, and finds a missing driver or compiler only at its first kernel.
         cupy.arange(2).sum().item()
     except Exception as error:
