@@ -24,6 +24,8 @@ class Candidates:
     def __init__(self, derived: Derived) -> None:
         self._derived = derived
         self._ranked: dict[int, list[tuple[float, str]]] = {}
+        # In a deep model each tensor is asked about hundreds of times.
+        self._kinds: dict[str, tuple[int, bool] | None] = {}
 
     def like(self, want: Tensor, likeness_db: float, taken: Container[str], starts: Iterable[str]) -> list[str]:
         """In graph order. `starts` are the derived tensors from which the partner should be computed.
@@ -33,14 +35,15 @@ class Candidates:
         derived, ours = self._derived, _root(energy(self._derived.trace, want))
         slack = ours * 10 ** (-likeness_db / 20) if ours < math.inf else 0.0
         sizes = derived.sizes_like(want.data.shape)
+        kind = want.data.size, is_float(want.dtype)
 
         def fits(name: str) -> bool:
-            shape = derived.shape(name)
-            if shape is None or name in taken or is_float(derived.trace.arrays[name].dtype) != is_float(want.dtype):
+            if name in taken or (theirs := self._kind(name)) is None:
                 return False
-            if math.prod(shape) != want.data.size:  # Its channels are padded, with any values.
-                return name in derived.blocked and math.prod(shape) in sizes
-            return ours - slack <= _root(derived.energy(name)) <= ours + slack
+            if theirs == kind:
+                return ours - slack <= _root(derived.energy(name)) <= ours + slack
+            # Its channels are padded, with any values.
+            return theirs[1] == kind[1] and name in derived.blocked and theirs[0] in sizes
 
         reaches = ((size, slack if size == want.data.size else math.inf) for size in sizes)
         near = [name for size, reach in reaches for name in self._around(size, ours, reach)]
@@ -51,6 +54,13 @@ class Candidates:
             found = [*same[:NEAREST], *itertools.islice(filter(fits, self._behind(starts)), NEAREST)]
         producers = derived.graph.producers
         return sorted(dict.fromkeys(found), key=lambda name: derived.wiring.places[producers[name]])
+
+    def _kind(self, name: str) -> tuple[int, bool] | None:
+        """The count of elements, and whether they are floats. None unless they are numbers."""
+        if name not in self._kinds:
+            shape, arrays = self._derived.shape(name), self._derived.trace.arrays
+            self._kinds[name] = None if shape is None else (math.prod(shape), is_float(arrays[name].dtype))
+        return self._kinds[name]
 
     def _around(self, size: int, root: float, reach: float) -> list[str]:
         if size not in self._ranked:
@@ -67,5 +77,5 @@ class Candidates:
             for node in self._derived.wiring.readers.get(pending.popleft(), ()):
                 if node not in met:
                     met.add(node)
-                    pending += node.writes
-                    yield from node.writes
+                    pending += (written := node.writes)
+                    yield from written
