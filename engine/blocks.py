@@ -10,8 +10,9 @@ from engine.values import ArrayModule
 
 Box = tuple[slice, ...]  # Along the leading axes.
 
-# In elements. A few float64 arrays of the first size fit in a core's own cache.
-CACHED = 1 << 16
+# In elements. A few float64 arrays of the first size fit in the last-level cache. Blocks for a core's own cache are
+# slower: the check's two threads hand each other the GIL at every NumPy call.
+CACHED = 1 << 18
 # For work that is quick only in large pieces, such as a matrix product.
 LARGE = 1 << 21
 # A GPU has the memory for more, and needs more to be kept busy.

@@ -110,7 +110,7 @@ def test_inputs_that_do_not_fit_are_not_cut_to_fit(monkeypatch, op, others):
 
 @pytest.mark.parametrize("op", ["Tanh", "Softmax", "Transpose"])
 def test_a_large_node_is_checked_with_no_temporary_of_its_size(op):
-    node, trace = traced(CPU, op, [x := noise(4096, 1024)])
+    node, trace = traced(CPU, op, [x := noise(64 * blocks.CACHED // 1024, 1024)])
     tracemalloc.start()
     try:
         assert quickly(node, trace).status == "ok"
