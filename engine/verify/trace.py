@@ -68,11 +68,17 @@ def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.Mode
 
 
 class Tracer:
-    """Opens onnxruntime's sessions on first use. Those of the whole graph are kept for further samples."""
+    """Opens onnxruntime's sessions on first use. Those of the whole graph are kept, unless it is needed only `once`."""
 
     def __init__(
-        self, proto: onnx.ModelProto, graph: Graph, device: Device, provider_options: Mapping[str, str] = TRUE_FLOAT32
+        self,
+        proto: onnx.ModelProto,
+        graph: Graph,
+        device: Device,
+        provider_options: Mapping[str, str] = TRUE_FLOAT32,
+        once: bool = False,
     ) -> None:
+        self._once = once
         self._proto, self._graph, self._device, self._provider_options = proto, graph, device, provider_options
         self._inner: dict[tuple[Node, Body], Tracer] = {}
         self._sessions: dict[bool, Any] = {}  # By whether they have barriers.
@@ -138,6 +144,8 @@ class Tracer:
                 if len(nodes) < 2 or (isinstance(error, Crash) and not error.lacks_memory):
                     raise
                 pending.extendleft([nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]])
+        if self._once:
+            self._sessions.clear()
         return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, self, count)
 
     def _whole(self, narrow: Collection[str]) -> Any:

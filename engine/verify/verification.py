@@ -39,7 +39,7 @@ MEMORY_RETRIES = 3
 class Verification:
     def __init__(self, subject: Subject, plan: Plan, options: Options, device: Device, remarks: list[str]) -> None:
         self.subject, self.tally, self.remarks = subject, Tally(subject), remarks
-        self._options = options
+        self._options, self._once = options, len(plan.trials) == 1
         self._use(device)
         self._against = Against(plan.feeding, subject) if plan.feeding else None
         self._findings: dict[object, Finding] = {}
@@ -49,8 +49,8 @@ class Verification:
 
     def _use(self, device: Device) -> None:
         subject, self._device = self.subject, device
-        self._tracer = Tracer(subject.proto, subject.graph, device)
-        self._deployed = Deployed(seeded(subject.proto), subject.graph, device, self._options.deployment)
+        self._tracer = Tracer(subject.proto, subject.graph, device, once=self._once)
+        self._deployed = Deployed(seeded(subject.proto), subject.graph, device, self._options.deployment, self._once)
 
     @property
     def findings(self) -> list[Finding]:

@@ -66,7 +66,7 @@ def test_two_faults_in_a_row_are_both_named_and_nothing_else(device, tmp_path, m
         a = Tanh (x)  b = LeakyRelu <alpha = {0}> (a)  c = Exp (b)  d = Neg (c)  e = Elu <alpha = {1}> (d)  y = Sin (e)
     }}"""
     tampered = parse(text.format(0.1001, 1.0001))
-    monkeypatch.setattr(verification, "Tracer", lambda _, *rest: Tracer(tampered, *rest))
+    monkeypatch.setattr(verification, "Tracer", lambda _, *rest, **named: Tracer(tampered, *rest, **named))
     report = report_on(*write_case(tmp_path, parse(text.format(0.1, 1.0)), x=noise(3, 8)), device=device)
     assert blamed(report) == [("kernel", ["b"]), ("kernel", ["e"])]
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from engine.formats import onnx_file, onnx_weights
 from engine.formats.model import load_model
 from engine.formats.onnx_wire import without_weights
 from engine.request import Source
+from engine.verify import session, verification
 from engine.verify import trace as tracing
 from tests.support.models import FAULTY_SUM, TINY, blamed, model_of, noise, outcome_of, parse, report_on, write_case
 from tests.support.planting import trace_of
@@ -213,3 +215,36 @@ def test_taking_the_weights_out_changes_nothing_of_what_is_parsed(damage, cut):
         proto.graph.initializer[place].raw_data = bytes(values)
     assert proto == onnx_file.parse(data, "m")
     assert held or damage or cut
+
+
+@pytest.fixture
+def sessions(monkeypatch):
+    opened, original = [], session._open
+
+    def noted(*arguments):
+        opened.append(weakref.ref(made := original(*arguments)))
+        return made
+
+    monkeypatch.setattr(session, "_open", noted)
+    return opened
+
+
+def test_with_one_sample_no_session_outlives_its_run(tmp_path, monkeypatch, sessions):
+    alive, original = [], verification.precision_findings
+
+    def after_the_runs(seen):
+        alive.extend(reference() is not None for reference in sessions)
+        return original(seen)
+
+    monkeypatch.setattr(verification, "precision_findings", after_the_runs)
+    assert report_on(*write_case(tmp_path, chain(), x=noise(4, 64))).verdict == "pass"
+    assert alive == [False] * 3
+
+
+def test_several_samples_share_their_sessions_and_draw_alike(tmp_path, sessions):
+    onnx.save(parse(ODD_VALUES["random"]), tmp_path / "model.onnx")
+    for seed in range(3):
+        (folder := tmp_path / "data" / f"test_data_set_{seed}").mkdir(parents=True)
+        onnx.save_tensor(onnx.numpy_helper.from_array(noise(4, 64, seed=seed), "x"), folder / "input_0.pb")
+    report = report_on(tmp_path / "model.onnx", tmp_path / "data")
+    assert (report.verdict, len(sessions)) == ("pass", 3)

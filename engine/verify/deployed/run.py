@@ -64,6 +64,7 @@ class Deployed:
     graph: Graph
     device: Device
     deployment: Deployment
+    once: bool = False  # There is only one sample, so a session's memory is given back as soon as it has run.
     _unused: list[Any] = field(default_factory=list, init=False)  # The session that saved the graph, until it runs.
     _session: Any = field(default=None, init=False)
 
@@ -86,20 +87,20 @@ class Deployed:
             load_weights(proto, title, 0, place, {}),
         )
         graph = read_graph(proto, title)
-        return graph, Tracer(proto, graph, self.device, self.deployment.provider_options), keepers
+        return graph, Tracer(proto, graph, self.device, self.deployment.provider_options, self.once), keepers
 
-    def _outputs(self, fed: Mapping[str, HostArray], whole: bool) -> dict[str, HostValue]:
+    def _outputs(self, fed: Mapping[str, HostArray], keep: bool) -> dict[str, HostValue]:
         """Random nodes draw as in the trace only if the two sessions have run equally often.
 
-        So this session is kept when the tracer's is, which is when it takes the `whole` graph at once.
+        So the caller is to `keep` this session exactly when the tracer keeps its own.
         """
         with crashes(self.device):
-            session = self._session if whole else None
+            session = self._session if keep else None
             self._session = None
             session = session or (self._unused or [open_as_deployed(self.model, self.device, self.deployment)]).pop()
             outputs = run_session(session, fed)
-        self._session = session if whole else None
-        return outputs if whole else copy.deepcopy(outputs)  # They would keep the session's memory.
+        self._session = session if keep else None
+        return outputs if keep else copy.deepcopy(outputs)  # They would keep the session's memory.
 
     def _allowance(self, derived: Derived, theirs: list[Node], ours: list[Node], want: Tensor) -> Loss:
         # This kernel's accuracy level, which onnxruntime documents, has it quantise its input too.
@@ -117,7 +118,7 @@ class Deployed:
             segments, blind = [], Trace(self.device, {**optimised.constants, **fed}, {})
             with contextlib.suppress(Crash):
                 segments = tracer.plan(fed)
-            outputs = self._outputs(fed, whole=len(segments) <= 1)
+            outputs = self._outputs(fed, keep=len(segments) <= 1 and not self.once)
         except Crash as crash:
             return Outcome(crash)
         traced = blind
