@@ -7,22 +7,29 @@ import mmap
 import os
 import platform
 import sys
+import threading
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 HEAP_BYTES = 768 << 20
 LARGEST_FROM_HEAP = 32 << 20  # The most that glibc allows.
+HEAP_BLOCK = LARGEST_FROM_HEAP // 2
+MOST_TOUCHED = 192 << 20  # About what a virtual machine can supply while the engine is imported.
 
 
-def prepare_for_checks() -> None:
-    """To be called before NumPy is imported, and before any thread is started."""
+def prepare_for_checks(needed_soon: int = 0) -> None:
+    """To be called before NumPy is imported, and before any thread is started. `needed_soon` is in bytes of memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if platform.libc_ver()[0] == "glibc":
-        _keep_a_heap()
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
+        _keep_a_heap(libc)
+        if cores > 1:
+            _touch_meanwhile(libc, min(needed_soon, MOST_TOUCHED))
     if sys.platform == "linux":  # Each segment of a large trace keeps a file open.
         import resource
 
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A check has two threads, and each multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(cores // 2, 1)))
     gc.disable()  # The imports make many objects, and no garbage.
@@ -33,13 +40,11 @@ def prepare_for_checks() -> None:
         gc.enable()
 
 
-def _keep_a_heap() -> None:
+def _keep_a_heap(libc: ctypes.CDLL) -> None:
     """Take arrays from one heap of huge pages, and reuse it. Fresh small pages would cost a fifth of a check's time.
 
     The heap is only address space until it is used.
     """
-    libc = ctypes.CDLL(None)
-    libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
     settings = {
         M_ARENA_MAX: 1,
         M_MMAP_THRESHOLD: LARGEST_FROM_HEAP,
@@ -49,6 +54,18 @@ def _keep_a_heap() -> None:
     for setting, value in settings.items():
         libc.mallopt(setting, value)
     start = libc.sbrk(ctypes.c_ssize_t(0)) // mmap.PAGESIZE * mmap.PAGESIZE
-    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(LARGEST_FROM_HEAP // 2))))  # This makes the heap grow.
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(HEAP_BLOCK))))  # This makes the heap grow.
     size = libc.sbrk(ctypes.c_ssize_t(0)) - start
     libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+
+def _touch_meanwhile(libc: ctypes.CDLL, size: int) -> None:
+    """The first write to a page is slow, above all in a virtual machine. The imports leave a core free for that."""
+    blocks = [ctypes.c_void_p(libc.malloc(ctypes.c_size_t(HEAP_BLOCK))) for _ in range(size // HEAP_BLOCK)]
+
+    def touch() -> None:
+        for block in filter(None, blocks):
+            ctypes.memset(block, 0, HEAP_BLOCK)
+            libc.free(block)
+
+    threading.Thread(target=touch, daemon=True).start()

@@ -21,7 +21,7 @@ def main() -> None:
                 from service.cli.child import head_start
 
                 stack.enter_context(unwinding_on_sigterm())
-                stack.enter_context(head_start())
+                stack.enter_context(head_start(sys.argv[1:]))
             from service.cli.arguments import with_outputs_repeated
             from service.cli.commands import app
 

@@ -42,11 +42,15 @@ _idle: list[tuple[Child, contextlib.ExitStack]] = []  # With what ends it.
 
 
 @contextlib.contextmanager
-def head_start() -> Iterator[None]:
-    """Start the next child now, so that its imports run beside this process's own."""
+def head_start(words: list[str]) -> Iterator[None]:
+    """Start the next child now, so that its imports run beside this process's own.
+
+    A check needs at least twice the memory of the files among the command's `words`.
+    """
+    given = sum(map(os.path.getsize, filter(os.path.isfile, words)))
     with contextlib.ExitStack() as ending:
         ending.callback(_idle.clear)
-        _idle.append((ending.enter_context(_started()), ending))
+        _idle.append((ending.enter_context(_started(2 * given)), ending))
         yield
 
 
@@ -58,9 +62,9 @@ def child() -> Iterator[Child]:
 
 
 @contextlib.contextmanager
-def _started() -> Iterator[Child]:
+def _started(needed_soon: int = 0) -> Iterator[Child]:
     ours, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=_work, args=(theirs,))
+    process = CONTEXT.Process(target=_work, args=(theirs, needed_soon))
     with ours:
         try:
             with theirs:
@@ -87,13 +91,13 @@ def _end_with(parent: BaseProcess) -> None:
     _kill_group(os.getpid())
 
 
-def _work(line: Connection) -> None:
+def _work(line: Connection, needed_soon: int) -> None:
     """Each message back holds new values for fields of the parent's Attempt."""
     if sys.platform != "win32":
         os.setsid()  # Ctrl-C is left to the parent.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
-        prepare_for_checks()
+        prepare_for_checks(needed_soon)
         threading.Thread(target=_end_with, args=(multiprocessing.parent_process(),), daemon=True).start()
         _check(line.recv(), line)
     except Exception as error:

@@ -3,6 +3,7 @@
 import gc
 import mmap
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,18 @@ from engine.formats.onnx_wire import without_weights
 from engine.request import Source
 from engine.verify import session, verification
 from engine.verify import trace as tracing
-from tests.support.models import FAULTY_SUM, TINY, blamed, model_of, noise, outcome_of, parse, report_on, write_case
+from tests.support.models import (
+    FAULTY_SUM,
+    ROOT,
+    TINY,
+    blamed,
+    model_of,
+    noise,
+    outcome_of,
+    parse,
+    report_on,
+    write_case,
+)
 from tests.support.planting import trace_of
 
 CHAIN = """(float[N, 64] x) => (float[N, 64] y) {
@@ -248,3 +260,26 @@ def test_several_samples_share_their_sessions_and_draw_alike(tmp_path, sessions)
         onnx.save_tensor(onnx.numpy_helper.from_array(noise(4, 64, seed=seed), "x"), folder / "input_0.pb")
     report = report_on(tmp_path / "model.onnx", tmp_path / "data")
     assert (report.verdict, len(sessions)) == ("pass", 3)
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or len(os.sched_getaffinity(0)) < 2, reason="needs glibc and a second core"
+)
+def test_memory_that_is_touched_ahead_is_limited_and_then_reused():
+    probe = """if True:
+        import sys, threading
+        from engine.tuning import prepare_for_checks
+        def resident():
+            return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
+        prepare_for_checks(int(sys.argv[1]))
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join()
+        before = resident()
+        arrays = [b"x" * (8 << 20) for _ in range(16)]
+        print(before, resident() - before)"""
+    (plain, grown), (touched, regrown) = (
+        map(int, subprocess.check_output([sys.executable, "-c", probe, str(size)], cwd=ROOT).split())
+        for size in (0, 1 << 40)
+    )
+    assert 128 < touched - plain < 256
+    assert regrown < 32 < grown

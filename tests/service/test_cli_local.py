@@ -107,7 +107,7 @@ def test_a_wrong_call_ends_the_child_that_was_started_for_it(tmp_path, wrong):
 
 
 def test_the_child_with_a_head_start_takes_the_first_check_and_no_other():
-    with child.head_start():
+    with child.head_start([]):
         (early,) = multiprocessing.active_children()
         with child.child() as first:
             assert first.process is early
