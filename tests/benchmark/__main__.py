@@ -27,7 +27,7 @@ def healthy(models, scratch, repeats):
     for model in (path for path in sorted(models.glob("*.onnx")) if path.stem not in UNHEALTHY):
         files = model, model.with_suffix(".npz")
         ours, theirs = medians(repeats, check(*files), partial(run, [*PEER, "compare", *files]))
-        row(model.stem, f"{ours.seconds:.1f} s", f"{theirs.seconds:.1f} s", f"{theirs.seconds / ours.seconds:.1f}")
+        row(model.stem, ours, theirs, f"{theirs.seconds / ours.seconds:.1f}")
 
 
 def _bisection(model, inputs, culprit, judge):

@@ -18,6 +18,10 @@ ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(Path
 class Run:
     seconds: float
     gigabytes: float  # The peak resident memory of its largest process, mapped files included.
+    each: tuple[float, ...] = ()  # The times of which `seconds` is the median.
+
+    def __str__(self):
+        return f"{self.seconds:.1f} s ({min(self.each):.1f} to {max(self.each):.1f})"
 
 
 def run(command, status=0, cwd=None):
@@ -37,7 +41,7 @@ def medians(repeats, *jobs):
     """The jobs take turns, so that a slow spell of the machine hits all alike."""
     rounds = [[job() for job in jobs] for _ in range(repeats)]
     return [
-        Run(statistics.median(r.seconds for r in runs), max(r.gigabytes for r in runs))
+        Run(statistics.median(r.seconds for r in runs), max(r.gigabytes for r in runs), tuple(r.seconds for r in runs))
         for runs in zip(*rounds, strict=True)
     ]
 
