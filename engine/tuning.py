@@ -23,7 +23,7 @@ def prepare_for_checks(needed_soon: int = 0) -> None:
         libc = ctypes.CDLL(None)
         libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
         _keep_a_heap(libc)
-        if cores > 1:
+        if cores > 1 and needed_soon >= HEAP_BLOCK:
             _touch_meanwhile(libc, min(needed_soon, MOST_TOUCHED))
     if sys.platform == "linux":  # Each segment of a large trace keeps a file open.
         import resource

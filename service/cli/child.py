@@ -45,7 +45,7 @@ _idle: list[tuple[Child, contextlib.ExitStack]] = []  # With what ends it.
 def head_start(words: list[str]) -> Iterator[None]:
     """Start the next child now, so that its imports run beside this process's own.
 
-    A check needs at least twice the memory of the files among the command's `words`.
+    The memory that it will soon need is guessed as twice the size of the files among the command's `words`.
     """
     given = sum(map(os.path.getsize, filter(os.path.isfile, words)))
     with contextlib.ExitStack() as ending:
