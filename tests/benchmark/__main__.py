@@ -107,7 +107,8 @@ def scale(models, scratch, repeats):
     for title, job, size in (
         ("The batch of resnet50, from 3", batch, 3),
         ("The nodes, from 1,300", nodes, 100),
-        ("The same `--against` an optimised copy with every name changed", matching, 100),
+        ("The nodes, from 3,900", nodes, 300),
+        ("The nodes, from 1,300, `--against` an optimised copy with every name changed", matching, 100),
     ):
         small, large = medians(repeats, job(size), job(10 * size))
         row(title, f"{small.seconds:.1f} s", f"{large.seconds:.1f} s", f"{large.seconds / small.seconds:.1f}")

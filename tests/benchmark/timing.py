@@ -16,12 +16,15 @@ ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(Path
 
 @dataclass
 class Run:
-    seconds: float
+    times: list[float]
     gigabytes: float  # The peak resident memory of its largest process, mapped files included.
-    each: tuple[float, ...] = ()  # The times of which `seconds` is the median.
+
+    @property
+    def seconds(self):
+        return statistics.median(self.times)
 
     def __str__(self):
-        return f"{self.seconds:.1f} s ({min(self.each):.1f} to {max(self.each):.1f})"
+        return f"{self.seconds:.1f} s ({min(self.times):.1f} to {max(self.times):.1f})"
 
 
 def run(command, status=0, cwd=None):
@@ -34,16 +37,13 @@ def run(command, status=0, cwd=None):
         process.returncode = os.waitstatus_to_exitcode(ending)
     if process.returncode != status:
         sys.exit(f"{' '.join(map(str, command))} ended with {process.returncode}:\n{printed.decode()[-2000:]}")
-    return Run(time.perf_counter() - began, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
+    return Run([time.perf_counter() - began], usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
 
 
 def medians(repeats, *jobs):
     """The jobs take turns, so that a slow spell of the machine hits all alike."""
     rounds = [[job() for job in jobs] for _ in range(repeats)]
-    return [
-        Run(statistics.median(r.seconds for r in runs), max(r.gigabytes for r in runs), tuple(r.seconds for r in runs))
-        for runs in zip(*rounds, strict=True)
-    ]
+    return [Run([r.seconds for r in runs], max(r.gigabytes for r in runs)) for runs in zip(*rounds, strict=True)]
 
 
 def check(*arguments, status=0, device="cpu"):
