@@ -23,6 +23,18 @@ from engine.graph import DType, HostArray, Shape
 
 ALIGNMENT = 64
 RESIDENT_BYTES = 128 << 20  # Pages are given back each time that this much has been read.
+Stamp = tuple[int, int, int]
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """It differs once the file has been written to, replaced or removed."""
+    with contextlib.suppress(OSError):
+        return _stamp(path.stat())
+    return None
 
 
 class _Mappings:
@@ -32,8 +44,7 @@ class _Mappings:
 
     def of(self, path: Path) -> mmap.mmap:
         with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            key = path, status.st_ino, status.st_size, status.st_mtime_ns
+            key = path, _stamp(os.fstat(file.fileno()))
             if (mapping := self._by_file.get(key)) is None:
                 mapping = self._by_file[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return mapping

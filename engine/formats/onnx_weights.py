@@ -20,8 +20,8 @@ from engine.errors import InputError
 from engine.formats.folder import DiskFolder, Folder
 from engine.formats.foreign import kind_of_file
 from engine.formats.limits import OverLimit, require_bytes
-from engine.formats.onnx_functions import subgraphs
-from engine.formats.onnx_wire import Held
+from engine.formats.onnx_functions import nested_nodes, subgraphs
+from engine.formats.onnx_wire import Held, Raw
 from engine.graph import HostArray
 from engine.mapped import array_in, scratch_file
 
@@ -31,6 +31,9 @@ WORTH_A_FILE_ELEMENTS = 1 << 20
 MAX_MAPPED_FILES = 64
 COPY_BYTES = 1 << 24
 PACKED = re.compile(r"u?int[24]|float[46]_.*")
+# In the model's own file a weight lies at any offset, and a kernel may count on aligned values. These inputs are only
+# copied, packed, or read by a matrix product's unaligned loads.
+TAKE_ANY_OFFSET = {("Conv", 1), ("MatMul", 1), ("Gemm", 1), ("Gather", 0)}
 Stored = TensorProto | onnx.SparseTensorProto
 Extent = tuple[str, int, int]  # A file, and an offset and a length in it.
 
@@ -123,7 +126,9 @@ def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place:
         (t, held[number]) for number, t in enumerate(proto.graph.initializer) if number in held and not _external([t])
     ]
     aside = [] if outside else [(tensor, data) for tensor, data in raw if id(tensor) in large]
-    kept = [(tensor, data) for tensor, data in raw if outside or id(tensor) not in large]
+    left = _left_in_place(proto.graph, aside, place)
+    moved = left or {id(tensor) for tensor, _ in aside}
+    kept = [(tensor, values.data) for tensor, values in raw if id(tensor) not in moved]
     if file_bytes + sum(extent[2] for extent, _ in inside) + sum(len(data) for _, data in kept) > MAX_INLINE_BYTES:
         raise OverLimit(
             f"{file_name} has over 2 GB of weights in subgraphs, attributes and small tensors, "
@@ -135,7 +140,7 @@ def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place:
     for tensor, data in kept:
         tensor.raw_data = bytes(data)
     if not outside:
-        return _set_aside(aside)
+        return None if left else _set_aside(aside)
     assert place is not None
     if not (paths := _usable_in_place(place.folder, {member for (member, _, _), _ in outside})):
         return _unpack(place.folder, outside)
@@ -149,12 +154,35 @@ def _usable_in_place(folder: Folder, members: set[str]) -> dict[str, Path]:
     if not isinstance(folder, DiskFolder) or len(members) > MAX_MAPPED_FILES:
         return {}
     paths = {member: folder.real_path(member) for member in members}
-    return paths if all(str(path).isprintable() for path in paths.values()) else {}
+    return paths if all(str(path).isprintable() and path.is_file() for path in paths.values()) else {}
+
+
+def _left_in_place(graph: onnx.GraphProto, tensors: list[tuple[TensorProto, Raw]], place: Place | None) -> set[int]:
+    """Point at weights in the model's own file, and give their ids. Unless few others remain, all are to be copied."""
+    if not (tensors and place and (paths := _usable_in_place(place.folder, {place.member}))):
+        return set()
+    particular = {
+        name
+        for node in nested_nodes(graph.node)
+        for number, name in enumerate(node.input)
+        if node.domain or (node.op_type, number) not in TAKE_ANY_OFFSET
+    }
+    bytewise = TensorProto.INT8, TensorProto.UINT8
+    left = {
+        id(tensor): (tensor, values)
+        for tensor, values in tensors
+        if tensor.data_type in bytewise or (tensor.data_type == TensorProto.FLOAT and tensor.name not in particular)
+    }
+    if sum(math.prod(tensor.dims) for tensor, _ in tensors if id(tensor) not in left) > WORTH_A_FILE_ELEMENTS:
+        return set()
+    for tensor, values in left.values():
+        _point(tensor, paths[place.member], values.offset, len(values.data))
+    return set(left)
 
 
 def lean_copy(proto: onnx.ModelProto, file_name: str) -> tuple[onnx.ModelProto, object]:
     """For a model that was built in memory."""
-    held = {n: memoryview(t.raw_data) for n, t in enumerate(proto.graph.initializer) if t.HasField("raw_data")}
+    held = {n: Raw(memoryview(t.raw_data)) for n, t in enumerate(proto.graph.initializer) if t.HasField("raw_data")}
     keeper = load_weights(lean := copy.deepcopy(proto), file_name, 0, None, held)
     return copy.deepcopy(lean), keeper  # A message keeps the memory of the fields that were cleared in it.
 
@@ -178,13 +206,12 @@ def _point(tensor: TensorProto, path: Path, offset: int, length: int) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _set_aside(tensors: list[tuple[TensorProto, memoryview]]) -> object:
-    """In the model's own file they lie at any offset, and kernels count on aligned values."""
+def _set_aside(tensors: list[tuple[TensorProto, Raw]]) -> object:
     if not tensors:
         return None
     with scratch_file() as scratch:
-        for tensor, data in tensors:
-            _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(data))
+        for tensor, values in tensors:
+            _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(values.data))
     return scratch.keeper
 
 
@@ -203,6 +230,10 @@ def mapped_extent(tensor: TensorProto) -> Extent | None:
         return None
     location, offset, length = (entry.value for entry in tensor.external_data)
     return location, int(offset), int(length)
+
+
+def mapped_files(proto: onnx.ModelProto) -> set[Path]:
+    return set(map(Path, {extent[0] for extent in map(mapped_extent, proto.graph.initializer) if extent}))
 
 
 def _bytes_at(extent: Extent) -> HostArray:

@@ -1,19 +1,26 @@
 """Taking the weights out of an ONNX file's bytes before they are parsed, since the parser would copy them."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # Field numbers in ModelProto, GraphProto and TensorProto.
 VARINT, DELIMITED = 0, 2
 FIXED_BYTES = {1: 8, 5: 4}
 
-Held = dict[int, memoryview]  # The `raw_data` of initializers, by their places in the graph.
+
+class Raw(NamedTuple):
+    data: memoryview
+    offset: int = 0  # In the model's file.
+
+
+Held = dict[int, Raw]  # The `raw_data` of initializers, by their places in the graph.
 
 
 def without_weights(data: memoryview) -> tuple[bytes, Held]:
     """Bytes that are no message come back as they are, for the parser to refuse."""
     model, weights, count = [], Held(), 0
     try:
-        for number, whole, graph in _fields(data):
+        for number, whole, graph in _fields(Raw(data)):
             if number != GRAPH:
                 model.append(whole)
                 continue
@@ -32,9 +39,9 @@ def without_weights(data: memoryview) -> tuple[bytes, Held]:
     return b"".join(model), weights
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int | None, memoryview, memoryview]]:
+def _fields(raw: Raw) -> Iterator[tuple[int | None, memoryview, Raw]]:
     """Each field's number, all its bytes, and its content. Only a delimited field is given a number."""
-    start = 0
+    message, start = raw.data, 0
     while start < len(message):
         tag, body = _varint(message, start)
         if tag & 7 == DELIMITED:
@@ -43,7 +50,8 @@ def _fields(message: memoryview) -> Iterator[tuple[int | None, memoryview, memor
             size = _varint(message, body)[1] - body if tag & 7 == VARINT else FIXED_BYTES[tag & 7]
         if body + size > len(message):
             raise IndexError
-        yield tag >> 3 if tag & 7 == DELIMITED else None, message[start : body + size], message[body : body + size]
+        content = Raw(message[body : body + size], raw.offset + body)
+        yield tag >> 3 if tag & 7 == DELIMITED else None, message[start : body + size], content
         start = body + size
 
 

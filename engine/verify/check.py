@@ -1,5 +1,6 @@
 """One verification, from the user's files to the report."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,10 +13,10 @@ from engine.errors import Unsupported
 from engine.formats.model import Model, load_model
 from engine.outputs import with_outputs
 from engine.report import DeploymentReport, Environment, ModelReport, Name, NodeReport, OutputReport, Report
-from engine.request import Request
+from engine.request import Options, Request
 from engine.verify.bundle import Bundle
 from engine.verify.findings import summarise, verdict_of, waived
-from engine.verify.plan import make_plan, recordings
+from engine.verify.plan import Plan, make_plan, recordings
 from engine.verify.session import VERSION
 from engine.verify.subject import Subject
 from engine.verify.verification import Verification
@@ -44,9 +45,18 @@ def check(
     device = (device or choose_device(options.device)).within(options.memory)
     model = with_outputs(load_model(request.model), options.outputs)
     remarks = list(model.graph.remarks)
-    plan = make_plan(model, request, device, remarks)
+    with model.unchanged():
+        plan = make_plan(model, request, device, remarks)
+        with plan.feeding.original.unchanged() if plan.feeding else contextlib.nullcontext():
+            return _carry_out(plan, options, device, remarks, progress, after_death)
+
+
+def _carry_out(
+    plan: Plan, options: Options, device: Device, remarks: list[str], progress: Progress, after_death: str | None
+) -> Outcome:
+    model = plan.model
     try:
-        subject = Subject.of(plan.model, options.opset)
+        subject = Subject.of(model, options.opset)
     except Unsupported as error:
         return Outcome(_unconverted(model, device, str(error), remarks))
     remarks += subject.conversion.remarks if subject.conversion else []

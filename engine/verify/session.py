@@ -16,7 +16,7 @@ import onnxruntime
 from engine.deployment import Deployment, Level
 from engine.device import CPU, Device
 from engine.errors import InputError, Unsupported
-from engine.formats.onnx_weights import LARGE_ELEMENTS, mapped_extent
+from engine.formats.onnx_weights import LARGE_ELEMENTS, mapped_extent, mapped_files
 
 VERSION: str = onnxruntime.__version__
 NODE_IN_MESSAGE = re.compile(
@@ -147,8 +147,8 @@ def _options(level: Level, config: Mapping[str, str]) -> Any:
 
 def _serialised(proto: onnx.ModelProto, options: Any) -> bytes:
     """onnxruntime takes the files of large weights only by their paths below one folder."""
-    if files := {extent[0] for extent in map(mapped_extent, proto.graph.initializer) if extent}:
-        folder = os.path.commonpath([Path(file).parent for file in files])
+    if files := mapped_files(proto):
+        folder = os.path.commonpath([file.parent for file in files])
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         proto = copy.deepcopy(proto)
         for location in (tensor.external_data[0] for tensor in filter(mapped_extent, proto.graph.initializer)):

@@ -14,7 +14,7 @@ from service.cli.exits import unwinding_on_sigterm
 from service.digest import printable
 
 
-@unwinding_on_sigterm()  # Large weights are in a temporary file.
+@unwinding_on_sigterm()  # Large weights may be in a temporary file.
 def run(
     model: ModelPath,
     output: Annotated[Path, Option(metavar="OUT.npz", help="Where to write the tensors.")],
@@ -36,7 +36,8 @@ def run(
     samples = read_batches(loaded, [Source.local(path) for path in inputs or ()], remarks)
     if len(samples) > 1:
         raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")
-    tensors = run_batch(loaded, samples[0], chosen, all_nodes=all_nodes)
+    with loaded.unchanged():
+        tensors = run_batch(loaded, samples[0], chosen, all_nodes=all_nodes)
     save_tensors(output, tensors)
     for line in [
         *remarks,

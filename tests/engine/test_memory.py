@@ -23,9 +23,10 @@ from engine.errors import InputError, NoRoom
 from engine.formats import onnx_file, onnx_weights
 from engine.formats.model import load_model
 from engine.formats.onnx_wire import without_weights
-from engine.request import Source
+from engine.request import Request, Source
 from engine.verify import session, verification
 from engine.verify import trace as tracing
+from engine.verify.check import check
 from tests.support.models import (
     FAULTY_SUM,
     ROOT,
@@ -177,10 +178,68 @@ def test_large_weights_are_mapped_and_give_the_same_report(tmp_path, scratch, mo
         path = tmp_path / shutil.make_archive(tmp_path / "m", "zip", folder)
     model = load_model(Source.local(path))
     assert (is_mapped(model.graph.constants["w"]), model.proto.ByteSize() < 2000) == (True, True)
-    assert len(list(scratch.iterdir())) == (form in ("inside", "zip"))  # The user's own file is used where it lies.
+    assert len(list(scratch.iterdir())) == (form == "zip")  # The user's own file is used where it lies.
     assert report_on(path, inputs).nodes == before.nodes
     del model
     assert not list(scratch.iterdir())
+
+
+READERS = """(float[2, 8, 12, 12] x, float[5, 64] v, int64[3] i) => (c, d, m, g, rows, columns) {
+    c0 = Conv (x, filters)  c = BatchNormalization (c0, k, k, k, k)  d = Conv <group = 64> (c, depthwise)
+    m = MatMul (v, w)  g = Gemm <transB = 1> (v, w)  rows = Gather (table, i)  columns = Gather <axis = -1> (table, i)
+}"""
+
+
+@pytest.mark.parametrize("shift", range(4))
+def test_weights_at_any_offset_in_the_models_file_give_the_same_report(tmp_path, scratch, monkeypatch, shift):
+    large = {"filters": (64, 8, 3, 3), "depthwise": (64, 1, 8, 8), "w": (64, 64), "table": (70, 64)}
+    proto = parse(READERS, k=abs(noise(64)), **{name: noise(*shape) for name, shape in large.items()})
+    proto.doc_string = "." * (1 + shift)
+    case = write_case(tmp_path, proto, x=noise(2, 8, 12, 12), v=noise(5, 64), i=np.array([3, -1, 0]))
+    before = report_on(*case)
+    monkeypatch.setattr(onnx_weights, "WORTH_A_FILE_ELEMENTS", 0)
+    model = load_model(Source.local(case[0]))
+    assert all(is_mapped(model.graph.constants[name]) for name in large)
+    assert list(model.stamps) == [case[0].resolve()]
+    assert (before.verdict, report_on(*case)) == ("pass", before)
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        "y = Add (m, w)",
+        """c = Constant <value = bool {1}> ()
+        y = If (c) <then_branch = p () => (t) { t = Add (m, w) }, else_branch = q () => (f) { f = Abs (m) }>""",
+    ],
+    ids=["node", "subgraph"],
+)
+@pytest.mark.parametrize("few", [False, True])
+def test_a_weight_that_another_kernel_reads_is_aligned(tmp_path, scratch, monkeypatch, reader, few):
+    monkeypatch.setattr(onnx_weights, "WORTH_A_FILE_ELEMENTS", 64 * 64 * few)
+    text = f"(float[64, 64] x) => (float[64, 64] y) {{ m = MatMul (x, v)  {reader} }}"
+    proto = parse(text, v=noise(64, 64), w=noise(64, 64, seed=1))
+    for proto.doc_string in (".", ".."):
+        constants = (model := load_model(Source.local(path := write_case(tmp_path, proto)[0]))).graph.constants
+        assert (constants["w"].flags.aligned, is_mapped(constants["w"])) == (True, not few)
+        assert (list(model.stamps) == [path.resolve()]) == few
+        assert report_on(path).verdict == "pass"
+
+
+@pytest.mark.parametrize("changed", ["model", "original", "data"])
+def test_weights_that_change_during_a_check_give_no_verdict(tmp_path, weights_are_large, changed):
+    for name in ("model", "original"):
+        onnx.save(chain(), tmp_path / name, "protobuf", save_as_external_data=changed == "data", location="data")
+
+    def export_again(done, total):
+        if done == 1:
+            with (tmp_path / changed).open("r+b") as file:
+                file.seek(8000)
+                file.write(bytes(64))
+
+    os.utime(tmp_path / changed, (0, 0))  # The file system's clock may not tick before the change.
+    request = Request(Source.local(tmp_path / "model"), against=Source.local(tmp_path / "original"))
+    with pytest.raises(InputError, match=f"^{changed} was changed while"):
+        check(request, export_again, CPU)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="open files are counted in /proc, and a name can be any bytes")
@@ -224,7 +283,8 @@ def test_taking_the_weights_out_changes_nothing_of_what_is_parsed(damage, cut):
     lean, held = without_weights(memoryview(data))
     proto = onnx_file.parse(lean, "m")
     for place, values in held.items() if proto else ():
-        proto.graph.initializer[place].raw_data = bytes(values)
+        proto.graph.initializer[place].raw_data = bytes(values.data)
+        assert data[values.offset :].startswith(values.data)
     assert proto == onnx_file.parse(data, "m")
     assert held or damage or cut
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from engine.device import Array, ArrayModule
@@ -152,7 +153,10 @@ def in_range(xp: ArrayModule, indices: Array, size: int) -> Array:
 
 @op("Gather", widen=False)
 def gather(xp: ArrayModule, x: Array, indices: Array, *, axis: int = 0) -> Array:
-    return xp.take(x, in_range(xp, indices, x.shape[axis]), axis=axis)
+    chosen = in_range(xp, indices, x.shape[axis])
+    if xp is np and not x.flags.aligned:  # `take` would first copy all of it.
+        return x[(slice(None),) * normalize_axis_index(axis, x.ndim) + (chosen,)]
+    return xp.take(x, chosen, axis=axis)
 
 
 @op("Expand", since=8, widen=False)
