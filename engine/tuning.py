@@ -13,7 +13,7 @@ M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 HEAP_BYTES = 768 << 20
 LARGEST_FROM_HEAP = 32 << 20  # The most that glibc allows.
 HEAP_BLOCK = LARGEST_FROM_HEAP // 2
-MOST_TOUCHED = 192 << 20  # About what a virtual machine can supply while the engine is imported.
+MOST_TOUCHED = 288 << 20  # About what a virtual machine can supply until the trace begins.
 
 
 def prepare_for_checks(needed_soon: int = 0) -> None:

@@ -194,9 +194,18 @@ def matmul(xp: ArrayModule, a: Array, b: Array) -> Result:
 def normalise(xp: ArrayModule, x: Array, scale: Array, bias: Array, mean: Array, variance: Array) -> Result:
     """Batch normalisation at inference. `variance` includes epsilon."""
     gain = scale / xp.sqrt(variance)
-    y = (x - mean) * gain + bias
-    # Kernels fold this into x * gain + (bias - mean * gain), so x and the mean count apart.
-    return scaled(y, lambda: (abs(x) + abs(mean)) * abs(gain) + abs(bias), 2 * QUOTIENT)
+    y = x - mean
+    y *= gain
+    y += bias
+
+    def bound(p: Precision) -> Array:
+        # Kernels fold this into x * gain + (bias - mean * gain), so x and the mean count apart.
+        share = 2 * QUOTIENT * p.unit
+        terms = abs(x) * (share * abs(gain))
+        terms += share * (abs(mean * gain) + abs(bias))
+        return terms
+
+    return Result(y, bound)
 
 
 def running(xp: ArrayModule, join: Callable[[Array, Array], Array], x: Array) -> Array:

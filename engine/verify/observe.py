@@ -1,9 +1,11 @@
 """One sample through onnxruntime and the engine, side by side."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
+
+import numpy as np
 
 from engine.blocks import prefer_short_loops
 from engine.device import Device, Tensor
@@ -17,11 +19,16 @@ from engine.verify.drift import ideal_run, running_ahead
 from engine.verify.gauge import gauge_for
 from engine.verify.local import Judgement, LocalCheck
 from engine.verify.profile import MAX_PROFILES, profile_of
+from engine.verify.segments import weight_bytes
 from engine.verify.subject import Subject
 from engine.verify.trace import Trace, Tracer
 
 Found = TypeVar("Found")
-Aside: TypeAlias = Callable[[Callable[[Node], bool]], Found]  # It may ask whether a node is computed wrongly.
+# Work in two steps. The first runs the optimiser. It gives the second, which may ask if a node is computed wrongly.
+Aside: TypeAlias = Callable[[], Callable[[Callable[[Node], bool]], Found]]
+# The optimiser holds up to two copies of the weights for a moment. A trace that waits for it reuses that memory, and
+# fresh memory is slow. But the wait grows with the nodes, so it pays only from this many bytes of weights for each.
+WORTH_WAITING_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -52,11 +59,17 @@ def observe(
     prefer_short_loops()
     segments = tracer.plan(feeds)
     with ThreadPoolExecutor(2, "onnxruntime", prefer_short_loops) as others:
-        pending = others.submit(lambda: LocalCheck(tracer.trace(feeds, segments), gauge))
+        begun = others.submit(aside) if len(segments) == 1 else None  # Two threads must not both fill scarce memory.
+
+        def traced() -> LocalCheck:
+            if begun and device.xp is np and weight_bytes(graph) >= WORTH_WAITING_BYTES * len(graph.nodes):
+                wait([begun])
+            return LocalCheck(tracer.trace(feeds, segments), gauge)
+
+        pending = others.submit(traced)
 
         def beside() -> list[Found]:
-            # Where memory is short, two threads must not both fill it.
-            found = [aside(lambda node: pending.result().is_wrong(node))] if len(segments) == 1 else []
+            found = [begun.result()(lambda node: pending.result().is_wrong(node))] if begun else []
             pending.result().begin(*graph.nodes)
             return found
 
@@ -84,4 +97,4 @@ def observe(
         ideal_outputs,
         {node: profile_of(node, trace, judgements[node]) for node in wrong[:MAX_PROFILES]},
     )
-    return seen, (early.result() or [aside(local.is_wrong)])[0]
+    return seen, (early.result() or [aside()(local.is_wrong)])[0]

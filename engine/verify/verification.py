@@ -107,7 +107,7 @@ class Verification:
         """If a GPU fills up, the trial begins again with a smaller budget, and so in smaller segments."""
 
         def attempt() -> tuple[Observation, Outcome]:
-            deployed = partial(self._deployed.check, self.subject.feeds(trial.sample))
+            deployed = partial(self._deployed.run, self.subject.feeds(trial.sample))
             return observe(self.subject, self._tracer, trial.sample, self._device, advance, deployed)
 
         for _ in range(0 if self._device.xp is np else MEMORY_RETRIES):

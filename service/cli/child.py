@@ -45,12 +45,12 @@ _idle: list[tuple[Child, contextlib.ExitStack]] = []  # With what ends it.
 def head_start(words: list[str]) -> Iterator[None]:
     """Start the next child now, so that its imports run beside this process's own.
 
-    The memory that it will soon need is guessed as twice the size of the files among the command's `words`.
+    The memory that it will soon need is guessed as thrice the size of the files among the command's `words`.
     """
     given = sum(map(os.path.getsize, filter(os.path.isfile, words)))
     with contextlib.ExitStack() as ending:
         ending.callback(_idle.clear)
-        _idle.append((ending.enter_context(_started(2 * given)), ending))
+        _idle.append((ending.enter_context(_started(3 * given)), ending))
         yield
 
 

@@ -29,7 +29,7 @@ def observation_seconds(device, model, inputs):
     tracer = Tracer(subject.proto, subject.graph, device)
 
     def work():
-        seen, _ = observe(subject, tracer, sample, device, lambda: None, lambda _: None)
+        seen, _ = observe(subject, tracer, sample, device, lambda: None, lambda: lambda _: None)
         assert {judgement.status for judgement in seen.judgements.values()} == {"ok"}
 
     return _warm_seconds(work)

@@ -90,7 +90,9 @@ def test_a_convolutional_network_is_judged_with_one_wait_for_the_device(cupy_dev
     subject, waits = Subject.of(model_of(parse(CONVOLUTIONS, **WEIGHTS))), []
     monkeypatch.setattr(simulated_cupy, "on_wait", waits.append)
     tracer = Tracer(subject.proto, subject.graph, cupy_device)
-    seen, _ = observing.observe(subject, tracer, {"x": noise(2, 4, 8, 8)}, cupy_device, lambda: None, lambda _: None)
+    seen, _ = observing.observe(
+        subject, tracer, {"x": noise(2, 4, 8, 8)}, cupy_device, lambda: None, lambda: lambda _: None
+    )
     assert {judgement.status for judgement in seen.judgements.values()} == {"ok"}
     assert not any(isinstance(seen.trace.arrays[name], np.ndarray) for name in [*subject.graph.producers, *WEIGHTS])
     assert waits == ["get"]

@@ -313,6 +313,21 @@ def test_with_one_sample_no_session_outlives_its_run(tmp_path, monkeypatch, sess
     assert alive == [False] * 3
 
 
+def test_with_much_weight_for_each_node_the_trace_begins_once_the_deployed_session_is_gone(
+    tmp_path, monkeypatch, sessions
+):
+    alive, trace = [], tracing.Tracer.trace
+
+    def noted(tracer, *arguments):
+        alive.append([reference() is not None for reference in sessions])
+        return trace(tracer, *arguments)
+
+    monkeypatch.setattr(tracing.Tracer, "trace", noted)
+    proto = parse("(float[4, 512] x) => (float[4, 512] y) { y = MatMul (x, w) }", w=noise(512, 512))
+    assert report_on(*write_case(tmp_path, proto, x=noise(4, 512))).verdict == "pass"
+    assert alive[0][:2] == [True, False]  # As written, and as deployed.
+
+
 def test_several_samples_share_their_sessions_and_draw_alike(tmp_path, sessions):
     onnx.save(parse(ODD_VALUES["random"]), tmp_path / "model.onnx")
     for seed in range(3):
@@ -341,5 +356,5 @@ def test_memory_that_is_touched_ahead_is_limited_and_then_reused():
         map(int, subprocess.check_output([sys.executable, "-c", probe, str(size)], cwd=ROOT).split())
         for size in (0, 1 << 40)
     )
-    assert 128 < touched - plain < 256
+    assert 224 < touched - plain < 352
     assert regrown < 32 < grown

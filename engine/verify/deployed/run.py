@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,11 @@ from engine.verify.pairs.faults import Fault, faults_of, match_pair
 from engine.verify.pairs.matching import Match, Pair
 from engine.verify.pairs.replay import EXACT, Loss
 from engine.verify.pairs.twins import same_values
-from engine.verify.segments import HEAVY_BYTES, weight_bytes
+from engine.verify.segments import HEAVY_BYTES, Segment, weight_bytes
 from engine.verify.session import Crash, Saving, crashes, open_as_deployed
 from engine.verify.trace import Trace, Tracer
+
+IsWrong = Callable[[Node], bool]  # Whether onnxruntime miscomputes a node as it is written.
 
 
 @dataclass(frozen=True)
@@ -109,19 +111,35 @@ class Deployed:
         tf32 = self.device.provider != CPU.provider and self.deployment.provider_options.get("use_tf32") != "0"
         return Loss(unit=TF32_UNIT) if tf32 and any(map(is_product, theirs)) else EXACT
 
-    def check(self, feeds: Mapping[str, HostArray], is_wrong: Callable[[Node], bool]) -> Outcome:
+    def check(self, feeds: Mapping[str, HostArray], is_wrong: IsWrong) -> Outcome:
+        return self.run(feeds)(is_wrong)
+
+    def run(self, feeds: Mapping[str, HostArray]) -> Callable[[IsWrong], Outcome]:
+        """Run the model as the user would. The function that is returned does the rest of the check."""
         try:
             optimised, tracer, _ = self._optimised
             wanted = {port.name for port in optimised.inputs}
             fed = {name: array for name, array in feeds.items() if name in wanted}
             # The saved graph does not always load again. The outputs are then all that can be seen.
-            segments, blind = [], Trace(self.device, {**optimised.constants, **fed}, {})
+            segments = []
             with contextlib.suppress(Crash):
                 segments = tracer.plan(fed)
             outputs = self._outputs(fed, keep=len(segments) <= 1 and not self.once)
         except Crash as crash:
-            return Outcome(crash)
-        traced = blind
+            crashed = Outcome(crash)
+            return lambda _: crashed
+        return partial(self._judge, feeds, fed, segments, outputs)
+
+    def _judge(
+        self,
+        feeds: Mapping[str, HostArray],
+        fed: Mapping[str, HostArray],
+        segments: list[Segment],
+        outputs: Mapping[str, HostValue],
+        is_wrong: IsWrong,
+    ) -> Outcome:
+        optimised, tracer, _ = self._optimised
+        traced = blind = Trace(self.device, {**optimised.constants, **fed}, {})
         with contextlib.suppress(Crash):
             traced = tracer.trace(fed, segments) if segments else blind
         # The trace gives the deployed outputs bit for bit, as a rule. Where it does not, it is these that count.
