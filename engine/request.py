@@ -41,11 +41,15 @@ class Source:
         return self.has_neighbours and os.path.isdir(self.path)  # noqa: PTH112
 
     def open(self) -> BinaryIO:
+        shown = self.path if self.has_neighbours else self.name
         try:
-            return self.path.open("rb")
+            file = self.path.open("rb")
         except OSError as error:
-            shown = self.path if self.has_neighbours else self.name
             raise InputError("unreadable", f"Cannot read {shown}: {error.strerror}.") from error
+        if not file.seekable():
+            file.close()
+            raise InputError("unreadable", f"Cannot read {shown}: it is a pipe. Save it as a file first.")
+        return file
 
 
 @dataclass(frozen=True)

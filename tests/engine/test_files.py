@@ -1,9 +1,11 @@
 """Model and tensor files: good ones as people save them, and bad ones."""
 
 import gzip
+import os
 import pickle
 import shutil
 import zipfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -54,6 +56,16 @@ def test_a_file_that_is_no_model_is_named(tmp_path, data, cause):
     (tmp_path / "m.bin").write_bytes(data)
     with pytest.raises(InputError, match=f"m.bin .*{cause}"):
         load_model(Source.local(tmp_path / "m.bin"))
+
+
+@pytest.mark.skipif(not Path("/dev/fd").is_dir(), reason="a pipe has no path")
+@pytest.mark.parametrize("load", [load_model, load_sets])
+def test_a_pipe_is_refused_as_one(load):
+    reading, writing = os.pipe()
+    os.close(writing)
+    with pytest.raises(InputError, match="it is a pipe"):
+        load(Source.local(Path(f"/dev/fd/{reading}")))
+    os.close(reading)
 
 
 @given(st.sampled_from([TINY, CONVNET]), st.randoms(use_true_random=False))
