@@ -3,7 +3,7 @@
 import hashlib
 import mmap
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -30,18 +30,13 @@ MARKS = (b"\x08", cntk_dictionary.PREFIX, cntk_v1.MARK)
 class Model:
     name: str
     format: Format
+    sha256: str  # Of the model's own file, without its external data or an archive around it.
     graph: Graph
     proto: onnx.ModelProto | None = None  # What onnxruntime is given. CNTK models have none.
     # What another model, fed the same data, calls these inputs, in that model's order.
     aliases: Mapping[str, str] = field(default_factory=dict)
     keeper: object = None  # Of the temporary file in which the large weights of `proto` lie.
     stamps: Mapping[Path, Stamp | None] = field(default_factory=dict)  # Of every file in which they lie.
-    digest: Future[str] | None = None
-
-    @property
-    def sha256(self) -> str:
-        """Of the model's own file, without its external data or an archive around it."""
-        return self.digest.result() if self.digest else ""
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -54,10 +49,9 @@ class Model:
 
 
 def load_model(source: Source) -> Model:
-    with locate(source) as (data, place):
-        digest = (pool := ThreadPoolExecutor(1)).submit(lambda: hashlib.sha256(data).hexdigest())
-        pool.shutdown(wait=False)  # Only the report needs it.
-        model = replace(_read(data, source.name, place), digest=digest)
+    with locate(source) as (data, place), ThreadPoolExecutor(1) as pool:
+        digest = pool.submit(hashlib.sha256, data)
+        model = replace(_read(data, source.name, place), sha256=digest.result().hexdigest())
     require_count(source.name, len(model.graph.nodes), MAX_NODES, "nodes")
     return model
 
@@ -114,18 +108,18 @@ def _only_model(folder: Folder) -> str:
 
 def _read(whole: memoryview, name: str, place: Place | None) -> Model:
     if whole[: len(cntk_v1.MARK)] == cntk_v1.MARK:
-        return Model(name, "cntk-v1", cntk_v1.read_graph(bytes(whole), name))
+        return Model(name, "cntk-v1", "", cntk_v1.read_graph(bytes(whole), name))
     lean, held = without_weights(whole)
     if (proto := onnx_file.parse(lean, name)) is not None:
         keeper = load_weights(proto, name, len(lean), place, held)
         stamps = {path: stamp_of(path) for path in mapped_files(proto)}
-        return Model(name, "onnx", onnx_file.read_graph(proto, name), proto, keeper=keeper, stamps=stamps)
+        return Model(name, "onnx", "", onnx_file.read_graph(proto, name), proto, keeper=keeper, stamps=stamps)
     del lean
     data = bytes(whole)
     if kind := kind_of_file(data):
         raise _no_model(name, f"the file is {kind}")
     if (dictionary := cntk_dictionary.parse(data, name)) is not None:
-        return Model(name, "cntk-v2", cntk_v2.read_graph(dictionary, name))
+        return Model(name, "cntk-v2", "", cntk_v2.read_graph(dictionary, name))
     if data.startswith(MARKS):
         raise _no_model(name, "it begins like one, so it may be cut off or damaged")
     if data.startswith(b"\x93NUMPY") or data[8:10] == b'{"':

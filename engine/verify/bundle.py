@@ -102,7 +102,7 @@ class Bundle:
     ) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
         device = self.device
         try:
-            model = Model("the reproduction", "onnx", read_graph(proto, "the reproduction"), proto)
+            model = Model("the reproduction", "onnx", "", read_graph(proto, "the reproduction"), proto)
             right = {
                 n: a
                 for n, a in run_model(model, inputs, device).items()

@@ -30,7 +30,7 @@ def model_with(timed=True, **shapes):
     lengths = {name: lengths_key(name) for name in shapes if timed}
     ports += [Port(key, np.dtype("int64"), ("batch",)) for key in lengths.values()]
     graph = Graph((), tuple(ports), (), {}, dynamic_ranks=dict.fromkeys(shapes, len(axes)), lengths=lengths)
-    return Model("m.cntk", "cntk-v2", graph)
+    return Model("m.cntk", "cntk-v2", "", graph)
 
 
 @pytest.fixture

@@ -55,7 +55,7 @@ class Draft:
     def model(self, *outputs):
         root = {"uid": "Root", "op": OPERATORS.index("Combine"), "inputs": list(outputs)}
         record = {"root": "Root", "inputs": self.variables, "primitive_functions": [*self.functions, root]}
-        return Model("drawn.cntk", "cntk-v2", read_graph(record, "drawn.cntk"))
+        return Model("drawn.cntk", "cntk-v2", "", read_graph(record, "drawn.cntk"))
 
     def sample_for(self, model):
         return {port.name: self.sample[port.name] for port in model.graph.inputs}

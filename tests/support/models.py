@@ -37,7 +37,7 @@ def parse(text, opset=18, **initializers):
 
 
 def model_of(proto):
-    return Model("test.onnx", "onnx", read_graph(proto, "test.onnx"), proto)
+    return Model("test.onnx", "onnx", "", read_graph(proto, "test.onnx"), proto)
 
 
 def write_case(folder, proto, **inputs):
