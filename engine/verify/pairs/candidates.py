@@ -4,7 +4,8 @@ import bisect
 import itertools
 import math
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
+from operator import itemgetter
 
 from engine.device import Tensor
 from engine.graph import Node
@@ -14,6 +15,7 @@ from engine.verify.pairs.derived import Derived, energy
 # Where more than twice this many are left, those nearest in the graph are taken, and those with all but equal energy.
 NEAREST, SAME_ENERGY = 12, 1e-4
 NEIGHBOURHOOD = 128  # Nodes in the graph, or tensors in the order of their energy.
+Kind = tuple[int, bool]  # The count of elements, and whether they are floats.
 
 
 def _root(energy: float) -> float:
@@ -23,9 +25,9 @@ def _root(energy: float) -> float:
 class Candidates:
     def __init__(self, derived: Derived) -> None:
         self._derived = derived
-        self._ranked: dict[int, list[tuple[float, str]]] = {}
-        # In a deep model each tensor is asked about hundreds of times.
-        self._kinds: dict[str, tuple[int, bool] | None] = {}
+        self._kinds: dict[Kind, tuple[dict[str, float], list[tuple[float, str]]]] = {}
+        # The tensors of one region ask in turn, and have the same starts.
+        self._last_walk: tuple[tuple[str, ...], list[str]] = (), []
 
     def like(self, want: Tensor, likeness_db: float, taken: Container[str], starts: Iterable[str]) -> list[str]:
         """In graph order. `starts` are the derived tensors from which the partner should be computed.
@@ -34,48 +36,56 @@ class Candidates:
         """
         derived, ours = self._derived, _root(energy(self._derived.trace, want))
         slack = ours * 10 ** (-likeness_db / 20) if ours < math.inf else 0.0
-        sizes = derived.sizes_like(want.data.shape)
-        kind = want.data.size, is_float(want.dtype)
+        size, floats = want.data.size, is_float(want.dtype)
+        padded = [(other, floats) for other in derived.sizes_like(want.data.shape) if other != size]
+        roots, _ = self._of_kind((size, floats))
 
         def fits(name: str) -> bool:
-            if name in taken or (theirs := self._kind(name)) is None:
-                return False
-            if theirs == kind:
-                return ours - slack <= _root(derived.energy(name)) <= ours + slack
+            if name in roots:
+                return ours - slack <= roots[name] <= ours + slack and name not in taken
             # Its channels are padded, with any values.
-            return theirs[1] == kind[1] and name in derived.blocked and theirs[0] in sizes
+            return name in derived.blocked and name not in taken and any(name in self._of_kind(k)[0] for k in padded)
 
-        reaches = ((size, slack if size == want.data.size else math.inf) for size in sizes)
-        near = [name for size, reach in reaches for name in self._around(size, ours, reach)]
-        found = list(filter(fits, near))
-        if len(found) > 2 * NEAREST or len(near) >= NEIGHBOURHOOD // 2:
-            gaps = {name: abs(_root(derived.energy(name)) / ours - 1) if 0 < ours < math.inf else 0.0 for name in found}
-            same = sorted((name for name in found if gaps[name] <= SAME_ENERGY), key=gaps.__getitem__)
-            found = [*same[:NEAREST], *itertools.islice(filter(fits, self._behind(starts)), NEAREST)]
+        def near(reach: float, padded_reach: float) -> list[tuple[float, str]]:
+            others = (item for kind in padded for item in self._around(kind, ours, padded_reach))
+            return [*self._around((size, floats), ours, reach), *others]
+
+        around = near(slack, math.inf)
+        crowded = len(around) >= NEIGHBOURHOOD // 2
+        found = [] if crowded else [name for _, name in around if fits(name)]
+        if crowded or len(found) > 2 * NEAREST:
+            if 0 < ours < math.inf:
+                around = sorted(near(SAME_ENERGY * ours, SAME_ENERGY * ours), key=lambda item: abs(item[0] - ours))
+            choices = (name for _, name in around), self._behind(tuple(starts))
+            found = [name for names in choices for name in itertools.islice(filter(fits, names), NEAREST)]
         producers = derived.graph.producers
         return sorted(dict.fromkeys(found), key=lambda name: derived.wiring.places[producers[name]])
 
-    def _kind(self, name: str) -> tuple[int, bool] | None:
-        """The count of elements, and whether they are floats. None unless they are numbers."""
-        if name not in self._kinds:
-            shape, arrays = self._derived.shape(name), self._derived.trace.arrays
-            self._kinds[name] = None if shape is None else (math.prod(shape), is_float(arrays[name].dtype))
-        return self._kinds[name]
+    def _of_kind(self, kind: Kind) -> tuple[dict[str, float], list[tuple[float, str]]]:
+        """The root of each such tensor's energy: by its name, and in rising order."""
+        if kind not in self._kinds:
+            derived, (size, floats) = self._derived, kind
+            names = (n for n in derived.by_size.get(size, ()) if is_float(derived.trace.arrays[n].dtype) == floats)
+            roots = {name: _root(derived.energy(name)) for name in names}
+            self._kinds[kind] = roots, sorted((root, name) for name, root in roots.items())
+        return self._kinds[kind]
 
-    def _around(self, size: int, root: float, reach: float) -> list[str]:
-        if size not in self._ranked:
-            derived = self._derived
-            self._ranked[size] = sorted((_root(derived.energy(name)), name) for name in derived.by_size.get(size, ()))
-        ranked, half = self._ranked[size], NEIGHBOURHOOD // 2
-        middle = bisect.bisect_left(ranked, (root, ""))
-        return [n for other, n in ranked[max(middle - half, 0) : middle + half] if not abs(other - root) > reach]
+    def _around(self, kind: Kind, root: float, reach: float) -> list[tuple[float, str]]:
+        (_, ranked), half, key = self._of_kind(kind), NEIGHBOURHOOD // 2, itemgetter(0)
+        middle = bisect.bisect_left(ranked, root, key=key)
+        low, high = (root - reach, root + reach) if reach < math.inf else (-math.inf, math.inf)
+        first, last = bisect.bisect_left(ranked, low, key=key), bisect.bisect_right(ranked, high, key=key)
+        return ranked[max(first, middle - half) : min(last, middle + half)]
 
-    def _behind(self, starts: Iterable[str]) -> Iterator[str]:
+    def _behind(self, starts: tuple[str, ...]) -> list[str]:
         """The nearest first."""
-        pending, met = deque(starts), set[Node]()
-        while pending and len(met) < NEIGHBOURHOOD:
-            for node in self._derived.wiring.readers.get(pending.popleft(), ()):
-                if node not in met:
-                    met.add(node)
-                    pending += (written := node.writes)
-                    yield from written
+        if starts != self._last_walk[0]:
+            pending, met, names = deque(starts), set[Node](), list[str]()
+            while pending and len(met) < NEIGHBOURHOOD:
+                for node in self._derived.wiring.readers.get(pending.popleft(), ()):
+                    if node not in met:
+                        met.add(node)
+                        pending += (written := node.writes)
+                        names += written
+            self._last_walk = starts, names
+        return self._last_walk[1]

@@ -40,7 +40,6 @@ class Derived:
         self.graph, self.trace, self.doubted = graph, trace, doubted
         self.wiring = Wiring(graph, feeds)
         self._seen: dict[tuple[str, View], Tensor] = {}
-        self._energies: dict[str, float] = {}
 
     def tensor(self, name: str) -> Tensor | None:
         return self.trace.tensor(name)
@@ -85,11 +84,9 @@ class Derived:
         return sorted({size, *(size // shape[1] * -(-shape[1] // block) * block for block in BLOCK_SIZES)})
 
     def energy(self, name: str) -> float:
-        if name not in self._energies:
-            tensor = self.tensor(name)
-            assert tensor is not None
-            self._energies[name] = energy(self.trace, tensor)
-        return self._energies[name]
+        tensor = self.tensor(name)
+        assert tensor is not None
+        return energy(self.trace, tensor)
 
     def region(self, name: str, boundary: Container[str]) -> list[Node]:
         """The nodes between the boundary and this tensor, those that make its weights included.

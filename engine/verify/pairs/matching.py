@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from engine.blocks import blocks_of
 from engine.device import Array, ArrayModule, Device, Tensor
 from engine.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node, draws
@@ -33,6 +35,7 @@ SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"}
     "ElementTimes",
     "ReLU",
 }
+EIGHT_BIT = {np.dtype(np.int8), np.dtype(np.uint8)}
 MOVERS = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 # Behind a fault nothing agrees, and measuring a tolerance for each tensor there would take a run of the whole tail.
 # So this many nodes behind the last match, only a tensor that is all but equal is judged.
@@ -197,7 +200,7 @@ class Matching:
     def views_of(self, target: str, want: Tensor) -> Iterator[View]:
         derived = self.pair.derived
         if (shape := derived.shape(target)) is not None:
-            swapped = {derived.trace.arrays[target].dtype.name, want.dtype.name} == {"int8", "uint8"}
+            swapped = {derived.trace.arrays[target].dtype, want.dtype} == EIGHT_BIT
             yield from views(shape, want.data.shape, target in derived.blocked, want.dtype if swapped else None)
 
     def _arrays(self, name: str, target: str, view: View, want: Tensor) -> tuple[Array, Array]:
