@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 
 from tests.benchmark import models as made
-from tests.benchmark.timing import NODEWISE, PEER, POLYGRAPHY, check, medians, row, run, table
+from tests.benchmark.timing import NODEWISE, PEER, POLYGRAPHY, check, compile_as_installed, medians, row, run, table
 
 UNHEALTHY = ("resnet50_saturating",)  # On some processors.
 WARM_JOBS = 30
@@ -140,6 +140,7 @@ def main():
     given = parser.parse_args()
     if unknown := [name for name in given.parts if name not in parts]:
         parser.error(f"there is no part {unknown[0]}")
+    compile_as_installed()
     for name in given.parts or list(parts)[:-1]:
         with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
             parts[name](given.models.resolve(), Path(scratch), given.repeats)

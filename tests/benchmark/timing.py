@@ -1,5 +1,6 @@
 """Timing whole processes."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -11,7 +12,8 @@ from pathlib import Path
 NODEWISE = [sys.executable, "-P", "-c", "from service.cli import main; main()"]
 PEER = [sys.executable, "-P", Path(__file__).with_name("peer.py")]
 POLYGRAPHY = Path(sys.executable).with_name("polygraphy")
-ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(ROOT)}
 
 
 @dataclass
@@ -25,6 +27,12 @@ class Run:
 
     def __str__(self):
         return f"{self.seconds:.1f} s ({min(self.times):.1f} to {max(self.times):.1f})"
+
+
+def compile_as_installed():
+    """pip gave Polygraphy its bytecode. Under PYTHONDONTWRITEBYTECODE a checkout has none, and compiles at each run."""
+    for package in ("engine", "service", "workers"):
+        compileall.compile_dir(ROOT / package, quiet=1)
 
 
 def run(command, status=0, cwd=None):
