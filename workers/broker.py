@@ -14,9 +14,10 @@ def celery_app(redis_url: str) -> Celery:
     app.conf.update(
         task_default_queue=WAKE_UPS,
         task_ignore_result=True,
-        # Together these keep a busy worker from holding a call that an idle one could answer.
         task_acks_late=True,
-        worker_prefetch_multiplier=1,
+        # No limit: a call that could not be acknowledged would count against one for ever, and stop the worker.
+        # A busy worker still takes no call that an idle one could answer, since its job runs in the thread that polls.
+        worker_prefetch_multiplier=0,
         worker_enable_remote_control=False,
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,

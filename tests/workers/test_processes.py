@@ -115,6 +115,34 @@ def test_a_redis_outage_answers_503_and_costs_a_running_job_nothing(own):
     assert own.submit().json()["verdict"] == "pass"
 
 
+REDIS_DIES_AT_THE_FIRST_CLAIM = """
+from service.cli import main
+from workers.store import JobStore
+
+def claim(store, worker, real=JobStore.claim):
+    JobStore.claim = real
+    store.redis.shutdown()
+    return real(store, worker)
+
+JobStore.claim = claim
+main()
+"""
+
+
+def test_a_worker_goes_on_after_redis_died_before_a_call_was_acknowledged(tmp_path):
+    with Service(tmp_path, "--workers", "0") as service:
+        job_id, (server,) = service.submit(wait=0).json()["id"], service.pids("-server")
+        environment = service.environment | {"NODEWISE_REDIS_URL": service.redis_url, "NODEWISE_DATA": str(tmp_path)}
+        with subprocess.Popen(
+            [sys.executable, "-c", REDIS_DIES_AT_THE_FIRST_CLAIM, "worker"], env=environment
+        ) as worker:
+            try:
+                eventually(lambda: not alive([server]) and service.get("/healthz").ok)
+                assert service.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
+            finally:
+                worker.terminate()
+
+
 def test_sigterm_lets_the_running_job_end_and_leaves_the_next_queued(tmp_path, receiver):
     with Service(tmp_path, webhook_secret=SECRET, outbound_hosts="127.0.0.1", drain_seconds=80) as service:
         child, running = hold_child(service), service.start(webhook_url=receiver.url)
