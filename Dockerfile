@@ -14,6 +14,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml constraints.txt README.md /source/
+COPY src /source/src
 COPY engine /source/engine
 COPY service /source/service
 COPY workers /source/workers

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from engine.deployment import Deployment
-from engine.errors import InputError
+from nodewise.engine.deployment import Deployment
+from nodewise.engine.errors import InputError
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 # The opsets that a CNTK model converts to. onnx's own default is newer than onnxruntime accepts.

@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service.html import CONTENT_POLICY
-from workers.settings import Settings
+from nodewise.service.html import CONTENT_POLICY
+from nodewise.workers.settings import Settings
 
 COOKIE, SIGN_IN, HOOK = "nodewise", "/sign-in", "/api/v1/hooks/ci"
 MAX_SIGN_IN_BYTES = 1 << 14

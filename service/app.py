@@ -13,15 +13,15 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from engine import __version__
-from service import access, html
-from service.backend import Backend
-from service.routes import files, health, hooks, jobs, pages
-from workers import processes, retention
-from workers.chores import Chore
-from workers.once import KeyReused
-from workers.settings import Settings
-from workers.store import QueueFull
+from nodewise.engine import __version__
+from nodewise.service import access, html
+from nodewise.service.backend import Backend
+from nodewise.service.routes import files, health, hooks, jobs, pages
+from nodewise.workers import processes, retention
+from nodewise.workers.chores import Chore
+from nodewise.workers.once import KeyReused
+from nodewise.workers.settings import Settings
+from nodewise.workers.store import QueueFull
 
 STOP_SECONDS = 3  # For uploads that are under way.
 RETRY_AFTER = {"Retry-After": "5"}

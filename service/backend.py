@@ -12,15 +12,15 @@ from celery import Celery
 from fastapi import Depends, File, Form, HTTPException, Request, UploadFile
 from pydantic import TypeAdapter, ValidationError
 
-from engine.report import Report
-from workers import broker, outbound
-from workers.chores import REDIS_ERRORS
-from workers.files import FileStore, chunks_of
-from workers.jobs import Job, Order, Upload
-from workers.once import Once
-from workers.options import JobOptions, first_problem
-from workers.settings import Settings
-from workers.store import JobStore
+from nodewise.engine.report.schema import Report
+from nodewise.workers import broker, outbound
+from nodewise.workers.chores import REDIS_ERRORS
+from nodewise.workers.files import FileStore, chunks_of
+from nodewise.workers.jobs import Job, Order, Upload
+from nodewise.workers.once import Once
+from nodewise.workers.options import JobOptions, first_problem
+from nodewise.workers.settings import Settings
+from nodewise.workers.store import JobStore
 
 REPORT = TypeAdapter(Report)
 MAX_LABEL, MAX_NAME = 200, 4096

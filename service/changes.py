@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.report import Drift, Finding, NodeReport, Report
-from service.figures import settings
+from nodewise.engine.report.schema import Drift, Finding, NodeReport, Report
+from nodewise.service.figures import settings
 
 # Smaller moves come from the order of a sum, and would bury the real ones.
 DRIFT_DB, RATIO_FACTOR, RATIO_FLOOR = 6.0, 4.0, 0.25

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from engine.report import Finding, NodeReport, Report
-from service.figures import agreement, figure
+from nodewise.engine.report.schema import Finding, NodeReport, Report
+from nodewise.service.figures import agreement, figure
 
 WORST_NODES = 5
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from engine.deployment import Deployment
-from engine.report import SNR_LIMIT_DB, UNBOUNDED, Drift, NodeReport
+from nodewise.engine.deployment import Deployment
+from nodewise.engine.report.schema import SNR_LIMIT_DB, UNBOUNDED, Drift, NodeReport
 
 GRAVEST_FIRST = ("wrong", "unchecked", "ambiguous", "random")
 

@@ -7,13 +7,15 @@ from importlib import resources
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from engine.report import Report
-from service import figures, report_page
-from workers.jobs import Job
+from nodewise.engine.report.schema import Report
+from nodewise.service import figures, report_page
+from nodewise.workers.jobs import Job
 
 
 def _own(*names: str) -> str:
-    return "".join((resources.files("service") / "scripts" / f"{name}.js").read_text("utf-8") for name in names)
+    return "".join(
+        (resources.files("nodewise.service") / "scripts" / f"{name}.js").read_text("utf-8") for name in names
+    )
 
 
 _DAGRE = (resources.files("netron") / "dagre.js").read_text("utf-8")
@@ -35,7 +37,11 @@ CONTENT_POLICY = (
 
 # Node names, labels and file names are users' text, so everything is escaped.
 _templates = Environment(
-    loader=PackageLoader("service"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    loader=PackageLoader("nodewise.service"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
 )
 _templates.filters.update(figure=figures.figure, agreement=figures.agreement, settings=figures.settings)
 _templates.globals.update(content_policy=CONTENT_POLICY, scripts=SCRIPTS)

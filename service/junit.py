@@ -7,8 +7,8 @@ from typing import Literal
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from engine.report import Finding, NodeReport, Report
-from service.digest import printable, standing
+from nodewise.engine.report.schema import Finding, NodeReport, Report
+from nodewise.service.digest import printable, standing
 
 Result = Literal["failure", "error", "skipped"]
 # CI systems show a run with skipped cases as green, so a verdict of `incomplete` is an error of its own.

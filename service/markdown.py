@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from engine.report import Report
-from service import digest
+from nodewise.engine.report.schema import Report
+from nodewise.service import digest
 
 LISTED = 10
 # With these, a report stays below the 65,536 characters of a GitHub comment, however much has to be escaped.

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from engine.errors import InputError
-from workers.files import headroom_bytes
+from nodewise.engine.errors import InputError
+from nodewise.workers.files import headroom_bytes
 
 MAX_SOCKET_PATH_BYTES = 100
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine.report import NodeReport, Report, TensorReport
-from service.figures import needing_attention
+from nodewise.engine.report.schema import NodeReport, Report, TensorReport
+from nodewise.service.figures import needing_attention
 
 REPRODUCED = ("kernel", "optimizer", "crash", "conversion")
 

@@ -15,11 +15,11 @@ from collections.abc import Mapping, Sequence
 
 import redis
 
-from engine.errors import InputError
-from service.redis_server import Reserve, own_redis
-from workers import processes
-from workers.files import FileStore
-from workers.settings import Settings, without_settings
+from nodewise.engine.errors import InputError
+from nodewise.service.redis_server import Reserve, own_redis
+from nodewise.workers import processes
+from nodewise.workers.files import FileStore
+from nodewise.workers.settings import Settings, without_settings
 
 log = logging.getLogger("nodewise")
 
@@ -102,7 +102,7 @@ def _start_workers(count: int | None, environment: dict[str, str]) -> list[Part]
     gpus, pool = visible_gpus(), []
     for index in range(max(len(gpus), 1) if count is None else count):
         own_gpu = {"CUDA_VISIBLE_DEVICES": gpus[index % len(gpus)]} if gpus else {}
-        command = processes.python_module("workers.main", secrets.token_hex(8))
+        command = processes.python_module("nodewise.workers.main", secrets.token_hex(8))
         pool.append(Part(f"worker {index + 1}", command, environment | own_gpu))
     return pool
 
@@ -128,7 +128,7 @@ def serve(settings: Settings, host: str, port: int, workers: int | None) -> None
             wait_for_redis(url := own.url, f"the Redis just started (see {settings.data}/redis/log)", storage[0])
         environment = {**os.environ, "NODEWISE_REDIS_URL": url, "NODEWISE_DATA": str(settings.data.resolve())}
         environment.pop("NODEWISE_SERVER_URL", None)  # These workers share the front end's folder.
-        command = processes.python_module("service.app", str(listener.fileno()))
+        command = processes.python_module("nodewise.service.app", str(listener.fileno()))
         stack.callback(_stop, [front_end := Part("the front end", command, environment, listener.fileno())])
         # The workers stop first, so that a client that waits for a running job still gets its report.
         stack.callback(_stop, pool := _start_workers(workers, environment), settings.drain_seconds)

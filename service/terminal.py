@@ -5,9 +5,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from engine.report import Report
-from service import digest
-from service.digest import printable
+from nodewise.engine.report.schema import Report
+from nodewise.service import digest
+from nodewise.service.digest import printable
 
 LISTED = 10
 REFRESH_SECONDS = 0.1

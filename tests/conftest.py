@@ -9,4 +9,4 @@ import hypothesis  # noqa: E402
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
-pytest_plugins = ["tests.support.devices", "tests.support.service"]
+pytest_plugins = ["tests.support.devices"]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from engine.device import CPU
-from engine.formats.model import load_model
-from engine.request import Source
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import report_on
 from tests.support.planting import judge_planted, trace_of
 

@@ -23,10 +23,15 @@ import redis
 import requests
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from nodewise.workers.store import JobStore
 from tests.support.service import SECRET, Service, descendants, receiving
-from workers.store import JobStore
 
-PARTS = {"child": "workers.child_main", "worker": "workers.main", "front end": "service.app", "Redis": "-server"}
+PARTS = {
+    "child": "nodewise.workers.child_main",
+    "worker": "nodewise.workers.main",
+    "front end": "nodewise.service.app",
+    "Redis": "-server",
+}
 AGAIN = (429, 503)
 
 

@@ -5,14 +5,14 @@ import re
 
 import typer
 
-from engine import report
-from service.app import create_app
-from service.cli.commands import app
+from nodewise.engine import report
+from nodewise.service.app import create_app
+from nodewise.service.cli.commands import app
+from nodewise.workers.jobs import JobView
+from nodewise.workers.options import JobOptions
+from nodewise.workers.settings import PREFIX, Settings
 from tests.support import operator_table
 from tests.support.models import ROOT
-from workers.jobs import JobView
-from workers.options import JobOptions
-from workers.settings import PREFIX, Settings
 
 
 def page(name):

@@ -14,7 +14,7 @@ from tests.support.service import Service
 
 
 def test_the_wheel_works_from_a_folder_with_the_users_own_engine_and_service(tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     # The dependencies are borrowed from this environment. Its link to the checkout is not followed.
     (site,) = tmp_path.glob("venv/lib/*/site-packages")
@@ -25,7 +25,7 @@ def test_the_wheel_works_from_a_folder_with_the_users_own_engine_and_service(tmp
     for name in ("engine", "service", "workers"):
         (home / f"{name}.py").write_text("raise SystemExit('this is the user\\'s own file')")
     found = subprocess.check_output(
-        [scripts / "python", "-P", "-c", "import engine; print(engine.__file__)"], text=True
+        [scripts / "python", "-P", "-c", "import nodewise.engine as e; print(e.__file__)"], text=True
     )
     assert Path(found.strip()).is_relative_to(site)
     assert subprocess.run([scripts / "nodewise", "check", TINY, TINY_INPUTS], cwd=home).returncode == 0

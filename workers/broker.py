@@ -2,7 +2,7 @@
 
 from celery import Celery
 
-from workers.store import WAKE_UPS
+from nodewise.workers.store import WAKE_UPS
 
 TASK = "nodewise.work"
 

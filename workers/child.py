@@ -9,8 +9,8 @@ import tempfile
 from multiprocessing.connection import Connection
 from typing import Any
 
-from workers import processes
-from workers.settings import without_settings
+from nodewise.workers import processes
+from nodewise.workers.settings import without_settings
 
 
 class ChildDied(Exception):
@@ -32,7 +32,7 @@ class Child:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = processes.start(
-                processes.python_module("workers.child_main", str(theirs.fileno())),
+                processes.python_module("nodewise.workers.child_main", str(theirs.fileno())),
                 when_orphaned=signal.SIGKILL,
                 environment=without_settings(os.environ) | {"TMPDIR": self._scratch.name},
                 pass_fds=[theirs.fileno()],

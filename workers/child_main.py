@@ -15,14 +15,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from engine.errors import InputError, Unsupported, unexpected
-from engine.request import Request, Source
-from engine.tuning import prepare_for_checks
-from workers.files import FileStore, chunks_of
-from workers.jobs import Order, Upload
+from nodewise.engine.errors import InputError, Unsupported, unexpected
+from nodewise.engine.request import Request, Source
+from nodewise.workers.files import FileStore, chunks_of
+from nodewise.workers.jobs import Order, Upload
+from nodewise.workers.tuning import prepare_for_checks
 
 if TYPE_CHECKING:
-    from engine.verify.bundle import Bundle
+    from nodewise.engine.reproduce.bundle import Bundle
 
 PROGRESS_SECONDS = 0.25
 Send = Callable[[dict[str, Any]], None]
@@ -38,8 +38,8 @@ def _zipped(bundle: "Bundle", files: FileStore) -> str | None:
 
 def verify(order: Order, files: FileStore, send: Send, after_death: str | None, memory: int) -> dict[str, Any]:
     """`memory` is the most of the host's that the worker allows for tensors."""
-    from engine.device import choose_device
-    from engine.verify.check import check
+    from nodewise.engine.arrays.device import choose_device
+    from nodewise.engine.check import check
 
     def source(upload: Upload) -> Source:
         return Source(files.path(upload.sha256), upload.name)

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from engine.report import Verdict
-from workers.options import JobOptions
+from nodewise.engine.report.schema import Verdict
+from nodewise.workers.options import JobOptions
 
 State = Literal["queued", "running", "done", "error", "cancelled"]
 

@@ -10,13 +10,13 @@ from functools import partial
 from celery import Celery, signals
 from celery.exceptions import SecurityWarning
 
-from workers import broker, processes, retention, webhooks
-from workers.child import Child
-from workers.chores import REDIS_ERRORS, Chore
-from workers.files import FileStore
-from workers.runner import Runner
-from workers.settings import Settings
-from workers.store import PRESENCE_SECONDS, JobStore
+from nodewise.workers import broker, processes, retention, webhooks
+from nodewise.workers.child import Child
+from nodewise.workers.chores import REDIS_ERRORS, Chore
+from nodewise.workers.files import FileStore
+from nodewise.workers.runner import Runner
+from nodewise.workers.settings import Settings
+from nodewise.workers.store import PRESENCE_SECONDS, JobStore
 
 CHORE_SECONDS = 1.0
 SENDERS = 4  # So that a receiver that hangs does not hold up the others' webhooks.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from workers.jobs import Job
+from nodewise.workers.jobs import Job
 
 
 class KeyReused(Exception):

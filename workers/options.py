@@ -16,8 +16,8 @@ from pydantic import (
     ValidationError,
 )
 
-from engine.deployment import Deployment, Level
-from engine.request import OPSET, OPSETS, Budget, DeviceChoice, Options
+from nodewise.engine.deployment import Deployment, Level
+from nodewise.engine.request import OPSET, OPSETS, Budget, DeviceChoice, Options
 
 # Only entries that can change a model's results. Others name files or addresses, or alter the whole process.
 SESSION_KEYS = re.compile(

@@ -12,9 +12,9 @@ import requests
 from requests_hardened import Config, Manager
 from requests_hardened.ip_filter import InvalidIPAddress
 
-from engine import __version__
-from workers.files import CHUNK_BYTES, FileStore, WrongHash
-from workers.settings import Settings
+from nodewise.engine import __version__
+from nodewise.workers.files import CHUNK_BYTES, FileStore, WrongHash
+from nodewise.workers.settings import Settings
 
 TIMEOUT_SECONDS = (3.0, 10.0)  # To connect, and for each read.
 MAX_REDIRECTS = 5

@@ -3,10 +3,10 @@
 import logging
 from datetime import timedelta
 
-from workers.files import FileStore
-from workers.jobs import Job
-from workers.settings import Settings
-from workers.store import JobStore
+from nodewise.workers.files import FileStore
+from nodewise.workers.jobs import Job
+from nodewise.workers.settings import Settings
+from nodewise.workers.store import JobStore
 
 log = logging.getLogger("nodewise.retention")
 

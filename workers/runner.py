@@ -13,12 +13,12 @@ from typing import Any
 
 import redis
 
-from workers import outbound
-from workers.child import Child, ChildDied
-from workers.files import FileStore
-from workers.jobs import Job, Progress
-from workers.settings import Settings
-from workers.store import JobStore
+from nodewise.workers import outbound
+from nodewise.workers.child import Child, ChildDied
+from nodewise.workers.files import FileStore
+from nodewise.workers.jobs import Job, Progress
+from nodewise.workers.settings import Settings
+from nodewise.workers.store import JobStore
 
 log = logging.getLogger("nodewise.worker")
 

@@ -17,8 +17,8 @@ from typing import Any
 
 import redis
 
-from workers.jobs import Attempt, Delivery, Job, Order, Progress
-from workers.once import Once
+from nodewise.workers.jobs import Attempt, Delivery, Job, Order, Progress
+from nodewise.workers.once import Once
 
 COUNTER, HISTORY, QUEUE, LEASES, OUTBOX = (f"nodewise:{key}" for key in ("count", "jobs", "queue", "leases", "outbox"))
 TOTALS, WORKERS = "nodewise:totals", "nodewise:workers"

@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 from standardwebhooks import Webhook
 
-from workers import outbound
-from workers.jobs import Job
-from workers.settings import Settings
-from workers.store import JobStore
+from nodewise.workers import outbound
+from nodewise.workers.jobs import Job
+from nodewise.workers.settings import Settings
+from nodewise.workers.store import JobStore
 
 RETRY_SECONDS = (2, 10, 60, 300, 1800, 7200, 21600, 43200)
 # Longer than a request can take, so that only a worker's death makes another repeat it.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine.errors import InputError
-from engine.formats.limits import require_tensor
-from engine.graph import HostArray
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats.limits import require_tensor
+from nodewise.engine.ir.graph import HostArray
 
 MARK = re.compile(r"\s*+[0-9]*+\s*+\|")
 INDEX = re.compile(r"[0-9]{1,18}")

@@ -11,9 +11,9 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from engine.errors import InputError
-from engine.formats.limits import MAX_MEMBERS, MAX_UNPACKED_BYTES, require_bytes, require_count
-from engine.request import Source
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats.limits import MAX_MEMBERS, MAX_UNPACKED_BYTES, require_bytes, require_count
+from nodewise.engine.request import Source
 
 ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
 UTF8_FLAG = 0x800

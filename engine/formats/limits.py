@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from engine.errors import Unsupported
+from nodewise.engine.errors import Unsupported
 
 GIB = 2**30
 MAX_UNPACKED_BYTES = 8 * GIB

@@ -9,12 +9,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper, numpy_helper
 
-from engine.bodies import Body, FunctionNode
-from engine.errors import InputError, Unsupported
-from engine.formats.limits import MAX_NESTING, MAX_NODES, OverLimit
-from engine.formats.onnx_functions import instantiate, standard_function
-from engine.formats.onnx_weights import weight_array
-from engine.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.formats.limits import MAX_NESTING, MAX_NODES, OverLimit
+from nodewise.engine.formats.onnx_functions import instantiate, standard_function
+from nodewise.engine.formats.onnx_weights import weight_array
+from nodewise.engine.ir.bodies import Body, FunctionNode
+from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
 
 
 def parse(data: bytes, file_name: str) -> onnx.ModelProto | None:

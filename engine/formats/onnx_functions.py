@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
-from engine.bodies import Body
-from engine.graph import DType, Node, Shape
+from nodewise.engine.ir.bodies import Body
+from nodewise.engine.ir.graph import DType, Node, Shape
 
 
 def subgraphs(attributes: Iterable[AttributeProto]) -> list[onnx.GraphProto]:

@@ -16,14 +16,14 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from engine.errors import InputError
-from engine.formats.folder import DiskFolder, Folder
-from engine.formats.foreign import kind_of_file
-from engine.formats.limits import OverLimit, require_bytes
-from engine.formats.onnx_functions import nested_nodes, subgraphs
-from engine.formats.onnx_wire import Held, Raw
-from engine.graph import HostArray
-from engine.mapped import array_in, scratch_file
+from nodewise.engine.arrays.mapped import array_in, scratch_file
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats.folder import DiskFolder, Folder
+from nodewise.engine.formats.foreign import kind_of_file
+from nodewise.engine.formats.limits import OverLimit, require_bytes
+from nodewise.engine.formats.onnx_functions import nested_nodes, subgraphs
+from nodewise.engine.formats.onnx_wire import Held, Raw
+from nodewise.engine.ir.graph import HostArray
 
 MAX_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
 LARGE_ELEMENTS = 1 << 12

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from engine.errors import InputError
-from engine.formats.cntk_text import Stream
-from engine.formats.folder import Folder
-from engine.graph import HostArray
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats.cntk_text import Stream
+from nodewise.engine.formats.folder import Folder
+from nodewise.engine.ir.graph import HostArray
 
 TEST_DATA = re.compile(r"(?:^|/)(input|output)_([0-9]{1,6})\.pb$", re.IGNORECASE)
 SUFFIXES = (".npy", ".npz", ".pb", ".safetensors")

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from engine.formats.limits import require_tensor
-from engine.formats.stored import unreadable
-from engine.graph import HostArray
+from nodewise.engine.formats.limits import require_tensor
+from nodewise.engine.formats.stored import unreadable
+from nodewise.engine.ir.graph import HostArray
 
 NPY_MARK = b"\x93NUMPY"
 SAFETENSORS_TYPES = {

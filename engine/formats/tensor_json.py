@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from engine.formats.stored import Stored, TensorSet, unreadable
-from engine.formats.tensor_bytes import read_npy
-from engine.graph import HostArray
+from nodewise.engine.formats.stored import Stored, TensorSet, unreadable
+from nodewise.engine.formats.tensor_bytes import read_npy
+from nodewise.engine.ir.graph import HostArray
 
 POLYGRAPHY = "polygraphy_class"
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from engine.formats.cntk_text import read_number
-from engine.formats.stored import Stored, unreadable
-from engine.formats.tensor_json import bool_or_numbers
+from nodewise.engine.formats.cntk_text import read_number
+from nodewise.engine.formats.stored import Stored, unreadable
+from nodewise.engine.formats.tensor_json import bool_or_numbers
 
 Rows = dict[int, list[str]]  # By line number.
 INTEGER = re.compile(r"(?!-0+$)[+-]?[0-9]{1,19}")  # -0 is a float, to keep its sign.

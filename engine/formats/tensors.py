@@ -11,19 +11,19 @@ from typing import IO
 
 import numpy as np
 
-from engine.device import HostValue, storable
-from engine.errors import InputError
-from engine.formats import cntk_text, onnx_file
-from engine.formats.folder import Folder, ZipFolder, open_folder, open_zip, require_enclosed
-from engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
-from engine.formats.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES, require_bytes
-from engine.formats.stored import TEST_DATA, Stored, TensorSet, tensor_files_in, unreadable
-from engine.formats.tensor_bytes import NPY_MARK, is_safetensors, read_npy, read_safetensors, read_tensor_proto
-from engine.formats.tensor_json import read_json
-from engine.formats.tensor_table import read_table
-from engine.graph import HostArray
-from engine.request import Source
-from engine.values import holds_numbers
+from nodewise.engine.arrays.device import HostValue, storable
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats import cntk_text, onnx_file
+from nodewise.engine.formats.folder import Folder, ZipFolder, open_folder, open_zip, require_enclosed
+from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
+from nodewise.engine.formats.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES, require_bytes
+from nodewise.engine.formats.stored import TEST_DATA, Stored, TensorSet, tensor_files_in, unreadable
+from nodewise.engine.formats.tensor_bytes import NPY_MARK, is_safetensors, read_npy, read_safetensors, read_tensor_proto
+from nodewise.engine.formats.tensor_json import read_json
+from nodewise.engine.formats.tensor_table import read_table
+from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.ir.values import holds_numbers
+from nodewise.engine.request import Source
 
 # What numpy.savez calls an array that was given no name.
 UNNAMED = "arr_0"

@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from engine.device import Array, ArrayModule
-from engine.ops import fusion
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded
-from engine.ops.kernels import norm
-from engine.ops.registry import Latitude, Result
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import fusion
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded
+from nodewise.engine.ops.kernels import norm
+from nodewise.engine.ops.registry import Latitude, Result
 
 LARGEST_EXPONENT = 600.0  # Sums of such exponentials stay finite in float64.
 

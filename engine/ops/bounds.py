@@ -9,9 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.graph import DType
-from engine.ops.registry import Bound, Latitude, Result, WhereNotFinite
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import Bound, Latitude, Result, WhereNotFinite
 
 # IEEE 754 allows 1u for +, -, * and rounding; twice that leaves room for one double rounding.
 ARITHMETIC = 2

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.graph import Node, Shape
+from nodewise.engine.ir.graph import Node, Shape
 
 Shapes = Sequence[Shape]  # An input that is left out counts as a scalar.
 

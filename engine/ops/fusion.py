@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine.device import Array, ArrayModule
-from engine.graph import Node
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, dot_bound
-from engine.ops.registry import NEWEST_OPSET, Call, Result, find_operator
-from engine.precision import Precision
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, dot_bound
+from nodewise.engine.ops.registry import NEWEST_OPSET, Call, Result, find_operator
 
 # An element's bound is itself several times its error's standard deviation.
 WALK = 2

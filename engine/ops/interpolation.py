@@ -12,10 +12,10 @@ from functools import reduce
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.graph import DType
-from engine.ops.registry import Latitude, Result
-from engine.precision import Precision
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import Latitude, Result
 
 SINGLE_UNIT = 2.0**-24
 # A coordinate takes about four operations, each of which rounds at the size of the largest term.

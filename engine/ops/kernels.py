@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed, within_float64
-from engine.ops.registry import Latitude, Result, WhereNotFinite
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed, within_float64
+from nodewise.engine.ops.registry import Latitude, Result, WhereNotFinite
 
 Axes = tuple[int, ...]
 

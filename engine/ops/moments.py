@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from engine.device import Array, ArrayModule
-from engine.ops import fusion, kernels
-from engine.ops.bounds import ARITHMETIC, QUOTIENT
-from engine.ops.registry import Result
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import fusion, kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT
+from nodewise.engine.ops.registry import Result
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
-from engine.device import Array, ArrayModule, storage_type
-from engine.graph import DType
+from nodewise.engine.arrays.device import storage_type
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.values import Array, ArrayModule
 
 POWERS_OF_TWO: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 

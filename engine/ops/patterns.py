@@ -6,7 +6,7 @@ import sys
 import unicodedata
 from functools import cache
 
-from engine.errors import Unsupported
+from nodewise.engine.errors import Unsupported
 
 Ranges = list[tuple[int, int]]
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule, storage_type
-from engine.graph import DType
-from engine.ops.bounds import ARITHMETIC, QUOTIENT
-from engine.ops.narrow import has_nan, integer_limits, round_to
-from engine.ops.registry import Latitude, Result
-from engine.precision import is_float, precision_of
+from nodewise.engine.arrays.device import storage_type
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT
+from nodewise.engine.ops.narrow import has_nan, integer_limits, round_to
+from nodewise.engine.ops.registry import Latitude, Result
 
 FLOAT32, UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
 # Quantised kernels apply their scales in float32, whatever the types of their inputs.

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from engine.device import Array, ArrayModule
-from engine.ops.registry import Bound, Latitude, Result
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import Bound, Latitude, Result
 
 
 def nearest_whole(xp: ArrayModule, got: Array, answers: Iterable[Array]) -> Array:

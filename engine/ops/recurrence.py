@@ -11,8 +11,8 @@ from typing import Protocol
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops.kernels import norm
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.kernels import norm
 
 State = tuple[Array, ...]  # Each part is [..., batch, hidden]. The first is what the cell puts out.
 

@@ -9,7 +9,7 @@ Strings are NumPy arrays of dtype `object` that hold `str`, and stay on the host
 by itself, so operators that only move or compare values need nothing more. Any other operator that has no GPU form
 says `host=True`.
 
-Sequences, maps and empty optionals are `Container`s (engine/values.py): read `.items` and `.keys`, and make one with
+Sequences, maps and empty optionals are `Container`s (engine/ir/values.py): read `.items` and `.keys`, and make one with
 `sequence_of`, `map_of` or `NOTHING`. An optional that holds a value is that value. A container's `Result.dtype` is
 the type of its elements, and its bound is a scalar or has the shape of `elements(container)`.
 """
@@ -23,10 +23,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from engine.device import Array, Tensor
-from engine.errors import Unsupported
-from engine.graph import CNTK_DOMAIN, DType, Node
-from engine.precision import Precision
+from nodewise.engine.arrays.device import Device
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.bodies import Body
+from nodewise.engine.ir.graph import CNTK_DOMAIN, DType, Node
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, Tensor
 
 Bound = Callable[[Precision], Array]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -171,3 +173,15 @@ def find_operator(node: Node) -> Operator:
     if unknown and not operator.takes_any_attribute:
         raise Unsupported(f"The engine's {title} has no attribute {unknown[0]}.")
     return operator
+
+
+# Runs a body on its inputs. The text says where in the node that is, as in "iteration 3".
+RunBody = Callable[[Body, Sequence[Tensor | None], str], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What a control-flow operator is given. Either the engine or onnxruntime runs the bodies for it."""
+
+    device: Device
+    run: RunBody

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops import interpolation
-from engine.ops.bounds import ARITHMETIC
-from engine.ops.interpolation import COORDINATE, SINGLE_UNIT, Filter, Shifts, Taps
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import interpolation
+from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.ops.interpolation import COORDINATE, SINGLE_UNIT, Filter, Shifts, Taps
 
 ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,

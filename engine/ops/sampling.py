@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from engine.device import Array, ArrayModule
-from engine.ops import interpolation
-from engine.ops.interpolation import Filter, Shifts, Taps
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import interpolation
+from nodewise.engine.ops.interpolation import Filter, Shifts, Taps
 
 # The taps for points along an axis of some size. Their cells all lie inside it.
 Rule = Callable[[Array, int], Taps]

@@ -4,13 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from engine.blocks import block_size, boxes
-from engine.device import Array, ArrayModule
-from engine.graph import DType
-from engine.ops.bounds import dot_bound, summed
-from engine.ops.geometry import Window
-from engine.ops.kernels import norm, squares_summed
-from engine.ops.registry import Result
+from nodewise.engine.arrays.blocks import block_size, boxes
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import dot_bound, summed
+from nodewise.engine.ops.geometry import Window
+from nodewise.engine.ops.kernels import norm, squares_summed
+from nodewise.engine.ops.registry import Result
 
 Element = tuple[int, ...]  # One cell of a kernel.
 

@@ -5,7 +5,7 @@ import gc
 import signal
 import sys
 
-from service.cli.exits import stop_for, unwinding_on_sigterm
+from nodewise.service.cli.exits import stop_for, unwinding_on_sigterm
 
 
 def _checks_here(words: list[str]) -> bool:
@@ -18,18 +18,18 @@ def main() -> None:
     try:
         with contextlib.ExitStack() as stack:
             if _checks_here(sys.argv[1:]):
-                from service.cli.child import head_start
+                from nodewise.service.cli.child import head_start
 
                 stack.enter_context(unwinding_on_sigterm())
                 stack.enter_context(head_start(sys.argv[1:]))
-            from service.cli.arguments import with_outputs_repeated
-            from service.cli.commands import app
+            from nodewise.service.cli.arguments import with_outputs_repeated
+            from nodewise.service.cli.commands import app
 
             app(with_outputs_repeated(sys.argv[1:]), prog_name="nodewise")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:  # Python's own status for this is 1, which would say that the model failed.
-        from service.digest import printable
+        from nodewise.service.digest import printable
 
         stop = stop_for(error)
         print(f"nodewise: {printable(stop.message)}", file=sys.stderr)

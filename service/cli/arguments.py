@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from engine.errors import InputError
-from engine.request import OPSETS, DeviceChoice, Source
+from nodewise.engine.errors import InputError
+from nodewise.engine.request import OPSETS, DeviceChoice, Source
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or CNTK model.")]
 InputPaths = Annotated[

@@ -9,15 +9,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from engine.errors import InputError
-from engine.request import OPSET, Request, Source
-from service.cli.arguments import DeviceOption, InputPaths, ModelPath, OpsetOption, OutputsOption, require_writable
-from service.cli.checked import Checked, Form
-from service.cli.exits import STATUS_OF_VERDICT, unwinding_on_sigterm
-from service.terminal import print_report, progress_bar
+from nodewise.engine.errors import InputError
+from nodewise.engine.request import OPSET, Request, Source
+from nodewise.service.cli.arguments import (
+    DeviceOption,
+    InputPaths,
+    ModelPath,
+    OpsetOption,
+    OutputsOption,
+    require_writable,
+)
+from nodewise.service.cli.checked import Checked, Form
+from nodewise.service.cli.exits import STATUS_OF_VERDICT, unwinding_on_sigterm
+from nodewise.service.terminal import print_report, progress_bar
 
 if TYPE_CHECKING:
-    from workers.options import JobOptions
+    from nodewise.workers.options import JobOptions
 
 
 def _pairs(option: str, form: str, texts: list[str] | None) -> dict[str, str]:
@@ -37,7 +44,7 @@ def _shapes(texts: list[str] | None) -> dict[str, list[str]]:
 def _job_options(**given: object) -> "JobOptions":
     from pydantic import ValidationError
 
-    from workers.options import JobOptions, first_problem
+    from nodewise.workers.options import JobOptions, first_problem
 
     try:
         return JobOptions.model_validate({name: value for name, value in given.items() if value is not None})
@@ -126,11 +133,11 @@ def check(
     with unwinding_on_sigterm():
         with progress_bar() as show:
             if server is None:
-                from service.cli.local import check_here
+                from nodewise.service.cli.local import check_here
 
                 checked = check_here(request, bundle, show)
             else:
-                from service.cli.remote import check_on_server
+                from nodewise.service.cli.remote import check_on_server
 
                 fields = {
                     "options": options().model_dump_json(exclude_defaults=True),

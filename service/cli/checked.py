@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from engine.report import Report
+from nodewise.engine.report.schema import Report
 
 Form = Literal["report", "report.html", "junit.xml", "report.md"]  # As a job's routes name them.
 

@@ -14,11 +14,11 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.tuning import prepare_for_checks
-from service.cli.exits import stop_for
+from nodewise.service.cli.exits import stop_for
+from nodewise.workers.tuning import prepare_for_checks
 
 if TYPE_CHECKING:
-    from engine.request import Request
+    from nodewise.engine.request import Request
 
 # A fork costs no second start of Python. It is safe because this process has no threads and has not touched CUDA.
 CONTEXT = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing.get_context("spawn")
@@ -105,8 +105,8 @@ def _work(line: Connection, needed_soon: int) -> None:
 
 
 def _check(task: Task, line: Connection) -> None:
-    from engine.verify.check import check
-    from service.terminal import REFRESH_SECONDS, stage_at
+    from nodewise.engine.check import check
+    from nodewise.service.terminal import REFRESH_SECONDS, stage_at
 
     tempfile.tempdir = os.environ["TMPDIR"] = task.scratch
     last_sent = 0.0

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 import requests
 
-from engine import __version__
-from engine.errors import InputError
-from service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
+from nodewise.engine import __version__
+from nodewise.engine.errors import InputError
+from nodewise.service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
 
 TIMEOUT_SECONDS = (10.0, 120.0)  # To connect, and for each read.
 # Jobs outlast a restart of the service, so one that has answered before gets this long to come back.

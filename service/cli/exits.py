@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from engine.errors import InputError, Unsupported, unexpected
+from nodewise.engine.errors import InputError, Unsupported, unexpected
 
 PASS, FAIL, WRONG_INPUT, NO_VERDICT = range(4)
 STATUS_OF_VERDICT = {"pass": PASS, "fail": FAIL, "incomplete": NO_VERDICT}

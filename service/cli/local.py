@@ -8,14 +8,14 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from engine.errors import Died
-from engine.report import Report
-from engine.request import Request
-from service.cli.checked import Checked, Form, reproduction_lines
-from service.cli.child import Task, child
-from service.cli.exits import Stop
-from service.terminal import REFRESH_SECONDS, Show, stage_at
-from workers.processes import how_it_ended
+from nodewise.engine.errors import Died
+from nodewise.engine.report.schema import Report
+from nodewise.engine.request import Request
+from nodewise.service.cli.checked import Checked, Form, reproduction_lines
+from nodewise.service.cli.child import Task, child
+from nodewise.service.cli.exits import Stop
+from nodewise.service.terminal import REFRESH_SECONDS, Show, stage_at
+from nodewise.workers.processes import how_it_ended
 
 # These come from a person or from the kernel's want of memory, and say nothing against onnxruntime.
 FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU")
@@ -59,7 +59,7 @@ def _attempt(
 
 
 def _rendered(report: Report, form: Form) -> bytes:
-    from service import html, junit, markdown
+    from nodewise.service import html, junit, markdown
 
     renderers: dict[Form, Callable[[Report], str]] = {
         "report": lambda report: report.to_json() + "\n",

@@ -7,11 +7,18 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from engine.errors import InputError
-from engine.request import OPSET, Options, Source
-from service.cli.arguments import DeviceOption, InputPaths, ModelPath, OpsetOption, OutputsOption, require_writable
-from service.cli.exits import unwinding_on_sigterm
-from service.digest import printable
+from nodewise.engine.errors import InputError
+from nodewise.engine.request import OPSET, Options, Source
+from nodewise.service.cli.arguments import (
+    DeviceOption,
+    InputPaths,
+    ModelPath,
+    OpsetOption,
+    OutputsOption,
+    require_writable,
+)
+from nodewise.service.cli.exits import unwinding_on_sigterm
+from nodewise.service.digest import printable
 
 
 @unwinding_on_sigterm()  # Large weights may be in a temporary file.
@@ -25,11 +32,11 @@ def run(
 ) -> None:
     """Run a model in the engine alone."""
     require_writable([output], [model, *(inputs or ())])
-    from engine.batches import read_batches, run_batch
-    from engine.device import choose_device
-    from engine.formats.model import load_model
-    from engine.formats.tensors import save_tensors
-    from engine.outputs import with_outputs
+    from nodewise.engine.arrays.device import choose_device
+    from nodewise.engine.feeds.batches import read_batches, run_batch
+    from nodewise.engine.formats.tensors import save_tensors
+    from nodewise.engine.models.loading import load_model
+    from nodewise.engine.models.outputs import with_outputs
 
     chosen, loaded = choose_device(device), with_outputs(load_model(Source.local(model)), outputs or ())
     remarks = list(loaded.graph.remarks)
@@ -59,11 +66,11 @@ def convert(
     require_writable([output, names], [model, *(inputs or ())])
     if inputs and not test_data:
         raise InputError("wrong_options", "convert reads INPUTS only to write test data. Add --test-data DIR.")
-    from engine.convert.model import convert as convert_model
-    from engine.convert.saving import require_empty, save_model, save_test_data
-    from engine.formats.model import load_model
-    from engine.outputs import with_outputs
-    from engine.samples import generate_sample, read_samples
+    from nodewise.engine.cntk.convert.model import convert as convert_model
+    from nodewise.engine.cntk.convert.saving import require_empty, save_model, save_test_data
+    from nodewise.engine.feeds.samples import generate_sample, read_samples
+    from nodewise.engine.models.loading import load_model
+    from nodewise.engine.models.outputs import with_outputs
 
     loaded = with_outputs(load_model(Source.local(model)), outputs or ())
     conversion = convert_model(loaded, opset)

@@ -16,16 +16,16 @@ from typing import TypeVar
 import requests
 from pydantic import TypeAdapter, ValidationError
 
-from engine import __version__
-from engine.report import Report
-from engine.request import Request, Source
-from service.cli.checked import Checked, reproduction_lines
-from service.cli.connection import Connection
-from service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
-from service.digest import printable
-from service.terminal import Show, stage_at
-from workers.files import chunks_of
-from workers.jobs import JobView
+from nodewise.engine import __version__
+from nodewise.engine.report.schema import Report
+from nodewise.engine.request import Request, Source
+from nodewise.service.cli.checked import Checked, reproduction_lines
+from nodewise.service.cli.connection import Connection
+from nodewise.service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
+from nodewise.service.digest import printable
+from nodewise.service.terminal import Show, stage_at
+from nodewise.workers.files import chunks_of
+from nodewise.workers.jobs import JobView
 
 WAIT_SECONDS = 1
 CANCEL_SECONDS = 3
@@ -72,7 +72,7 @@ def _read(kind: type[Answer], response: requests.Response) -> Answer:
 
 def _sent(server: Connection, field: str, given: Source, show: Show) -> str:
     """See that the server holds the file, and give the form's name for it."""
-    from engine.formats.packing import single_file
+    from nodewise.engine.models.packing import single_file
 
     show(f"Reading {given.name}", 0, 0)
     with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from engine.errors import InputError
+from nodewise.engine.errors import InputError
 
 if TYPE_CHECKING:
-    from workers.settings import Settings
+    from nodewise.workers.settings import Settings
 
 DataOption = Annotated[Path | None, Option(metavar="DIR", help="The data folder. [default: nodewise-data]")]
 
@@ -19,7 +19,7 @@ def _settings(data: Path | None) -> "Settings":
         raise InputError("wrong_platform", "The service runs on Linux and macOS. Here, use docker-compose.yml.")
     from pydantic import ValidationError
 
-    from workers.settings import PREFIX, Settings
+    from nodewise.workers.settings import PREFIX, Settings
 
     try:
         return Settings(data=data) if data else Settings()
@@ -37,7 +37,7 @@ def serve(
 ) -> None:
     """Run the whole service: front end, workers and, unless NODEWISE_REDIS_URL is set, its own Redis."""
     settings = _settings(data)
-    from service import supervisor
+    from nodewise.service import supervisor
 
     supervisor.serve(settings, host, port, workers)
 
@@ -49,8 +49,8 @@ def worker(data: DataOption = None) -> None:
         raise InputError(
             "wrong_setting", "Set NODEWISE_REDIS_URL to the Redis of the service that is to get this worker."
         )
-    from service.supervisor import wait_for_redis
-    from workers.main import run_worker
+    from nodewise.service.supervisor import wait_for_redis
+    from nodewise.workers.main import run_worker
 
     wait_for_redis(settings.redis_url, "the Redis at NODEWISE_REDIS_URL")
     run_worker(settings)

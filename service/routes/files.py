@@ -7,8 +7,8 @@ from anyio import from_thread
 from fastapi import APIRouter, HTTPException, Path, Request, Response
 from fastapi.responses import FileResponse
 
-from service.backend import UsesBackend
-from workers.files import SHA256_PATTERN, WrongHash
+from nodewise.service.backend import UsesBackend
+from nodewise.workers.files import SHA256_PATTERN, WrongHash
 
 router = APIRouter(prefix="/api/v1/files", tags=["files"])
 

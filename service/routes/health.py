@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from service.backend import Backend, UsesBackend
+from nodewise.service.backend import Backend, UsesBackend
 
 router = APIRouter(tags=["service"])
 

@@ -10,13 +10,13 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from service import access
-from service.backend import MAX_LABEL, MAX_NAME, Backend, UsesBackend
-from workers import outbound
-from workers.files import SHA256_PATTERN, WrongHash
-from workers.jobs import JobView, Order, Upload
-from workers.once import Once
-from workers.options import JobOptions, first_problem
+from nodewise.service import access
+from nodewise.service.backend import MAX_LABEL, MAX_NAME, Backend, UsesBackend
+from nodewise.workers import outbound
+from nodewise.workers.files import SHA256_PATTERN, WrongHash
+from nodewise.workers.jobs import JobView, Order, Upload
+from nodewise.workers.once import Once
+from nodewise.workers.options import JobOptions, first_problem
 
 router = APIRouter(tags=["hooks"])
 

@@ -13,12 +13,12 @@ from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from pydantic import BaseModel
 
-from engine.report import Report, Verdict
-from service import html
-from service.backend import Backend, Submitted, UsesBackend
-from service.junit import junit_xml
-from service.markdown import markdown
-from workers.jobs import Job, JobView, State
+from nodewise.engine.report.schema import Report, Verdict
+from nodewise.service import html
+from nodewise.service.backend import Backend, Submitted, UsesBackend
+from nodewise.service.junit import junit_xml
+from nodewise.service.markdown import markdown
+from nodewise.workers.jobs import Job, JobView, State
 
 router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"])
 

@@ -7,16 +7,16 @@ from typing import Annotated
 from fastapi import APIRouter, Form, HTTPException, Query, Request, Response, UploadFile
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from service import access, html
-from service.backend import Backend, JobForm, Submitted, UsesBackend
-from service.changes import changes
-from service.report_page import reproductions_in
-from workers.jobs import Job
+from nodewise.service import access, html
+from nodewise.service.backend import Backend, JobForm, Submitted, UsesBackend
+from nodewise.service.changes import changes
+from nodewise.service.report_page import reproductions_in
+from nodewise.workers.jobs import Job
 
 router = APIRouter(include_in_schema=False, default_response_class=HTMLResponse)
 
 HISTORY_PAGE = 25
-EXAMPLE = resources.files("service") / "example" / "classifier.onnx"
+EXAMPLE = resources.files("nodewise.service") / "example" / "classifier.onnx"
 
 
 def _home(backend: Backend, before: int | None = None, query: str = "", verdict: str = "", **form: object) -> str:

@@ -115,7 +115,7 @@ def scale(models, scratch, repeats):
 
 
 def gpu(models, scratch, repeats):
-    from engine.device import choose_device
+    from nodewise.engine.arrays.device import choose_device
     from tests.benchmark import on_gpu
 
     device, model = choose_device("cuda"), models / "resnet50_seeded.onnx"

@@ -5,12 +5,12 @@ import time
 
 import numpy as np
 
-from engine.formats.model import load_model
-from engine.request import Source
-from engine.verify.gauge import gauge_for
-from engine.verify.observe import observe
-from engine.verify.subject import Subject
-from engine.verify.trace import Tracer
+from nodewise.engine.checks.observe import observe
+from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.models.subject import Subject
+from nodewise.engine.request import Source
+from nodewise.engine.runtimes.trace import Tracer
 
 
 def _warm_seconds(work, repeats=9):

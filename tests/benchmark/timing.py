@@ -9,11 +9,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-NODEWISE = [sys.executable, "-P", "-c", "from service.cli import main; main()"]
+NODEWISE = [sys.executable, "-P", "-c", "from nodewise.service.cli import main; main()"]
 PEER = [sys.executable, "-P", Path(__file__).with_name("peer.py")]
 POLYGRAPHY = Path(sys.executable).with_name("polygraphy")
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(ROOT)}
+ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": str(ROOT / "src")}
 
 
 @dataclass

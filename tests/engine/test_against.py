@@ -9,10 +9,10 @@ import pytest
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from engine.convert.model import convert
-from engine.errors import InputError
-from engine.formats.model import load_model
-from engine.request import Source
+from nodewise.engine.cntk.convert.model import convert
+from nodewise.engine.errors import InputError
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import CNTK, blamed, noise, outcome_of, parse, report_on, write_case
 from tests.support.tampering import change_weight, nth, scrambled, set_attribute
 

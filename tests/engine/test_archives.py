@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 import pytest
 
-from engine.errors import InputError
-from engine.formats.model import load_model
-from engine.formats.packing import single_file
-from engine.request import Source
+from nodewise.engine.errors import InputError
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.models.packing import single_file
+from nodewise.engine.request import Source
 from tests.support.models import CNTK, TINY, TINY_INPUTS
 
 DATA = "größe.data"

@@ -9,15 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import blocks
-from engine.blockwise import Blockwise
-from engine.device import CPU
-from engine.evaluate import Misfit, evaluate, tensor_of
-from engine.graph import Node
-from engine.ops.cutting import ELEMENTWISE, RULES
-from engine.verify.gauge import gauge_for
-from engine.verify.local import LocalCheck, check_node
-from engine.verify.screening import screen
+from nodewise.engine.arrays import blocks
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.checks.fast_path import screen
+from nodewise.engine.checks.kernels import LocalCheck, check_node
+from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.interpret.blockwise import Blockwise
+from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.interpret.walk import Misfit
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.ops.cutting import ELEMENTWISE, RULES
+from nodewise.engine.ops.registry import tensor_of
 from tests.support.models import noise
 from tests.support.single_node import traced
 

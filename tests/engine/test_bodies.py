@@ -6,12 +6,12 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from engine.device import CPU
-from engine.errors import InputError
-from engine.evaluate import evaluate
-from engine.ops.registry import OPERATORS
-from engine.run import run_model
-from engine.verify.local import check_node
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.errors import InputError
+from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.ops.registry import OPERATORS
 from tests.support.models import blamed, model_of, noise, parse, report_on, write_case
 from tests.support.planting import judge_planted, trace_of
 

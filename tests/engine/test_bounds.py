@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.errors import Unsupported
-from engine.evaluate import evaluate, tensor_of, walk
-from engine.ops.registry import OPERATORS
-from engine.verify.compare import compare_result
-from engine.verify.local import check_node
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.compare.comparison import compare_result
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.interpret.walk import walk
+from nodewise.engine.ops.registry import OPERATORS, tensor_of
 from tests.support import conformance
 from tests.support.models import model_of, noise, parse
 from tests.support.planting import judge_planted, trace_of

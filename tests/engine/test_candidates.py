@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from engine.device import CPU
-from engine.graph import Graph, Node
-from engine.verify.pairs.candidates import NEAREST, Candidates
-from engine.verify.pairs.derived import BLOCKED_DOMAIN, Derived
-from engine.verify.trace import Trace
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.ir.graph import Graph, Node
+from nodewise.engine.pairs.candidates import NEAREST, Candidates
+from nodewise.engine.pairs.derived import BLOCKED_DOMAIN, Derived
+from nodewise.engine.runtimes.trace import Trace
 
 DECIBELS = 40.0  # Norms within a hundredth.
 UNIT = np.full((1, 4, 1, 1), 0.5)

@@ -7,11 +7,11 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from engine.device import CPU
-from engine.errors import InputError
-from engine.formats.tensors import save_tensors
-from engine.run import run_model
-from engine.verify.local import check_node
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats.tensors import save_tensors
+from nodewise.engine.interpret.run import run_model
 from tests.support.models import model_of, noise, parse, report_on, write_case
 from tests.support.planting import judge_planted, trace_of
 

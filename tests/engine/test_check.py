@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from engine.errors import InputError
-from engine.ops.registry import OPERATORS
-from engine.report import UNBOUNDED
-from engine.verify import drift, verification
-from engine.verify.trace import Tracer
+from nodewise.engine.checks import drift, verification
+from nodewise.engine.errors import InputError
+from nodewise.engine.ops.registry import OPERATORS
+from nodewise.engine.report.schema import UNBOUNDED
+from nodewise.engine.runtimes.trace import Tracer
 from tests.support.models import (
     FAULTY_SUM,
     FAULTY_SUM_INPUT,

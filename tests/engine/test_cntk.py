@@ -9,22 +9,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.convert import cells, elementwise, loops, saving, sequences, windows
-from engine.convert.builder import RULES
-from engine.convert.model import convert
-from engine.convert.names import Names
-from engine.device import CPU
-from engine.errors import InputError, Unsupported
-from engine.formats.cntk_dictionary import Axis
-from engine.formats.cntk_loops import functions_of
-from engine.formats.model import load_model
-from engine.graph import CNTK_DOMAIN, Graph, Node
-from engine.ops.registry import OPERATORS
-from engine.outputs import with_outputs
-from engine.request import Source
-from engine.run import run_model
-from engine.samples import read_samples
-from engine.sequences import filled
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.arrays.sequences import filled
+from nodewise.engine.cntk.convert import cells, elementwise, loops, saving, sequences, windows
+from nodewise.engine.cntk.convert.builder import RULES
+from nodewise.engine.cntk.convert.model import convert
+from nodewise.engine.cntk.convert.names import Names
+from nodewise.engine.cntk.v2.dictionary import Axis
+from nodewise.engine.cntk.v2.loops import functions_of
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.feeds.samples import read_samples
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.ir.graph import CNTK_DOMAIN, Graph, Node
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.models.outputs import with_outputs
+from nodewise.engine.ops.registry import OPERATORS
+from nodewise.engine.request import Source
 from tests.support.cntk_graphs import Draft, random_model
 from tests.support.models import CNTK, TINY, TINY_INPUTS, assert_as_recorded, blamed, noise, report_on
 

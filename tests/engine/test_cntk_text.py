@@ -6,11 +6,11 @@ import random
 import numpy as np
 import pytest
 
-from engine.errors import InputError, Unsupported
-from engine.formats.model import Model
-from engine.graph import Graph, Port, lengths_key
-from engine.request import Source
-from engine.samples import read_samples
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.feeds.samples import read_samples
+from nodewise.engine.formats.model import Model
+from nodewise.engine.ir.graph import Graph, Port, lengths_key
+from nodewise.engine.request import Source
 from tests.support.models import SHARED
 
 TEXT = """\

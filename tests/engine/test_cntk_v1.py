@@ -6,15 +6,15 @@ import random
 import numpy as np
 import pytest
 
-from engine.device import CPU
-from engine.errors import InputError, Unsupported
-from engine.formats import cntk_v1
-from engine.formats.cntk_v1.builder import PYTHON_NAME, PYTHON_UID, RULES
-from engine.formats.cntk_v1.fields import READERS
-from engine.formats.model import load_model
-from engine.request import Source
-from engine.run import run_model
-from engine.samples import read_samples
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.cntk import v1 as cntk_v1
+from nodewise.engine.cntk.v1.builder import PYTHON_NAME, PYTHON_UID, RULES
+from nodewise.engine.cntk.v1.fields import READERS
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.feeds.samples import read_samples
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import assert_as_recorded, report_on
 from tests.support.v1_cases import CASES, INSIDE, windows
 from tests.support.v1_files import LENGTHS, File, binary, numbers

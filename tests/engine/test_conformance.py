@@ -2,7 +2,7 @@
 
 import fnmatch
 
-from engine.ops.registry import OPERATORS
+from nodewise.engine.ops.registry import OPERATORS
 from tests.support import conformance
 
 EXPECTED_FAILURES = {

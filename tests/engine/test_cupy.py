@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from engine.device import choose_device
-from engine.errors import InputError
+from nodewise.engine.arrays.device import choose_device
+from nodewise.engine.errors import InputError
 from tests.support.devices import has_gpu
 from tests.support.models import ROOT
 
@@ -70,5 +70,5 @@ def test_cuda_without_a_gpu_is_an_error_and_auto_is_numpy():
 
 
 def test_a_check_starts_without_the_packages_that_only_some_models_and_files_need():
-    probe = "import sys, engine.verify.check; print(*{'PIL', 'safetensors', 'scipy'} & sys.modules.keys())"
+    probe = "import sys, nodewise.engine.check; print(*{'PIL', 'safetensors', 'scipy'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", probe], cwd=ROOT, text=True).split() == []

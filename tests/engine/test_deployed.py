@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 import pytest
 
-from engine.errors import Died
-from engine.request import Request, Source
-from engine.verify.check import check
-from engine.verify.deployed import run
-from engine.verify.handover import run_session
-from engine.verify.pairs.matching import Matching
-from engine.verify.pairs.replay import Replay
-from engine.verify.session import open_as_deployed
+from nodewise.engine.check import check
+from nodewise.engine.checks.deployed import run
+from nodewise.engine.errors import Died
+from nodewise.engine.pairs.matching import Matching
+from nodewise.engine.pairs.replay import Replay
+from nodewise.engine.request import Request, Source
+from nodewise.engine.runtimes.onnxruntime.io_binding import run_session
+from nodewise.engine.runtimes.onnxruntime.session import open_as_deployed
 from tests.support.models import (
     FAULTY_SUM,
     FAULTY_SUM_INPUT,
@@ -105,7 +105,7 @@ def test_a_small_fault_in_the_optimised_graph_is_found_though_the_output_is_chao
             node.input[1] = "other"
         return open_as_deployed(changed, *settings)
 
-    monkeypatch.setattr("engine.verify.deployed.run.open_as_deployed", open_tampered)
+    monkeypatch.setattr("nodewise.engine.checks.deployed.run.open_as_deployed", open_tampered)
     report = report_on(*case)
     assert blamed(report) == [("optimizer", ["m4", "a4"])]
     assert "No optimiser pass or setting was found" in report.findings[0].message
@@ -192,7 +192,7 @@ def test_a_cure_is_sought_near_the_fault_and_run_once_on_the_whole(tmp_path, mon
         sizes.append(len(model.graph.node))
         return open_as_deployed(model, *settings)
 
-    monkeypatch.setattr("engine.verify.deployed.run.open_as_deployed", counting)
+    monkeypatch.setattr("nodewise.engine.checks.deployed.run.open_as_deployed", counting)
     (finding,) = report_on(*write_case(tmp_path, many_layers(8, faulty=3), t0=noise(rows, 16))).findings
     assert (finding.optimizers, "sub3" in finding.nodes, len(finding.nodes)) == (["LayerNormFusionL1"], True, 9)
     assert sizes.count(80) == 2
@@ -226,8 +226,8 @@ def test_a_large_fused_region_is_settled_from_a_sample_unless_one_element_is_off
         y[1, 7, 3, 20] += share * y.max()
         return {"y": y}
 
-    monkeypatch.setattr("engine.verify.deployed.run.run_session", one_element_off)
-    monkeypatch.setattr("engine.verify.deployed.findings.MAX_CURES", 0)
+    monkeypatch.setattr("nodewise.engine.checks.deployed.run.run_session", one_element_off)
+    monkeypatch.setattr("nodewise.engine.checks.deployed.findings.MAX_CURES", 0)
     monkeypatch.setattr(Replay, "pushed_values", lambda *given: whole_runs.append(1) or pushed_values(*given))
     report = report_on(*write_case(tmp_path, proto, x=noise(2, 16, 40, 40)), device=device)
     assert (report.verdict, bool(whole_runs)) == (verdict, verdict == "fail")

@@ -4,11 +4,11 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from engine.device import CPU
-from engine.errors import InputError
-from engine.formats.model import load_model
-from engine.request import Source
-from engine.run import run_model
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.errors import InputError
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import TINY, TINY_INPUTS, blamed, noise, parse, report_on, write_case
 
 

@@ -14,12 +14,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.convert.model import convert
-from engine.errors import InputError, Unsupported
-from engine.formats.model import load_model
-from engine.formats.tensors import load_sets, save_tensors
-from engine.request import Source
-from engine.samples import read_samples
+from nodewise.engine.cntk.convert.model import convert
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.feeds.samples import read_samples
+from nodewise.engine.formats.tensors import load_sets, save_tensors
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import CNTK, TINY, TINY_INPUTS, model_of, noise, parse, report_on, write_case
 
 CONVNET = CNTK / "convnet/model.cntk"

@@ -7,11 +7,11 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from engine.verify import observe as observing
-from engine.verify.gauge import C_TYPES, DeviceGauge, source_for
-from engine.verify.statistics import excess_of, gap_of
-from engine.verify.subject import Subject
-from engine.verify.trace import Tracer
+from nodewise.engine.checks import observe as observing
+from nodewise.engine.compare.reducer import C_TYPES, DeviceGauge, source_for
+from nodewise.engine.compare.statistics import excess_of, gap_of
+from nodewise.engine.models.subject import Subject
+from nodewise.engine.runtimes.trace import Tracer
 from tests.benchmark import on_gpu
 from tests.support.devices import has_gpu
 from tests.support.models import model_of, noise, parse, report_on, write_case
@@ -76,7 +76,7 @@ def test_the_kernel_tells_integers_apart_by_their_last_bit(cupy_device, dtype):
 def test_the_kernels_compile_for_a_gpu(architecture):
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
     for got, want in [*((name, name) for name in C_TYPES), ("float32", "float64"), ("int64", "float64")]:
-        program = nvrtc.createProgram(source_for(np.dtype(got), np.dtype(want)), "gauge.cu", [], [])
+        program = nvrtc.createProgram(source_for(np.dtype(got), np.dtype(want)), "reducer.cu", [], [])
         nvrtc.compileProgram(program, [f"--gpu-architecture={architecture}"])
         assert all(name in nvrtc.getCUBIN(program) for name in (b".text.excess", b".text.gap"))
         nvrtc.destroyProgram(program)

@@ -14,12 +14,13 @@ import onnx
 import pytest
 from onnx import helper
 
-from engine.errors import InputError, Unsupported
-from engine.formats import cntk_dictionary, cntk_v2
-from engine.formats.limits import MAX_NESTING, OverLimit
-from engine.formats.model import load_model
-from engine.formats.tensors import load_sets
-from engine.request import Source
+from nodewise.engine.cntk.v2 import dictionary as cntk_dictionary
+from nodewise.engine.cntk.v2 import reader as cntk_v2
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.formats.limits import MAX_NESTING, OverLimit
+from nodewise.engine.formats.tensors import load_sets
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import CNTK, TINY, TINY_INPUTS, parse, report_on
 
 NEGATE = "(float[n, m] x) => (float[n, m] y) { y = Neg (x) }"
@@ -78,8 +79,8 @@ def test_an_npy_header_cannot_claim_memory(file, size, kind, cause):
 
 
 def test_too_many_files_and_too_much_text_are_refused(file, monkeypatch):
-    monkeypatch.setattr("engine.formats.folder.MAX_MEMBERS", 2)
-    monkeypatch.setattr("engine.formats.tensors.MAX_TEXT_BYTES", 2**20)
+    monkeypatch.setattr("nodewise.engine.formats.folder.MAX_MEMBERS", 2)
+    monkeypatch.setattr("nodewise.engine.formats.tensors.MAX_TEXT_BYTES", 2**20)
     with refused("3 files"):
         load_model(file(zip_declaring(1, ["m.onnx", "aa.npy", "bb.npy"])))
     with refused("The text of given"):

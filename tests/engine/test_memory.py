@@ -17,16 +17,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import mapped
-from engine.device import CPU
-from engine.errors import InputError, NoRoom
-from engine.formats import onnx_file, onnx_weights
-from engine.formats.model import load_model
-from engine.formats.onnx_wire import without_weights
-from engine.request import Request, Source
-from engine.verify import session, verification
-from engine.verify import trace as tracing
-from engine.verify.check import check
+from nodewise.engine.arrays import mapped
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.check import check
+from nodewise.engine.checks import verification
+from nodewise.engine.errors import InputError, NoRoom
+from nodewise.engine.formats import onnx_file, onnx_weights
+from nodewise.engine.formats.onnx_wire import without_weights
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Request, Source
+from nodewise.engine.runtimes import trace as tracing
+from nodewise.engine.runtimes.onnxruntime import session
 from tests.support.models import (
     FAULTY_SUM,
     ROOT,
@@ -149,8 +150,8 @@ def test_a_segment_for_which_onnxruntime_has_no_memory_is_halved(monkeypatch):
 
 
 def test_a_model_with_heavy_weights_is_checked_in_segments(tmp_path, monkeypatch, weights_are_large):
-    for module in ("segments", "trace", "deployed.run"):
-        monkeypatch.setattr(f"engine.verify.{module}.HEAVY_BYTES", 10_000)
+    for module in ("runtimes.segments", "runtimes.trace", "checks.deployed.run"):
+        monkeypatch.setattr(f"nodewise.engine.{module}.HEAVY_BYTES", 10_000)
     case = write_case(tmp_path, chain(), x=noise(4, 64))
     assert trace_of(load_model(Source.local(case[0])), {"x": noise(4, 64)}, CPU).segments > 1
     assert report_on(*case).verdict == "pass"
@@ -343,7 +344,7 @@ def test_several_samples_share_their_sessions_and_draw_alike(tmp_path, sessions)
 def test_memory_that_is_touched_ahead_is_limited_and_then_reused():
     probe = """if True:
         import sys, threading
-        from engine.tuning import prepare_for_checks
+        from nodewise.workers.tuning import prepare_for_checks
         def resident():
             return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
         prepare_for_checks(int(sys.argv[1]))

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from engine.errors import InputError
-from engine.evaluate import evaluate, tensor_of
-from engine.graph import Node
-from engine.ops.ml.trees import MODES
-from engine.verify.local import check_node
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.errors import InputError
+from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.ops.ml.trees import MODES
+from nodewise.engine.ops.registry import tensor_of
 from tests.support.models import noise
 from tests.support.weighted_node import ML, assert_tight, codes, computed, status_with, traced
 

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from engine.formats.model import load_model
-from engine.request import Source
-from engine.run import run_model
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import SHARED
 
 EXPORTS = SHARED / "cntk/wild-onnx"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from engine.request import Budget
-from engine.verify.budget import breach
+from nodewise.engine.checks.budget import breach
+from nodewise.engine.request import Budget
 from tests.support.models import noise, parse, report_on, write_case
 
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from engine.report import UNBOUNDED, Bin, TensorReport
-from engine.verify.local import check_node
-from engine.verify.profile import MAP_SIDE, profile_of
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.compare.profile import MAP_SIDE, profile_of
+from nodewise.engine.report.schema import UNBOUNDED, Bin, TensorReport
 from tests.support.models import (
     FAULTY_SUM,
     FAULTY_SUM_INPUT,

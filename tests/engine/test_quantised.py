@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from engine.errors import InputError, Unsupported
-from engine.ops.onnx.gguf import FORMATS
-from engine.verify.local import check_node
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.ops.onnx.gguf import FORMATS
 from tests.support.models import noise
 from tests.support.weighted_node import STANDARD, assert_tight, codes, computed, scales, status_with, traced
 

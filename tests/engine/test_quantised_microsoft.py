@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from engine.verify.local import check_node
+from nodewise.engine.checks.kernels import check_node
 from tests.support.models import noise
 from tests.support.weighted_node import MICROSOFT, assert_tight, codes, scales, status_with, traced
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from engine.device import CPU
-from engine.errors import Unsupported
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.errors import Unsupported
 from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
 from tests.support.single_node import assert_bound_holds, traced, verdict

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.device import CPU
-from engine.verify.local import check_node
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.checks.kernels import check_node
 from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
 from tests.support.single_node import assert_bound_holds, traced, verdict

@@ -6,11 +6,11 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from engine.device import CPU
-from engine.formats.model import load_model
-from engine.request import Source
-from engine.run import run_model
-from engine.samples import read_samples
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.feeds.samples import read_samples
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Source
 from tests.support.models import SHARED, assert_as_recorded, blamed, report_on
 
 pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="there is no shared folder")

@@ -4,15 +4,15 @@ import sys
 import numpy as np
 import pytest
 
-from engine.request import Request, Source
-from engine.verify.check import check
+from nodewise.engine.check import check
+from nodewise.engine.request import Request, Source
 from tests.support.models import ROOT, parse, write_case
 
 # CuPy's own compiler and cache. Only the two steps that need a device are replaced.
 COMPILED_BEFORE_AND_AFTER = """
 from unittest import mock
 from cupy.cuda import compiler
-from engine.subnormals import keep_subnormals
+from nodewise.engine.arrays.subnormals import keep_subnormals
 
 compiler._get_arch_for_options_for_nvrtc = lambda arch: ("-arch=compute_90", "ptx")
 compiler.function = mock.Mock()

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from engine.verify.local import check_node
-from engine.verify.trace import Trace
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.runtimes.trace import Trace
 from tests.support import conformance
 from tests.support.models import noise
 from tests.support.planting import judge_planted

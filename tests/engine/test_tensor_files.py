@@ -13,10 +13,10 @@ import onnx
 import pytest
 import safetensors.numpy
 
-from engine.errors import InputError, Unsupported
-from engine.formats.packing import single_file
-from engine.request import Source
-from engine.samples import read_samples
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.feeds.samples import read_samples
+from nodewise.engine.models.packing import single_file
+from nodewise.engine.request import Source
 from tests.support.models import blamed, model_of, noise, parse, report_on
 
 A, B = noise(2, 3), noise(2, 3, seed=1)

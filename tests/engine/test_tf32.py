@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from engine.device import CPU
-from engine.verify import session
-from engine.verify.deployed import run
-from engine.verify.handover import run_session
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.checks.deployed import run
+from nodewise.engine.runtimes.onnxruntime import session
+from nodewise.engine.runtimes.onnxruntime.io_binding import run_session
 from tests.support.models import blamed, noise, parse, report_on, write_case
 
 CUDA = replace(CPU, provider="CUDAExecutionProvider")
@@ -46,7 +46,7 @@ def imitate(monkeypatch, error=2.0**-11, repeatable=True, heeds_the_option=True)
         return open_session(rounded, options, CPU, {}, disabled)
 
     monkeypatch.setattr(session, "_open", opened)
-    monkeypatch.setattr("engine.verify.deployed.findings.MAX_CURES", 0)
+    monkeypatch.setattr("nodewise.engine.checks.deployed.findings.MAX_CURES", 0)
 
 
 @pytest.mark.parametrize("repeatable", [True, False])

@@ -4,13 +4,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from engine.device import Tensor, on_host
-from engine.evaluate import evaluate
-from engine.graph import Node
-from engine.ops.narrow import round_to, wrap_to
-from engine.ops.registry import OPERATORS, Latitude, Result, op
-from engine.verify.compare import compare
-from engine.verify.local import judge
+from nodewise.engine.arrays.device import on_host
+from nodewise.engine.compare.comparison import compare
+from nodewise.engine.compare.judgement import judge
+from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.values import Tensor
+from nodewise.engine.ops.narrow import round_to, wrap_to
+from nodewise.engine.ops.registry import OPERATORS, Latitude, Result, op
 
 SMALL_FLOATS = [
     "float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import blocks
-from engine.device import CPU
+from nodewise.engine.arrays import blocks
+from nodewise.engine.arrays.device import CPU
 from tests.support.engine_alone import computed, status_with
 from tests.support.models import noise
 from tests.support.single_node import assert_bound_holds, traced, verdict

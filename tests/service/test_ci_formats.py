@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
-from engine.report import Finding, NodeReport, OutputReport
-from service.digest import printable
-from service.junit import junit_xml
-from service.markdown import markdown
+from nodewise.engine.report.schema import Finding, NodeReport, OutputReport
+from nodewise.service.digest import printable
+from nodewise.service.junit import junit_xml
+from nodewise.service.markdown import markdown
 from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, noise, parse, report_on, write_case
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])

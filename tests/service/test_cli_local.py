@@ -12,8 +12,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from engine.request import Request, Source
-from service.cli import child, local
+from nodewise.engine.request import Request, Source
+from nodewise.service.cli import child, local
 from tests.support.command import nodewise, started
 from tests.support.models import TINY, TINY_INPUTS, parse, write_case
 from tests.support.service import PATIENCE_SECONDS, descendants, eventually

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 import pytest
 
-from engine.errors import Unsupported
-from service.cli import connection, remote
-from service.cli.exits import Stop
+from nodewise.engine.errors import Unsupported
+from nodewise.service.cli import connection, remote
+from nodewise.service.cli.exits import Stop
 from tests.support.command import nodewise, started
 from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, noise, parse, write_case
 from tests.support.service import PATIENCE_SECONDS, Service, eventually
@@ -138,5 +138,5 @@ def test_a_check_outlasts_a_restart_of_the_service_and_gives_up_on_one_that_stay
 
 
 def test_every_kind_of_unsupported_model_is_no_verdict_on_a_server_too():
-    importlib.import_module("engine.verify.check")
+    importlib.import_module("nodewise.engine.check")
     assert {kind.code for kind in (Unsupported, *Unsupported.__subclasses__())} <= set(remote.NOT_THE_USERS_FAULT)

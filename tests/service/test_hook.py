@@ -10,11 +10,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from standardwebhooks import Webhook
 
+from nodewise.workers import outbound
+from nodewise.workers.files import FileStore
+from nodewise.workers.settings import Settings
 from tests.support.models import TINY, TINY_INPUTS
 from tests.support.service import PATIENCE_SECONDS, SECRET, Service, descendants, receiving, signed
-from workers import outbound
-from workers.files import FileStore
-from workers.settings import Settings
 
 
 def test_a_signed_message_starts_one_job_however_often_it_comes(service, receiver):
@@ -96,7 +96,7 @@ def test_the_hook_needs_no_token_and_secrets_reach_no_log_answer_or_child(tmp_pa
         seen += [service.get(job["page_url"]).text, service.get("/metrics").text]
         seen += [service.get(f"/api/v1/jobs/{job['id']}{path}").text for path in ("", "/report", "/report.html")]
         seen += descendants(service.process.pid).values()
-        (child,) = service.pids("workers.child_main")
+        (child,) = service.pids("nodewise.workers.child_main")
         seen.append(environment := subprocess.check_output(["ps", "eww", str(child)], text=True, errors="replace"))
     seen.append(logged := (tmp_path / "log").read_text())
     assert (f"job {job['id']}: pass" in logged, "TMPDIR=" in environment) == (True, True)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect
 
-from engine.report import (
+from nodewise.engine.report.schema import (
     UNBOUNDED,
     Drift,
     Environment,
@@ -19,8 +19,8 @@ from engine.report import (
     Report,
     TensorReport,
 )
-from service.changes import changes
-from service.html import standalone_report
+from nodewise.service.changes import changes
+from nodewise.service.html import standalone_report
 from tests.support import browser as browsing
 
 browser, page = browsing.browser, browsing.page

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from engine.device import CPU
-from engine.errors import InputError
-from engine.formats.cntk_dictionary import ALL_AXES, BATCH_AXIS, DATA_TYPES, DYNAMIC_AXIS, Axis, StoredTensor
-from engine.formats.cntk_v2 import OPERATORS, read_graph
-from engine.formats.model import Model
-from engine.ops.cntk.stack import GATES
-from engine.run import run_model
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.cntk.ops.stack import GATES
+from nodewise.engine.cntk.v2.dictionary import ALL_AXES, BATCH_AXIS, DATA_TYPES, DYNAMIC_AXIS, Axis, StoredTensor
+from nodewise.engine.cntk.v2.reader import OPERATORS, read_graph
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats.model import Model
+from nodewise.engine.interpret.run import run_model
 
 AXES = [Axis(DYNAMIC_AXIS, "steps"), Axis(DYNAMIC_AXIS, BATCH_AXIS)]
 FREE = -3

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from onnx.backend.test.case import node
 
-from engine.device import storable
-from engine.formats.model import Model
-from engine.formats.onnx_file import read_graph
-from engine.precision import is_float
-from engine.run import run_model
+from nodewise.engine.arrays.device import storable
+from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.onnx_file import read_graph
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.ir.precision import is_float
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from engine.device import CPU, Device, choose_device
+from nodewise.engine.arrays.device import CPU, Device, choose_device
 
 
 @functools.cache

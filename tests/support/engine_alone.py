@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from engine.evaluate import evaluate, tensor_of
-from engine.graph import Node
+from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.ops.registry import tensor_of
 from tests.support.planting import check_both_ways
 
 

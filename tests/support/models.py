@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from engine.deployment import Deployment
-from engine.device import CPU
-from engine.formats.model import Model
-from engine.formats.onnx_file import read_graph
-from engine.request import Budget, Options, Request, Source
-from engine.verify.check import check
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.check import check
+from nodewise.engine.deployment import Deployment
+from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.onnx_file import read_graph
+from nodewise.engine.request import Budget, Options, Request, Source
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"

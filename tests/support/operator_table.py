@@ -4,9 +4,9 @@ import textwrap
 
 import onnx
 
-from engine.formats.cntk_v2 import OPERATORS as CNTK_OPERATORS
-from engine.graph import CNTK_DOMAIN
-from engine.ops.registry import NEWEST_OPSET, OPERATORS
+from nodewise.engine.cntk.v2.reader import OPERATORS as CNTK_OPERATORS
+from nodewise.engine.ir.graph import CNTK_DOMAIN
+from nodewise.engine.ops.registry import NEWEST_OPSET, OPERATORS
 
 INTRODUCTION = f"""# Operators
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.verify.gauge import gauge_for
-from engine.verify.local import check_node
-from engine.verify.screening import screen
-from engine.verify.trace import Tracer
+from nodewise.engine.checks.fast_path import screen
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.runtimes.trace import Tracer
 
 
 def trace_of(model, sample, device):

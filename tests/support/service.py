@@ -20,10 +20,10 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
+from nodewise.workers.store import JobStore
 from tests.support.models import TINY, TINY_INPUTS, parse, write_case
-from workers.store import JobStore
 
-NODEWISE = [sys.executable, "-c", "from service.cli import main; main()"]
+NODEWISE = [sys.executable, "-c", "from nodewise.service.cli import main; main()"]
 SECRET = "whsec_" + "dGVzdHMgb2Ygbm9kZXdpc2Ugb25seSEh"
 PATIENCE_SECONDS = 90
 ENDLESS = """(float[1] x, int64 count) => (float[1] y) {

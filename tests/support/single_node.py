@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import helper
 
-from engine.run import run_model
+from nodewise.engine.interpret.run import run_model
 from tests.support.models import model_of
 from tests.support.planting import check_both_ways, judge_planted, trace_of
 

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from engine.run import run_model
-from engine.verify.local import check_node
+from nodewise.engine.checks.kernels import check_node
+from nodewise.engine.interpret.run import run_model
 from tests.support.models import model_of
 from tests.support.planting import judge_planted, trace_of
 

@@ -2,9 +2,10 @@ import subprocess
 
 import pytest
 
-from service.redis_server import own_redis
-from service.supervisor import wait_for_redis
-from workers.store import JobStore
+from nodewise.service.redis_server import own_redis
+from nodewise.service.supervisor import wait_for_redis
+from nodewise.workers.store import JobStore
+from tests.support.service import endless, receiver, service  # noqa: F401
 
 
 @pytest.fixture(scope="module")

@@ -28,8 +28,8 @@ def own(tmp_path_factory):
 
 def test_the_child_stays_warm_between_jobs_and_is_replaced_when_it_has_died(own):
     own.submit()
-    (child,) = own.pids("workers.child_main")
-    assert (own.submit().json()["verdict"], own.pids("workers.child_main")) == ("pass", [child])
+    (child,) = own.pids("nodewise.workers.child_main")
+    assert (own.submit().json()["verdict"], own.pids("nodewise.workers.child_main")) == ("pass", [child])
     os.kill(child, signal.SIGKILL)
     eventually(lambda: not alive([child]))
     assert own.submit().json()["verdict"] == "pass"
@@ -38,7 +38,7 @@ def test_the_child_stays_warm_between_jobs_and_is_replaced_when_it_has_died(own)
 def hold_child(service):
     """Stops the warm child, so that the next job stays at its start."""
     service.submit()
-    (child,) = service.pids("workers.child_main")
+    (child,) = service.pids("nodewise.workers.child_main")
     os.kill(child, signal.SIGSTOP)
     return child
 
@@ -66,7 +66,7 @@ def test_a_job_whose_child_keeps_being_killed_ends_with_an_error_and_blocks_no_o
     job_id = own.start(**endless)
 
     def killed():
-        for child in own.pids("workers.child_main"):
+        for child in own.pids("nodewise.workers.child_main"):
             os.kill(child, signal.SIGKILL)
         return own.job(job_id, wait=0.5)["error"]
 
@@ -83,14 +83,14 @@ def test_cancelling_a_running_job_frees_the_worker(own, endless):
 def test_a_killed_workers_successor_takes_its_job_without_waiting_for_the_lease(tmp_path):
     with Service(tmp_path, lease_seconds=3600) as service:
         child, job_id = hold_child(service), service.start()
-        os.kill(*service.pids("workers.main"), signal.SIGKILL)
+        os.kill(*service.pids("nodewise.workers.main"), signal.SIGKILL)
         assert service.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
         assert (alive([child]), service.metrics()["nodewise_workers_lost_total"]) == ([], 1)
 
 
 def test_a_job_outlasts_the_front_end(own):
     child, job_id = hold_child(own), own.start()
-    (front_end,) = own.pids("service.app")
+    (front_end,) = own.pids("nodewise.service.app")
     os.kill(front_end, signal.SIGKILL)
     eventually(lambda: not alive([front_end]))
     os.kill(child, signal.SIGCONT)
@@ -116,8 +116,8 @@ def test_a_redis_outage_answers_503_and_costs_a_running_job_nothing(own):
 
 
 REDIS_DIES_AT_THE_FIRST_CLAIM = """
-from service.cli import main
-from workers.store import JobStore
+from nodewise.service.cli import main
+from nodewise.workers.store import JobStore
 
 def claim(store, worker, real=JobStore.claim):
     JobStore.claim = real
@@ -215,7 +215,7 @@ def test_each_gpu_gets_a_worker_and_jobs_spread_over_them(tmp_path, endless, mon
         busy = service.start(**endless)
         assert service.submit().json()["verdict"] == "pass"
         assert service.job(busy)["state"] == "running"
-        environments = [Path(f"/proc/{pid}/environ").read_text() for pid in service.pids("workers.child_main")]
+        environments = [Path(f"/proc/{pid}/environ").read_text() for pid in service.pids("nodewise.workers.child_main")]
         assert sorted(re.search(r"CUDA_VISIBLE_DEVICES=(\w+)", text)[1] for text in environments) == ["70", "71"]
         service.request("DELETE", f"/api/v1/jobs/{busy}")
 

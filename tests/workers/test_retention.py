@@ -3,11 +3,11 @@ from datetime import timedelta
 
 import pytest
 
+from nodewise.workers.files import FileStore
+from nodewise.workers.jobs import Order, Upload
+from nodewise.workers.retention import tidy
+from nodewise.workers.settings import Settings
 from tests.support.service import Service, eventually
-from workers.files import FileStore
-from workers.jobs import Order, Upload
-from workers.retention import tidy
-from workers.settings import Settings
 
 AT_ONCE = timedelta(seconds=-1)
 A_MOMENT_IN_DAYS = 1e-10

@@ -5,9 +5,9 @@ from datetime import timedelta
 
 import pytest
 
-from workers.jobs import Order, Progress, Upload
-from workers.once import KeyReused, Once
-from workers.store import MAX_ATTEMPTS, PAGE, JobStore
+from nodewise.workers.jobs import Order, Progress, Upload
+from nodewise.workers.once import KeyReused, Once
+from nodewise.workers.store import MAX_ATTEMPTS, PAGE, JobStore
 
 ORDER = Order(model=Upload(name="m.onnx", sha256="0" * 64), webhook_url="https://ci.example/hook")
 ONCE = Once("Idempotency-Key", "key", timedelta(days=1))

@@ -1,10 +1,10 @@
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from nodewise.workers import outbound
+from nodewise.workers.settings import Settings
 from tests.support.models import TINY_INPUTS
 from tests.support.service import SECRET, eventually
-from workers import outbound
-from workers.settings import Settings
 
 
 def test_the_end_of_a_job_is_announced_with_a_signature_that_verifies(service, receiver):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import attention, fusion
-from engine.ops.registry import Latitude, Result, op
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import attention, fusion
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 DOMAIN = "com.microsoft"
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, dot_bound, rounded
-from engine.ops.onnx.packing import fields
-from engine.ops.quantising import RESCALING, SINGLE, centred
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import Precision, precision_of
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.precision import Precision, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, dot_bound, rounded
+from nodewise.engine.ops.onnx.packing import fields
+from nodewise.engine.ops.quantising import RESCALING, SINGLE, centred
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 DOMAIN = "com.microsoft"
 # What accuracy_level lets a kernel turn A into.

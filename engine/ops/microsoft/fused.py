@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import attention, fusion, kernels
-from engine.ops.registry import Call, Result, op
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import attention, fusion, kernels
+from nodewise.engine.ops.registry import Call, Result, op
 
 DOMAIN = "com.microsoft"
 # What FusedConv's `activation_params` stand for.

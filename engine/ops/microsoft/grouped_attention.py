@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import attention, fusion
-from engine.ops.registry import Result, op
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import attention, fusion
+from nodewise.engine.ops.registry import Result, op
 
 
 @dataclass(frozen=True)

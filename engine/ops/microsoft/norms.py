@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops import fusion, kernels
-from engine.ops.attention import rows_of
-from engine.ops.moments import Moments
-from engine.ops.registry import Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import fusion, kernels
+from nodewise.engine.ops.attention import rows_of
+from nodewise.engine.ops.moments import Moments
+from nodewise.engine.ops.registry import Result, op
 
 DOMAIN = "com.microsoft"
 FLOAT32 = np.dtype(np.float32)

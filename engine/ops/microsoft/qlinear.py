@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import rounded, scaled
-from engine.ops.onnx import quantised_products, quantisers, windows
-from engine.ops.quantising import RESCALING, as_float32, dequantised, requantised
-from engine.ops.registry import Call, Latitude, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import rounded, scaled
+from nodewise.engine.ops.onnx import quantised_products, quantisers, windows
+from nodewise.engine.ops.quantising import RESCALING, as_float32, dequantised, requantised
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 DOMAIN = "com.microsoft"
 

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from engine.device import Array, ArrayModule
-from engine.ops import recurrence
-from engine.ops.microsoft.attention import projected_attention
-from engine.ops.microsoft.norms import embed_layer_normalization
-from engine.ops.onnx import recurrent
-from engine.ops.onnx.quantisers import dynamic_quantize_linear
-from engine.ops.quantising import centred, dequantised
-from engine.ops.recurrence import PUSH_UNIT, Activation, Arithmetic, Cell, State, Weights
-from engine.ops.registry import Call, Latitude, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import recurrence
+from nodewise.engine.ops.microsoft.attention import projected_attention
+from nodewise.engine.ops.microsoft.norms import embed_layer_normalization
+from nodewise.engine.ops.onnx import recurrent
+from nodewise.engine.ops.onnx.quantisers import dynamic_quantize_linear
+from nodewise.engine.ops.quantising import centred, dequantised
+from nodewise.engine.ops.recurrence import PUSH_UNIT, Activation, Arithmetic, Cell, State, Weights
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 DOMAIN = "com.microsoft"
 # Rounding to steps errs by 0.29 steps in the root mean square, and a push by 1.4 times its magnitude.

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from engine.device import Array, ArrayModule
-from engine.ops.bounds import scaled
-from engine.ops.onnx.linear import matmul
-from engine.ops.onnx.quantised_products import per_column, scaled_product
-from engine.ops.onnx.quantisers import dynamic_quantize_linear
-from engine.ops.quantising import RESCALING, centred, requantised
-from engine.ops.registry import Call, Result, op
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import scaled
+from nodewise.engine.ops.onnx.linear import matmul
+from nodewise.engine.ops.onnx.quantised_products import per_column, scaled_product
+from nodewise.engine.ops.onnx.quantisers import dynamic_quantize_linear
+from nodewise.engine.ops.quantising import RESCALING, centred, requantised
+from nodewise.engine.ops.registry import Call, Result, op
 
 DOMAIN = "com.microsoft"
 

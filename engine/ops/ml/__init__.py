@@ -2,6 +2,6 @@
 
 from functools import partial
 
-from engine.ops.registry import op
+from nodewise.engine.ops.registry import op
 
 ml_op = partial(op, domain="ai.onnx.ml", host=True)

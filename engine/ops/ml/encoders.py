@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from engine.device import Array, ArrayModule, storable
-from engine.errors import Unsupported
-from engine.graph import DType, HostArray
-from engine.ops.ml import ml_op
-from engine.ops.ml.scores import Ints, Texts, labels_of, strings_of
-from engine.ops.quantising import FLOAT32
-from engine.ops.registry import Call, Latitude, Result
-from engine.values import STRING, Container, map_of, sequence_of
+from nodewise.engine.arrays.device import storable
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.graph import DType, HostArray
+from nodewise.engine.ir.values import STRING, Array, ArrayModule, Container, map_of, sequence_of
+from nodewise.engine.ops.ml import ml_op
+from nodewise.engine.ops.ml.scores import Ints, Texts, labels_of, strings_of
+from nodewise.engine.ops.quantising import FLOAT32
+from nodewise.engine.ops.registry import Call, Latitude, Result
 
 UNUSED = "_Unused"
 LIST_TYPES: dict[str, DType] = {"int64s": np.dtype(np.int64), "floats": FLOAT32}

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops.bounds import ARITHMETIC, QUOTIENT, rounded, unless_nan
-from engine.ops.ml import ml_op
-from engine.ops.ml.scores import Floats, Ints
-from engine.ops.quantising import FLOAT32, as_float32
-from engine.ops.registry import Result
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT, rounded, unless_nan
+from nodewise.engine.ops.ml import ml_op
+from nodewise.engine.ops.ml.scores import Floats, Ints
+from nodewise.engine.ops.quantising import FLOAT32, as_float32
+from nodewise.engine.ops.registry import Result
 
 
 @ml_op("Scaler")

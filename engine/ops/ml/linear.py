@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops.ml import ml_op
-from engine.ops.ml.scores import (
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.ml import ml_op
+from nodewise.engine.ops.ml.scores import (
     Floats,
     Ints,
     Texts,
@@ -18,7 +18,7 @@ from engine.ops.ml.scores import (
     rows_of,
     transformed,
 )
-from engine.ops.registry import Latitude, Result
+from nodewise.engine.ops.registry import Latitude, Result
 
 
 def _scores(x: Array, coefficients: Floats, intercepts: Floats) -> Result:

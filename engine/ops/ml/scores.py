@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array
-from engine.errors import Unsupported
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, dot_bound
-from engine.ops.quantising import FLOAT32, SINGLE
-from engine.ops.registry import Latitude, Result
-from engine.precision import Precision
-from engine.values import STRING
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import STRING, Array
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, dot_bound
+from nodewise.engine.ops.quantising import FLOAT32, SINGLE
+from nodewise.engine.ops.registry import Latitude, Result
 
 Ints = Sequence[int]
 Floats = Sequence[float]

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops.bounds import ARITHMETIC, LIBRARY
-from engine.ops.ml import ml_op
-from engine.ops.ml.scores import (
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY
+from nodewise.engine.ops.ml import ml_op
+from nodewise.engine.ops.ml.scores import (
     Floats,
     Ints,
     Texts,
@@ -21,9 +22,8 @@ from engine.ops.ml.scores import (
     top_label,
     transformed,
 )
-from engine.ops.quantising import FLOAT32, SINGLE, as_float32
-from engine.ops.registry import Latitude, Result
-from engine.precision import Precision
+from nodewise.engine.ops.quantising import FLOAT32, SINGLE, as_float32
+from nodewise.engine.ops.registry import Latitude, Result
 
 # LIBSVM's limits for turning the odds between pairs of classes into one probability for each class.
 LEAST_ODDS = 1e-7

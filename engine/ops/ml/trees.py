@@ -6,15 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.graph import HostArray
-from engine.ops import kernels
-from engine.ops.bounds import QUOTIENT
-from engine.ops.ml import ml_op
-from engine.ops.ml.scores import Ints, Texts, both_sides, classified, labels_of, rows_of, strings_of, transformed
-from engine.ops.quantising import FLOAT32
-from engine.ops.registry import Result
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import QUOTIENT
+from nodewise.engine.ops.ml import ml_op
+from nodewise.engine.ops.ml.scores import (
+    Ints,
+    Texts,
+    both_sides,
+    classified,
+    labels_of,
+    rows_of,
+    strings_of,
+    transformed,
+)
+from nodewise.engine.ops.quantising import FLOAT32
+from nodewise.engine.ops.registry import Result
 
 # Each list is in the order in which TreeEnsemble numbers its entries.
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER", "LEAF"]

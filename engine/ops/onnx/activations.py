@@ -2,11 +2,11 @@
 
 import math
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, either_neighbour, rounded, scaled, unless_nan
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import is_float, precision_of
+from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, either_neighbour, rounded, scaled, unless_nan
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 FLOAT32_MAX = 3.4028234663852886e38
 # The function bodies in the specification hold their constants in float32, even for a float64 input.

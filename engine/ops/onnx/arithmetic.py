@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import reduce
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, rounded, scaled, unless_nan
-from engine.ops.registry import Latitude, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, rounded, scaled, unless_nan
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 
 @op("Add", since=7)

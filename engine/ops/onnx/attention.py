@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.ops import attention, fusion
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import Precision, precision_of
+from nodewise.engine.ir.precision import Precision, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import attention, fusion
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 
 def _named_precision(code: int | None) -> Precision | None:

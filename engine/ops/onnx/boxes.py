@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from engine.device import Array, ArrayModule
-from engine.ops.registry import Latitude, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 
 def _corners(xp: ArrayModule, boxes: Array, centred: int) -> tuple[Array, Array]:

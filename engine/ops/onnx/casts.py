@@ -8,13 +8,13 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule, on_host, storable, storage_type
-from engine.errors import Unsupported
-from engine.graph import DType, HostArray
-from engine.ops.narrow import POWERS_OF_TWO, has_nan, integer_limits, round_to, wrap_to
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import is_float
-from engine.values import STRING, holds_numbers
+from nodewise.engine.arrays.device import on_host, storable, storage_type
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.graph import DType, HostArray
+from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ir.values import STRING, Array, ArrayModule, holds_numbers
+from nodewise.engine.ops.narrow import POWERS_OF_TWO, has_nan, integer_limits, round_to, wrap_to
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 # The specification's own example of a number as text has eight digits.
 TEXT_UNIT = 0.5e-7

@@ -7,9 +7,8 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.ops.registry import Call, Result, op
-from engine.values import NOTHING, Container, items_of, sequence_of
+from nodewise.engine.ir.values import NOTHING, Array, ArrayModule, Container, items_of, sequence_of
+from nodewise.engine.ops.registry import Call, Result, op
 
 
 def _place(position: Array, count: int, *, between: bool = False) -> int:

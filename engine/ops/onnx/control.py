@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.bodies import Body, Flow
-from engine.device import Tensor
-from engine.errors import Unsupported
-from engine.graph import Port
-from engine.ops.registry import flow_op
-from engine.values import Container, holds_numbers, items_of, sequence_of
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.bodies import Body
+from nodewise.engine.ir.graph import Port
+from nodewise.engine.ir.values import Container, Tensor, holds_numbers, items_of, sequence_of
+from nodewise.engine.ops.registry import Flow, flow_op
 
 # A loop that waits for a rounding, or for an overflow, may end in float32 and never in float64.
 MOST_ITERATIONS = 1_000_000

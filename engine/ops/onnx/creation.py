@@ -7,11 +7,11 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule, storable, storage_type
-from engine.graph import HostArray
-from engine.ops.bounds import ARITHMETIC, scaled
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.values import STRING
+from nodewise.engine.arrays.device import storable, storage_type
+from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.ir.values import STRING, Array, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC, scaled
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 # A normal draw lies farther out than this once in 10^23.
 NORMAL_REACH = 10

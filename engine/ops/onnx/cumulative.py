@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, LIBRARY, unless_overflow
-from engine.ops.registry import Result, op
-from engine.ops.sliding import resize_ends
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, unless_overflow
+from nodewise.engine.ops.registry import Result, op
+from nodewise.engine.ops.sliding import resize_ends
 
 
 def _running(

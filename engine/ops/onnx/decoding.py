@@ -4,8 +4,8 @@ import io
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops.registry import op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import op
 
 # Those that the specification lists. Some of Pillow's other readers start external programs.
 FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")

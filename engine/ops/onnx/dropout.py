@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops.bounds import ARITHMETIC, QUOTIENT
-from engine.ops.registry import Call, Latitude, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 
 @op("Dropout", widen=False)

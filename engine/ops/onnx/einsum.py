@@ -4,9 +4,9 @@ import math
 import string
 from collections.abc import Sequence
 
-from engine.device import Array, ArrayModule
-from engine.ops.bounds import dot_bound, summed, unless_overflow, within_float64
-from engine.ops.registry import Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import dot_bound, summed, unless_overflow, within_float64
+from nodewise.engine.ops.registry import Result, op
 
 
 def _spelled_out(equation: str, operands: Sequence[Array]) -> tuple[list[str], str]:

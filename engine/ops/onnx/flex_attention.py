@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
-from engine.bodies import Body, Flow
-from engine.device import Tensor
-from engine.graph import Graph, Node, Port
-from engine.ops.registry import NEWEST_OPSET, flow_op
+from nodewise.engine.ir.bodies import Body
+from nodewise.engine.ir.graph import Graph, Node, Port
+from nodewise.engine.ir.values import Tensor
+from nodewise.engine.ops.registry import NEWEST_OPSET, Flow, flow_op
 
 DOMAIN = "ai.onnx.preview"
 

@@ -11,10 +11,10 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops.onnx.packing import fields
-from engine.ops.registry import Result, op
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.onnx.packing import fields
+from nodewise.engine.ops.registry import Result, op
 
 Decoder = Callable[[ArrayModule, Array], Array]
 

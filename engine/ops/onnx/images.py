@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from engine.device import Array, ArrayModule
-from engine.ops.onnx.movement import blank, ints
-from engine.ops.registry import op
-from engine.ops.sliding import resize_ends
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.onnx.movement import blank, ints
+from nodewise.engine.ops.registry import op
+from nodewise.engine.ops.sliding import resize_ends
 
 
 def _channel_first(mode: str) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from numpy.lib.array_utils import normalize_axis_index
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.ops.onnx.movement import blank, in_range
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import is_float
+from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.onnx.movement import blank, in_range
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 
 def positions(xp: ArrayModule, shape: Sequence[int], axis: int) -> Array:

@@ -2,11 +2,11 @@
 
 import math
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, as_integers, dot_bound, unless_overflow, within_float64
-from engine.ops.registry import Latitude, Result, op
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, as_integers, dot_bound, unless_overflow, within_float64
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 
 def _require_fit(a: Array, b: Array) -> None:

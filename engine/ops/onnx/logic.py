@@ -1,7 +1,7 @@
 """Comparisons, and Boolean and bitwise operators. All are exact."""
 
-from engine.device import Array, ArrayModule
-from engine.ops.registry import Call, Latitude, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 BINARY = {
     "Equal": "equal",

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops.bounds import rounded
-from engine.ops.registry import Call, Result, op
-from engine.ops.sliding import resize_ends
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import rounded
+from nodewise.engine.ops.registry import Call, Result, op
+from nodewise.engine.ops.sliding import resize_ends
 
 
 def ints(tensor: Array) -> list[int]:

@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
-from engine.device import Array, ArrayModule
-from engine.ops import geometry, sliding
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, summed
-from engine.ops.onnx.scattering import scatter_elements
-from engine.ops.onnx.windows import Ints, read_windows
-from engine.ops.registry import Latitude, Result, op
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import geometry, sliding
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, summed
+from nodewise.engine.ops.onnx.scattering import scatter_elements
+from nodewise.engine.ops.onnx.windows import Ints, read_windows
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 
 @op("MaxUnpool", since=9, widen=False)

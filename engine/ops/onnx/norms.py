@@ -7,12 +7,12 @@ from dataclasses import replace
 from numpy.lib.array_utils import normalize_axis_index
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.ops import fusion, kernels
-from engine.ops.bounds import QUOTIENT
-from engine.ops.moments import Moments
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import Precision, precision_of
+from nodewise.engine.ir.precision import Precision, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import fusion, kernels
+from nodewise.engine.ops.bounds import QUOTIENT
+from nodewise.engine.ops.moments import Moments
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 MVN_EPSILON = 1e-9
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops.registry import Latitude, Result, op
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 
 def _ranked(xp: ArrayModule, x: Array, k: int, largest: int) -> Array:

@@ -4,8 +4,8 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.ops.registry import Latitude, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 
 def _digits(xp: ArrayModule, numbers: Array, radix: int, count: int) -> Array:

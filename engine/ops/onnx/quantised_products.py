@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from engine.device import Array, ArrayModule
-from engine.ops.onnx.linear import matmul
-from engine.ops.onnx.windows import conv
-from engine.ops.quantising import centred, requantised
-from engine.ops.registry import Call, Result, op
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.onnx.linear import matmul
+from nodewise.engine.ops.onnx.windows import conv
+from nodewise.engine.ops.quantising import centred, requantised
+from nodewise.engine.ops.registry import Call, Result, op
 
 
 def per_row(parameter: Array | None, a: Array) -> Array:

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.graph import DType, Shape
-from engine.ops.bounds import ARITHMETIC, QUOTIENT, rounded
-from engine.ops.narrow import round_to
-from engine.ops.quantising import (
+from nodewise.engine.ir.graph import DType, Shape
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT, rounded
+from nodewise.engine.ops.narrow import round_to
+from nodewise.engine.ops.quantising import (
     UINT8,
     as_alternative,
     as_float32,
@@ -18,7 +18,7 @@ from engine.ops.quantising import (
     quantised,
     quotient_slack,
 )
-from engine.ops.registry import Call, Latitude, Result, op
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 
 def spread(xp: ArrayModule, parameter: Array | None, shape: Shape, axis: int, block_size: int) -> Array:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import recurrence
-from engine.ops.bounds import ARITHMETIC
-from engine.ops.recurrence import Activation, Arithmetic, Cell, Recurrence, Weights
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import Precision, precision_of
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.precision import Precision, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import recurrence
+from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.ops.recurrence import Activation, Arithmetic, Cell, Recurrence, Weights
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 # A direction's cell, from its index, its recurrent weights and their bias, and its activations.
 CellMaker = Callable[[int, Array, Array, Sequence[Activation]], Cell]

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import LIBRARY, QUOTIENT, as_integers, either_neighbour, unless_nan, unless_overflow
-from engine.ops.kernels import Axes
-from engine.ops.onnx.movement import ints
-from engine.ops.registry import Latitude, Result, op
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import LIBRARY, QUOTIENT, as_integers, either_neighbour, unless_nan, unless_overflow
+from nodewise.engine.ops.kernels import Axes
+from nodewise.engine.ops.onnx.movement import ints
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 Reduction = Callable[[ArrayModule, Array, Axes, bool], Result]
 

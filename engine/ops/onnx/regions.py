@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.blocks import block_size
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.graph import HostArray
-from engine.ops import interpolation
-from engine.ops.bounds import ARITHMETIC
-from engine.ops.interpolation import COORDINATE, SINGLE_UNIT, Taps
-from engine.ops.readings import either
-from engine.ops.registry import Latitude, Result, op
-from engine.ops.sampling import Images, Sampling
-from engine.precision import Precision
+from nodewise.engine.arrays.blocks import block_size
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import interpolation
+from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.ops.interpolation import COORDINATE, SINGLE_UNIT, Taps
+from nodewise.engine.ops.readings import either
+from nodewise.engine.ops.registry import Latitude, Result, op
+from nodewise.engine.ops.sampling import Images, Sampling
 
 
 def _boxes(rois: Array, owners: Array, x: Array) -> tuple[HostArray, HostArray]:

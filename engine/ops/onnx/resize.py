@@ -8,15 +8,15 @@ from fractions import Fraction
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.graph import DType
-from engine.ops import interpolation
-from engine.ops.interpolation import SINGLE_UNIT, Filter
-from engine.ops.readings import nearest_whole
-from engine.ops.registry import Latitude, Result, op
-from engine.ops.resampling import ROUNDINGS, Line, Resampling
-from engine.precision import precision_of
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.precision import precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import interpolation
+from nodewise.engine.ops.interpolation import SINGLE_UNIT, Filter
+from nodewise.engine.ops.readings import nearest_whole
+from nodewise.engine.ops.registry import Latitude, Result, op
+from nodewise.engine.ops.resampling import ROUNDINGS, Line, Resampling
 
 CROP = "tf_crop_and_resize"
 

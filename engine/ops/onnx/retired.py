@@ -6,13 +6,14 @@ import numpy as np
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule, storable
-from engine.graph import HostArray
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, LIBRARY, rounded, scaled
-from engine.ops.onnx import arithmetic, logic  # noqa: F401  They register the newer forms.
-from engine.ops.onnx.movement import ints
-from engine.ops.registry import OPERATORS, Result, op
+from nodewise.engine.arrays.device import storable
+from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, rounded, scaled
+from nodewise.engine.ops.onnx import arithmetic, logic  # noqa: F401  They register the newer forms.
+from nodewise.engine.ops.onnx.movement import ints
+from nodewise.engine.ops.registry import OPERATORS, Result, op
 
 
 def _register_one_way_broadcast(name: str) -> None:

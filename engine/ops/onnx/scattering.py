@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import QUOTIENT, unless_nan, unless_overflow, within_float64
-from engine.ops.onnx.indexing import element_coordinates, positions, tuple_coordinates
-from engine.ops.registry import Latitude, Result, op
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import QUOTIENT, unless_nan, unless_overflow, within_float64
+from nodewise.engine.ops.onnx.indexing import element_coordinates, positions, tuple_coordinates
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 Join = Callable[[Array, Array], Array]
 

@@ -9,11 +9,11 @@ from numpy.lib.array_utils import normalize_axis_index
 from onnx import TensorProto
 from onnx.helper import tensor_dtype_to_np_dtype
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT
-from engine.ops.registry import Latitude, Result, op
-from engine.precision import Precision, is_float
+from nodewise.engine.ir.precision import Precision, is_float
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 # A frequency goes to the mel scale and back, maybe in float32, before it is rounded down to a bin.
 CORNER_SLACK = 2.0**-20

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import fusion, kernels
-from engine.ops.attention import split_heads
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, summed
-from engine.ops.registry import Call, Result, op
-from engine.precision import Precision, precision_of
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.precision import Precision, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import fusion, kernels
+from nodewise.engine.ops.attention import split_heads
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, summed
+from nodewise.engine.ops.registry import Call, Result, op
 
 # For each update rule: whether the state decays, and whether an update first takes out what the key recalls.
 RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}

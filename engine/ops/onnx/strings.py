@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from engine.device import ArrayModule
-from engine.errors import Unsupported
-from engine.graph import HostArray
-from engine.ops.bounds import ARITHMETIC
-from engine.ops.patterns import compile_re2
-from engine.ops.registry import Latitude, Result, op
-from engine.values import STRING
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.ir.values import STRING, ArrayModule
+from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.ops.patterns import compile_re2
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 WHITESPACE = re.compile(r"\s+", re.ASCII)
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from engine.device import Array, ArrayModule
-from engine.ops import kernels
-from engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, scaled
-from engine.ops.onnx.movement import in_range
-from engine.ops.registry import Latitude, Result, op
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import kernels
+from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, scaled
+from nodewise.engine.ops.onnx.movement import in_range
+from nodewise.engine.ops.registry import Latitude, Result, op
 
 TRAINING = "ai.onnx.preview.training"
 

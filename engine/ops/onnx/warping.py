@@ -4,16 +4,16 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from engine.device import Array, ArrayModule
-from engine.errors import Unsupported
-from engine.ops import interpolation, sliding
-from engine.ops.bounds import ARITHMETIC, QUOTIENT, dot_bound, scaled
-from engine.ops.interpolation import COORDINATE, SINGLE_UNIT, Filter, Taps
-from engine.ops.onnx.windows import Ints, read_windows
-from engine.ops.readings import either
-from engine.ops.registry import Latitude, Result, op
-from engine.ops.sampling import Images, Rule, Sampling, zero_outside
-from engine.precision import Precision
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import interpolation, sliding
+from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT, dot_bound, scaled
+from nodewise.engine.ops.interpolation import COORDINATE, SINGLE_UNIT, Filter, Taps
+from nodewise.engine.ops.onnx.windows import Ints, read_windows
+from nodewise.engine.ops.readings import either
+from nodewise.engine.ops.registry import Latitude, Result, op
+from nodewise.engine.ops.sampling import Images, Rule, Sampling, zero_outside
 
 
 @op("AffineGrid", since=20)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from engine.device import Array, ArrayModule
-from engine.ops import geometry, kernels, sliding
-from engine.ops.bounds import LIBRARY, QUOTIENT, unless_nan
-from engine.ops.geometry import Window
-from engine.ops.readings import either, or_else
-from engine.ops.registry import Call, Latitude, Result, op
-from engine.precision import Precision
+from nodewise.engine.ir.precision import Precision
+from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.ops import geometry, kernels, sliding
+from nodewise.engine.ops.bounds import LIBRARY, QUOTIENT, unless_nan
+from nodewise.engine.ops.geometry import Window
+from nodewise.engine.ops.readings import either, or_else
+from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
 Ints = Sequence[int]
 

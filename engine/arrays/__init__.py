@@ -1,0 +1,1 @@
+"""Where arrays live: NumPy or CuPy, blocks, and mapped files."""

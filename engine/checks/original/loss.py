@@ -1,0 +1,58 @@
+"""The regions of a quantised or half-precision model, ranked by the noise that each adds itself."""
+
+import math
+from dataclasses import dataclass
+
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.pairs.agreement import snr_db
+from nodewise.engine.pairs.derived import is_product
+from nodewise.engine.pairs.faults import working
+from nodewise.engine.pairs.matching import Match, Matching
+from nodewise.engine.report.schema import SNR_LIMIT_DB, Finding
+from nodewise.engine.report.wording import counted, title
+
+RANKED = 5
+
+
+@dataclass(frozen=True)
+class Lossy:
+    tensor: str  # Of the original.
+    node: Node  # The one that the derived region is known by.
+    noise: float  # Its power, as a share of the signal's.
+
+
+def _requantising_db(matching: Matching, name: str, match: Match) -> float:
+    derived, device = matching.pair.derived, matching.pair.device
+    before, after = derived.tensor(match.target), derived.tensor(match.read_as)
+    if before is None or after is None:
+        return SNR_LIMIT_DB
+    # A quantiser whose range starts at 0 does the work of the Relu that follows, and that is no loss.
+    rectified = all(node.op in ("Relu", "Clip", "ReLU") for node in matching.pair.wiring.readers.get(name, ()))
+    right = device.xp.maximum(before.data, 0) if rectified and after.data.min() >= 0 else before.data
+    return snr_db(device, after.data, right)
+
+
+def ranked_losses(matching: Matching) -> list[Lossy]:
+    derived, losses = matching.pair.derived, []
+    for name, match in matching.matches.items():
+        if match.failure or not matching.is_cut(name) or (match.loss_db is None and not match.read_as):
+            continue
+        parts = (SNR_LIMIT_DB if match.loss_db is None else match.loss_db, _requantising_db(matching, name, match))
+        end = match.target if match.target in derived.graph.producers else match.read_as
+        region = working(derived.region(end, matching.boundary), derived.wiring)
+        if region and -math.inf < min(parts) < SNR_LIMIT_DB:
+            main = next(filter(is_product, region), region[-1])
+            losses.append(Lossy(name, main, sum(10 ** (-part / 10) for part in parts)))
+    return sorted(losses, key=lambda loss: loss.noise, reverse=True)
+
+
+def loss_note(losses: list[Lossy]) -> list[Finding]:
+    total, largest = sum(loss.noise for loss in losses), losses[:RANKED]
+    shares = [f"{title(x.node)} at {-10 * math.log10(x.noise):.1f} dB ({x.noise / total:.0%})" for x in largest]
+    message = (
+        f"{counted(len(losses), 'region gives', 'regions give')} up precision on purpose. By the noise that each adds "
+        f"to its own result, the largest losses are: {'; '.join(shares)}."
+    )
+    return (
+        [Finding("quantization", "note", list(dict.fromkeys(x.node.name for x in largest)), message)] if losses else []
+    )

@@ -1,0 +1,145 @@
+"""From the user's files to the runs that a verification makes."""
+
+from dataclasses import dataclass, field, replace
+
+from nodewise.engine.arrays.device import Device
+from nodewise.engine.errors import InputError
+from nodewise.engine.feeds.batches import batch_size, fixed_batch, piece, read_batches, rows_of
+from nodewise.engine.feeds.edges import pair_by_name, unpaired
+from nodewise.engine.feeds.expectations import outputs_in_test_data, read_expected
+from nodewise.engine.feeds.feeding import Feeding
+from nodewise.engine.feeds.recording import Recording
+from nodewise.engine.feeds.samples import generate_sample
+from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.onnx_file import read_graph
+from nodewise.engine.formats.tensors import holds_test_data
+from nodewise.engine.ir.graph import Sample
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.models.outputs import with_outputs
+from nodewise.engine.request import Request
+from nodewise.engine.runtimes.onnxruntime.opsets import as_accepted
+
+
+@dataclass(frozen=True)
+class Trial:
+    sample: Sample  # For the user's model.
+    original: Sample  # The same data, for the model that it is checked against.
+    rows: slice  # Of the batch that the user gave.
+    batch: int | None
+    number: int = 0  # Of the sample that the rows belong to.
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    trials: list[Trial]
+    feeding: Feeding | None = None
+    expected: list[Recording | None] = field(default_factory=list)  # For each sample.
+
+
+def make_plan(model: Model, request: Request, device: Device, remarks: list[str]) -> Plan:
+    if request.inputs and request.options.shapes:
+        raise InputError("wrong_options", "Shapes are for generated inputs. Give shapes or input files, not both.")
+    model = as_accepted(model, remarks)
+    if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
+        request = replace(request, inputs=(request.model,))
+        remarks.append(f"No inputs were given, so the test data in {model.name} was used.")
+    plan = _against(model, request, device, remarks) if request.against else _alone(model, request, remarks)
+    plan = replace(plan, expected=_expected(plan, request, remarks))
+    if any(trial.rows != slice(None) and trial.rows.start for trial in plan.trials):
+        remarks.append(f"{model.name} does not take the whole batch at once, so it ran piece by piece.")
+    if len(plan.trials) > 1:
+        remarks.append(f"Each node shows its worst of {len(plan.trials)} runs.")
+    return plan
+
+
+def _alone(model: Model, request: Request, remarks: list[str]) -> Plan:
+    graph = model.graph
+    samples = (
+        read_batches(model, request.inputs, remarks)
+        if request.inputs
+        else [generate_sample(model, request.options, remarks)]
+    )
+    trials = []
+    for number, sample in enumerate(samples):
+        count = batch_size(graph, sample)
+        for rows in rows_of(count, fixed_batch(graph)):
+            part = sample if rows == slice(None) else piece(graph, sample, rows)
+            trials.append(Trial(part, part, rows, count, number))
+    return Plan(model, trials)
+
+
+def _trimmed(original: Model, derived: Model, request: Request) -> Model:
+    """When the user picks outputs, the original is cut down to their partners."""
+    if not request.options.outputs or derived.proto is None:
+        return original
+    graph = original.graph
+    partners = pair_by_name(graph, [*graph.outputs, *graph.producers], derived.graph.outputs, derived.proto)
+    if lone := unpaired(derived.graph.outputs, partners):
+        raise InputError("unknown_tensor", f'{original.name} has no tensor that is named like "{lone[0]}".')
+    return with_outputs(original, [name for name in partners if name in graph.producers])
+
+
+def _against(model: Model, request: Request, device: Device, remarks: list[str]) -> Plan:
+    assert request.against is not None
+    if model.proto is None:
+        raise InputError(
+            "wrong_options", f"{model.name} is a CNTK model. Give the ONNX model first, and check it against that."
+        )
+    original = _trimmed(load_model(request.against), model, request)
+    remarks += original.graph.remarks
+    pairs = Feeding(original, model, device).inputs
+    aliases = {name: port.name for port in model.graph.inputs for name in pairs if pairs[name] == port.name}
+    feeding = Feeding(replace(original, aliases=aliases), model, device)
+    samples = (
+        read_batches(feeding.original, request.inputs, remarks)
+        if request.inputs
+        else [generate_sample(original, request.options, remarks)]
+    )
+    pieces = [feeding.pieces(sample) for sample in samples]
+    if None in pieces:
+        proto = feeding.relaxed()
+        model = replace(model, proto=proto, graph=read_graph(proto, model.name))
+        remarks.append(
+            f"The batch could not be split for {original.name}, so the batch size of {model.name} was relaxed."
+        )
+    trials = []
+    for number, (sample, parts) in enumerate(zip(samples, pieces, strict=True)):
+        for rows in parts or [slice(None)]:
+            part = sample if rows == slice(None) else piece(original.graph, sample, rows)
+            feeds = feeding.feeds(part, model.graph.inputs, remarks)
+            trials.append(Trial(feeds, part, rows, batch_size(original.graph, sample), number))
+    return Plan(model, trials, feeding)
+
+
+def _expected(plan: Plan, request: Request, remarks: list[str]) -> list[Recording | None]:
+    samples = plan.trials[-1].number + 1
+    if request.expected is None:
+        if plan.feeding and plan.feeding.original.graph.lengths and any(map(holds_test_data, request.inputs)):
+            remarks.append(
+                "The outputs in the test data were not compared: the two models may lay sequences out apart."
+            )
+            return [None] * samples
+        return outputs_in_test_data(plan.model, request.inputs, samples, request.options, remarks)
+    found = read_expected(plan.model, request.expected, request.options, remarks)
+    generated = plan.trials[0].sample and not request.inputs
+    if generated or len(found) != samples:
+        given = "no inputs were" if generated else "one sample was" if samples == 1 else f"{samples} samples were"
+        held = "one sample" if len(found) == 1 else f"{len(found)} samples"
+        raise InputError("wrong_options", f"{request.expected.name} belongs to {held} of inputs, but {given} given.")
+    return list(found)
+
+
+def recordings(plan: Plan) -> list[Recording | None]:
+    """The part of the recorded tensors that belongs to each trial."""
+    return [_part(plan.expected[trial.number], trial) for trial in plan.trials]
+
+
+def _part(whole: Recording | None, trial: Trial) -> Recording | None:
+    if whole is None:
+        return None
+    tensors, strangers = (
+        {name: array[trial.rows] if array.shape[:1] == (trial.batch,) else array for name, array in arrays.items()}
+        for arrays in (whole.tensors, whole.strangers)
+    )
+    return replace(whole, tensors=tensors, strangers=strangers)

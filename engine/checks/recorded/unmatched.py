@@ -1,0 +1,59 @@
+"""Recorded tensors whose names the model does not have, as in a dump from PyTorch. Their values tell which they are."""
+
+import math
+from dataclasses import replace
+
+from nodewise.engine.arrays.device import on_host
+from nodewise.engine.checks.observe import Observation
+from nodewise.engine.errors import InputError
+from nodewise.engine.feeds.recording import Recording
+from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.pairs.agreement import snr_db
+from nodewise.engine.pairs.derived import Derived
+from nodewise.engine.pairs.layouts import views
+from nodewise.engine.report.wording import listed
+
+# Well above chance, yet low enough for a tensor that a fault has spoilt.
+LIKENESS_DB = 6.0
+
+
+def _likeness(derived: Derived, array: HostArray, target: str) -> tuple[float, HostArray]:
+    """The best agreement over all layouts, and the recorded values in that layout."""
+    device, got = derived.trace.device, derived.tensor(target)
+    assert got is not None
+    data = device.upload(array).data
+    laid = (view(device.xp, data) for view in views(array.shape, got.data.shape))
+    best = max(((snr_db(device, got.data, x), x) for x in laid), key=lambda item: item[0])
+    return best[0], on_host(best[1])
+
+
+def with_strangers_placed(recording: Recording, seen: Observation, remarks: list[str]) -> Recording:
+    """An output that no name claims takes the likest tensor of its size, however unlike, so that a wrong one fails."""
+    derived, graph = Derived(seen.graph, seen.trace, seen.sample), seen.graph
+    scores = [
+        (*_likeness(derived, array, target), key, target)
+        for key, array in recording.strangers.items()
+        for target in derived.by_size.get(array.size, ())
+        if target not in recording.tensors
+    ]
+    placed: dict[str, tuple[str, HostArray]] = {}
+    for likeness, array, key, target in sorted(scores, key=lambda item: (-item[0], item[3] not in graph.outputs)):
+        shaped = target in graph.outputs and array.shape == recording.strangers[key].shape and likeness > -math.inf
+        if (
+            target not in placed
+            and all(key != taken for taken, _ in placed.values())
+            and (likeness >= LIKENESS_DB or shaped)
+        ):
+            placed[target] = key, array
+    if not placed and not recording.tensors:
+        raise InputError("unknown_tensor", recording.complaint)
+    if placed:
+        remarks.append(
+            f"Recorded tensors matched by value: {listed([f'{key} as {t}' for t, (key, _) in placed.items()])}."
+        )
+    if left := [key for key in recording.strangers if all(key != taken for taken, _ in placed.values())]:
+        remarks.append(f"Not compared, since no tensor of the model has their name or their values: {listed(left)}.")
+    tensors = {**recording.tensors, **{target: array for target, (_, array) in placed.items()}}
+    order = [*(name for name in tensors if name not in graph.producers), *graph.producers]
+    ordered = {name: tensors[name] for name in order if name in tensors}
+    return replace(recording, tensors=ordered, guessed=frozenset(placed.keys() - graph.outputs), unplaced=tuple(left))

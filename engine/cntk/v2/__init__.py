@@ -1,0 +1,1 @@
+"""CNTK v2 files, read as graphs. docs/cntk.md has the format."""

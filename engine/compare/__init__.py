@@ -1,0 +1,1 @@
+"""Holding one tensor to another."""

@@ -1,0 +1,1 @@
+"""From the user's tensor files to what a model is fed."""

@@ -1,0 +1,151 @@
+"""Feeding the same data to an original and to a derived model that may lay it out differently."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from nodewise.engine.arrays.device import Device
+from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.feeds.batches import batch_size, fixed_batch, piece, rows_of
+from nodewise.engine.feeds.edges import pair_by_name, unpaired
+from nodewise.engine.formats.model import Model
+from nodewise.engine.interpret.run import run_model
+from nodewise.engine.ir.graph import HostArray, Port, Sample, describe, draws, lengths_key
+
+
+@dataclass(frozen=True)
+class Feeding:
+    original: Model
+    derived: Model
+    device: Device
+
+    @cached_property
+    def _ports(self) -> dict[str, Port]:
+        return {port.name: port for port in self.derived.graph.inputs if port.name not in self.derived.graph.constants}
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        """By name where the names tell, and the rest in order."""
+        graph = self.original.graph
+        assert self.derived.proto is not None
+        lengths = set(map(lengths_key, graph.lengths))
+        ours = [port.name for port in graph.inputs if port.name not in graph.constants and port.name not in lengths]
+        pairs = pair_by_name(graph, ours, list(self._ports), self.derived.proto)
+        left, spare = [name for name in ours if name not in pairs], unpaired(list(self._ports), pairs)
+        if len(spare) > len(left):
+            problem = f'{self.derived.name} takes the input "{spare[-1]}", which {self.original.name} does not have'
+            raise InputError("unpaired_input", f"{problem}, so the two cannot be fed alike.")
+        return pairs | dict(zip(left, spare, strict=False))
+
+    def _time_first(self, name: str) -> bool:
+        """CNTK's exporter puts time before the batch. Another shows that by fixing the second axis at 1."""
+        shape = self._ports[self.inputs[name]].shape or ()
+        exported = self.derived.proto is not None and self.derived.proto.producer_name == "CNTK"
+        sequence = name in self.original.graph.lengths and lengths_key(name) not in self.inputs
+        return sequence and (exported or (shape[1:2] == (1,) and shape[0] != 1))
+
+    def _batch_axes(self) -> dict[str, int]:
+        """The batch axis of each of the derived model's inputs that has one."""
+        graph = self.original.graph
+        batched = (name for name in self.inputs if graph.dynamic_ranks.get(name, not graph.dynamic_ranks))
+        axes = {self.inputs[name]: int(self._time_first(name)) for name in batched}
+        return {target: axis for target, axis in axes.items() if len(self._ports[target].shape or ()) > axis}
+
+    def _piece_size(self) -> int | None:
+        if not self.original.graph.dynamic_ranks:
+            return fixed_batch(self.derived.graph) or fixed_batch(self.original.graph)
+        sizes = [(self._ports[target].shape or ())[axis] for target, axis in self._batch_axes().items()]
+        # A model that cannot be told the lengths of sequences gets them one at a time, with no padding.
+        untold = any(
+            name in self.original.graph.lengths and lengths_key(name) not in self.inputs for name in self.inputs
+        )
+        return next((size for size in sizes if isinstance(size, int)), 1 if untold else None)
+
+    def pieces(self, sample: Sample) -> list[slice] | None:
+        """The rows that run together. None if the batch must stay whole and the derived model be made to take it."""
+        graph, size = self.original.graph, self._piece_size()
+        count = batch_size(graph, sample)
+        rows = rows_of(count, size)
+        if (
+            count
+            and size
+            and count != size
+            and not fixed_batch(graph)
+            and (len(rows) == 1 or self._mixes(sample, rows))
+        ):
+            return None
+        return rows
+
+    def _mixes(self, sample: Sample, rows: Sequence[slice]) -> bool:
+        """Whether the original's result for some rows depends on the other rows."""
+        if any(draws(node.op) for node in self.original.graph.nodes):
+            return False
+        try:
+            whole = run_model(self.original, sample, self.device)
+            parts = [run_model(self.original, piece(self.original.graph, sample, part), self.device) for part in rows]
+        except (InputError, Unsupported):
+            return False
+        return not all(
+            _is_part(alone, whole[name], part, name in self.original.graph.lengths)
+            for part, results in zip(rows, parts, strict=True)
+            for name, alone in results.items()
+            if isinstance(alone, np.ndarray) and alone.dtype.kind in "biuf"
+        )
+
+    def relaxed(self) -> onnx.ModelProto:
+        """The derived model with a free batch size."""
+        assert self.derived.proto is not None
+        proto, axes = onnx.ModelProto(), self._batch_axes()
+        proto.CopyFrom(self.derived.proto)
+        for value in proto.graph.input:
+            if value.name in axes:
+                value.type.tensor_type.shape.dim[axes[value.name]].dim_param = "batch"
+        del proto.graph.value_info[:]
+        for value in proto.graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        return proto
+
+    def feeds(self, sample: Sample, ports: Sequence[Port], remarks: list[str]) -> Sample:
+        """A sample of the original's, as the derived model with these inputs takes it."""
+        feeds = {}
+        for name, target in self.inputs.items():
+            port = next(port for port in ports if port.name == target)
+            array = sample[name].swapaxes(0, 1) if self._time_first(name) else sample[name]
+            if array.dtype != port.dtype:
+                remarks.append(
+                    f'The input "{target}" was given as {port.dtype}, where the original takes {array.dtype}.'
+                )
+            feeds[target] = np.array(self._fitted(array, port), port.dtype, order="C")
+        return feeds
+
+    def _fitted(self, array: HostArray, port: Port) -> HostArray:
+        """An exporter may add axes of size 1."""
+        declared = port.shape
+        if declared is not None and len(declared) > array.ndim:
+            extra = len(declared) - array.ndim
+            array = (
+                array.reshape(*array.shape, *[1] * extra)
+                if declared[-extra:] == (1,) * extra
+                else array[(None,) * extra]
+            )
+        if declared is None or (
+            len(declared) == array.ndim
+            and all(isinstance(a, str) or a == b for a, b in zip(declared, array.shape, strict=True))
+        ):
+            return array
+        problem = f"{describe(port.dtype, declared)}, but {self.original.name} was given {list(array.shape)} for it"
+        raise InputError("wrong_shape", f'{self.derived.name} takes "{port.name}" as {problem}.')
+
+
+def _is_part(alone: HostArray, whole: HostArray, rows: slice, sequence: bool) -> bool:
+    expected = whole if alone.shape == whole.shape or not whole.ndim else whole[rows]
+    expected = expected[:, : alone.shape[1]] if sequence else expected
+    if expected.shape != alone.shape:
+        return False
+    # Both come from float64 runs, so they differ by one rounding to the model's type at most.
+    size = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=0)
+    return bool(np.allclose(alone, expected, 1e-3 if alone.dtype == np.float16 else 1e-6, 1e-9 * size, equal_nan=True))

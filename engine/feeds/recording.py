@@ -1,0 +1,16 @@
+"""Tensors that were recorded elsewhere."""
+
+from dataclasses import dataclass, field
+
+from nodewise.engine.ir.graph import HostArray
+
+
+@dataclass(frozen=True)
+class Recording:
+    file: str
+    tensors: dict[str, HostArray]  # By the names of the user's model, in graph order.
+    # Tensors under names that the model lacks, and what to say if their values do not tell which they are either.
+    strangers: dict[str, HostArray] = field(default_factory=dict)
+    complaint: str = ""
+    guessed: frozenset[str] = frozenset()  # Inner tensors that were matched by value.
+    unplaced: tuple[str, ...] = ()

@@ -1,0 +1,1 @@
+"""The engine's own run of a graph, in float64."""

@@ -1,0 +1,1 @@
+"""The graph and its values, the same for every model format."""

@@ -1,0 +1,49 @@
+"""Walking a graph in either direction."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from nodewise.engine.ir.graph import Graph, Node, draws
+
+
+class Wiring:
+    def __init__(self, graph: Graph, feeds: Iterable[str]) -> None:
+        self.graph = graph
+        self.places = {node: place for place, node in enumerate(graph.nodes)}
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        # The tensors that depend on an input or on chance. The rest are weights, however they are written.
+        self.varying = set(feeds)
+        self.sizes: set[str] = set()  # Those of them that depend only on an input's shape.
+        for node in graph.nodes:
+            for name in dict.fromkeys(node.reads):
+                self.readers[name].append(node)
+            if draws(node.op) or not self.varying.isdisjoint(node.reads):
+                live = self.varying.intersection(node.reads)
+                if node.op in ("Shape", "Size") or (not draws(node.op) and live <= self.sizes):
+                    self.sizes.update(node.writes)
+                self.varying.update(node.writes)
+
+    def carries_values(self, node: Node) -> bool:
+        """Whether the node works on the data, and does not merely make weights or shapes."""
+        return any(name in self.varying and name not in self.sizes for name in node.writes)
+
+    def before(self, name: str, stop: Callable[[str], bool]) -> list[Node]:
+        """The node that makes this tensor, and those that it depends on as far as `stop`, producers first."""
+        found: dict[Node, None] = {}
+        pending = [name]
+        while pending:
+            if (node := self.graph.producers.get(pending.pop())) is not None and node not in found:
+                found[node] = None
+                pending.extend(read for read in node.reads if not stop(read))
+        return sorted(found, key=self.places.__getitem__)
+
+    def after(self, names: Iterable[str], stop: Callable[[str], bool] = lambda name: False) -> list[Node]:
+        """The nodes that read these tensors, and those that depend on them as far as `stop`, producers first."""
+        found: dict[Node, None] = {}
+        pending = list(names)
+        while pending:
+            for node in self.readers.get(pending.pop(), ()):
+                if node not in found:
+                    found[node] = None
+                    pending.extend(name for name in node.writes if not stop(name))
+        return sorted(found, key=self.places.__getitem__)

@@ -1,0 +1,1 @@
+"""Opening the user's model, whatever its format, as the ONNX model under test."""

@@ -1,0 +1,102 @@
+"""Whether a derived tensor is what the original's region gives."""
+
+import itertools
+import math
+from functools import partial
+
+import numpy as np
+
+from nodewise.engine.arrays.blocks import Box, blocks_of
+from nodewise.engine.arrays.device import Device
+from nodewise.engine.compare.comparison import AGREEMENT, Comparison, compare, departure
+from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.compare.statistics import distance_of, excess_of
+from nodewise.engine.interpret.perturb import finite, typical
+from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule, Tensor
+from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.pairs.probing import probed_spread
+from nodewise.engine.pairs.replay import Loss, Replay
+
+# The pushed runs move each rounding by its whole bound, but a few draws can fall short of the worst case.
+MARGIN = 2
+# Quantisation noise is judged by its power, and not element by element. The pushed runs are already three times
+# as noisy as rounding to the nearest step; this margin is for scales that were not taken from the largest value.
+NOISE_MARGIN = 3
+# No pushed run is needed to know that noise this far below the signal is within what 8 bits cost.
+PLAINLY_QUANTISATION_DB = 30
+HASTY_RUNS = 2
+LARGE = 1 << 14  # From this many elements on, a pushed run is worth sparing.
+
+
+def snr_db(device: Device, got: Array, want: Array) -> float:
+    distance = departure(gauge_for(device.xp), got, want)()
+    return distance.drift.snr_db if distance else -math.inf
+
+
+def agreement(
+    device: Device, replay: Replay, name: str, got: Array, want: Tensor, loss: Loss, steps: int, hasty: bool = False
+) -> Comparison:
+    """Most tensors are settled by the first pushed run. More are made only while they disagree.
+
+    `steps` is how far an integer may be off in any case. A `hasty` judgement gives up early, so it may fail wrongly.
+    """
+    xp = device.xp
+    if got.shape != want.data.shape or not got.size:
+        return compare(xp, got, want.data)
+    precision = precision_of(want.dtype) if is_float(want.dtype) else None
+    right = want.data
+
+    def bound(box: Box, spread: Array | None = None, absolute: float = 0.0, relative: float = 0.0) -> Array:
+        """The last rounding, and the margin times each element's spread and the typical one."""
+        share = MARGIN * relative + (ARITHMETIC * max(precision.unit, loss.unit) if precision else 0.0)
+        allowed = _sizes(xp, right[box]) * share
+        allowed += MARGIN * absolute + (precision.floor + loss.floor if precision else steps)
+        return allowed if spread is None else allowed + MARGIN * spread[box]
+
+    if not excess_of(xp, got, right, bound if precision or steps else None, overflow=precision, until_failure=True).off:
+        return AGREEMENT
+    if loss.step and snr_db(device, got, right) > PLAINLY_QUANTISATION_DB:
+        return AGREEMENT
+    # Without each element's own spread the bound is only tighter, and a large tensor rarely needs that part.
+    if not loss and right.size > LARGE and (probed := probed_spread(device, replay, name, right)):
+        tighter = partial(bound, absolute=probed[0], relative=probed[1])
+        if not excess_of(xp, got, right, tighter, overflow=precision, until_failure=True).off:
+            return AGREEMENT
+    spread, unstable, comparison = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool), None
+    for other in itertools.islice(replay.pushed_values(name, loss), HASTY_RUNS if hasty else None):
+        any_unstable = _widen(xp, spread, unstable, other, right) or bool(comparison and unstable.any())
+        if loss.step and _within_noise(device, got, right, spread + _sizes(xp, right).max() * loss.step):
+            return AGREEMENT
+        absolute, relative = typical(xp, spread, right)
+        measured = partial(bound, spread=spread, absolute=absolute, relative=relative)
+        comparison = compare(xp, got, right, measured, excused=unstable if any_unstable else None, overflow=precision)
+        if not comparison.failed:
+            break
+    return comparison or compare(xp, got, right, bound, overflow=precision)
+
+
+def _sizes(xp: ArrayModule, values: Array) -> Array:
+    sizes = xp.asarray(abs(values.astype(np.float64, copy=False)))
+    return sizes if math.isfinite(sizes.max().item()) else finite(xp, sizes)
+
+
+def _widen(xp: ArrayModule, spread: Array, unstable: Array, other: Array, right: Array) -> bool:
+    """Take one pushed run into the first two arrays, and tell whether it has unstable elements.
+
+    Where rounding alone decides between a number and NaN, as for the root of a variance near 0, either is right.
+    """
+    found = False
+    with np.errstate(all="ignore"):
+        for box in blocks_of(xp, right.shape):
+            distance = distance_of(xp, other[box].astype(xp.float64, copy=False), right[box])
+            if not math.isfinite(distance.max().item()):
+                unstable[box] |= ~xp.isfinite(distance) & (_sizes(xp, right[box]) > 0)
+                distance, found = finite(xp, distance), True
+            spread[box] = xp.maximum(spread[box], distance)
+    return found
+
+
+def _within_noise(device: Device, got: Array, want: Array, noise: Array) -> bool:
+    error = got.astype(np.float64) - want
+    return bool((error * error).sum() <= NOISE_MARGIN**2 * (noise * noise).sum())

@@ -1,0 +1,248 @@
+"""Finding each faulty region of a pair, and not only the first.
+
+A tensor with no agreeing partner is no fault by itself: fusions and folded weights leave many. But behind a real fault
+nothing agrees any more, or only loosely. So a likely partner is pinned to the tensor in spite of its values. If the
+tensors behind it then agree, the partner plays that tensor's part, and the difference is the fault.
+"""
+
+import itertools
+import math
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ir.wiring import Wiring
+from nodewise.engine.pairs import layouts
+from nodewise.engine.pairs.matching import MOVERS, UNMEASURED, Match, Matching, Pair
+from nodewise.engine.pairs.replay import numeric
+from nodewise.engine.pairs.twins import differences
+
+# Past these limits the search stops, and a difference is reported at the output that it reaches.
+MAX_PINS, MAX_TRIALS = 40, 2000
+MAX_DEPTH = 24  # Nodes from the last agreeing tensors, on either side.
+TRIAL_NODES = 16
+# A pin is needed if the tensors that close its region agree at least four times as well with it.
+GAIN_DB = 12.0
+HELPERS = {*MOVERS, "Cast", "Identity", "ReorderInput", "ReorderOutput", "QuantizeLinear", "DequantizeLinear"}
+
+
+@dataclass(frozen=True)
+class Fault:
+    tensor: str  # Of the original.
+    target: str
+    original: list[Node]
+    derived: list[Node]
+    detail: str
+    causes: list[str]
+
+
+def match_pair(pair: Pair) -> Matching:
+    matching = Matching(pair)
+    for name, match in pair.inputs.items():
+        matching.add(name, matching.as_read(name, match))
+    matching.walk(pair.nodes)
+    for name in pair.outputs.keys() - pair.original.producers.keys():  # An output that is an input or a weight.
+        if (match := matching.output(name)).failure:
+            matching.add(name, match)
+    tried: set[tuple[str, str]] = set()
+    harmless: set[str] = set()
+    doubtful = []
+    for _ in range(MAX_PINS):
+        if (found := _next_pin(matching, tried, harmless)) is None:
+            break
+        if any(_agrees(matching, later) for later in _closing(matching, found[0])):
+            doubtful.append(found[0])
+        matching = found[1]
+    for name in doubtful:  # A harmless difference on a side branch can have been blamed for a later fault.
+        if not _explains(name, without := _unpinned(matching, name), matching):
+            matching = without
+    for name in [name for name, match in matching.matches.items() if match.failure is UNMEASURED]:
+        matching.add(name, matching.output(name, measure=True))
+    return matching
+
+
+def _rematched(
+    matching: Matching, stale: Container[str], nodes: Sequence[Node], pin: dict[str, Match], on_trial: bool = False
+) -> Matching:
+    """A copy in which the stale tensors are matched afresh, as far as these nodes go. Pins stay."""
+    pair = matching.pair
+    kept = {n: m for n, m in matching.matches.items() if n not in stale or (m.failure and n not in pair.outputs)}
+    fork = Matching(pair, kept | pin, dict(matching.depths), on_trial=on_trial)
+    fork.walk(node for node in nodes if node in pair.node_set)
+    return fork
+
+
+def _pinned(matching: Matching, name: str, pin: Match, limit: int | None = None) -> Matching:
+    region = _open_behind(matching, name)[:limit]
+    return _rematched(
+        matching, {later for node in region for later in node.writes}, region, {name: pin}, limit is not None
+    )
+
+
+def _unpinned(matching: Matching, name: str) -> Matching:
+    behind = matching.pair.wiring.after([name])
+    kept = {key: match for key, match in matching.matches.items() if key != name}
+    others = Matching(matching.pair, kept, matching.depths)
+    return _rematched(others, {later for node in behind for later in node.writes}, behind, {})
+
+
+def _next_pin(matching: Matching, tried: set[tuple[str, str]], harmless: set[str]) -> tuple[str, Matching] | None:
+    for name, target in _hypotheses(matching):
+        if len(tried) >= MAX_TRIALS:
+            break
+        if name in harmless or (name, target) in tried:
+            continue
+        tried.add((name, target))
+        if pin := next(_confirmed_pins(matching, name, target), None):
+            if _explains(name, matching, pinned := _pinned(matching, name, pin)):
+                return name, pinned
+            if all(_agrees(matching, later) and _agrees(pinned, later) for later in _closing(matching, name)):
+                harmless.update([name], pinned.matches.keys() - matching.matches.keys())
+    return None
+
+
+def _hypotheses(matching: Matching) -> Iterator[tuple[str, str]]:
+    """Unmatched tensors of the two graphs that lie between the same matched ones, and not far behind them."""
+    pair = matching.pair
+    for node in filter(pair.wiring.carries_values, pair.nodes):
+        for name in node.writes:
+            if name not in matching.matches and matching.depths.get(name, 0) <= MAX_DEPTH:
+                yield from ((name, target) for target in _possible_partners(matching, name, node))
+
+
+def _possible_partners(matching: Matching, name: str, node: Node) -> list[str]:
+    derived, matches = matching.pair.derived, matching.matches
+    between = {
+        step for later in _closing(matching, name) for step in derived.region(matches[later].target, matching.boundary)
+    }
+    cuts = [matches[read] for step in matching.replay.region(name) for read in step.reads if matching.is_cut(read)]
+    behind = derived.wiring.after(
+        (n for cut in cuts for n in (cut.target, cut.read_as) if n), matching.taken.__contains__
+    )
+    free = [
+        (target != name, step.op != node.op, target)
+        for step in [step for step in behind if step in between and derived.wiring.carries_values(step)][:MAX_DEPTH]
+        for target in step.writes
+        if target not in matching.boundary and derived.shape(target) is not None
+        if step.op not in HELPERS or step.op == node.op or target == name
+    ]
+    return [item[2] for item in sorted(free, key=lambda item: item[:2])]
+
+
+def _same_operand(matching: Matching, ours: Node, theirs: Node) -> bool:
+    first = matching.matches.get(ours.inputs[0]) if ours.inputs else None
+    return first is not None and bool({first.target, first.read_as}.intersection(theirs.inputs[:1]))
+
+
+def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Match]:
+    pair, want = matching.pair, matching.replay.value(name)
+    theirs = pair.derived.trace.arrays[target]
+    if want is None or not numeric(want) or is_float(want.dtype) != is_float(theirs.dtype):
+        return
+    views = list(itertools.islice(matching.views_of(target, want), 2))
+    makers = pair.original.producers[name], pair.derived.graph.producers[target]
+    if name == target or _same_operand(matching, *makers):  # The fault may be one that changes the shape.
+        blocked = target in pair.derived.blocked
+        views += [] if theirs.shape == want.data.shape else [next(layouts.views(theirs.shape, theirs.shape, blocked))]
+    for view in views:
+        how: Literal["name", "structure"] = "name" if name == target else "structure"
+        pin = Match(target, how, view, want.dtype if is_float(want.dtype) else None)
+        # The trial comes first, since it is quicker than to prove that the two tensors differ.
+        trial = _pinned(matching, name, matching.as_read(name, replace(pin, failure=UNMEASURED)), TRIAL_NODES)
+        if _confirmed(name, matching, trial) and (pin := matching.judge(name, pin, want)).failure:
+            yield pin
+
+
+def _agrees(matching: Matching, name: str) -> bool:
+    match = matching.matches.get(name)
+    return match is not None and not match.failure and not match.unjudged
+
+
+def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
+    """Whether values agree only now. Shapes agree behind any pin, and so does what follows a tensor taken on trust."""
+    pair = trial.pair
+
+    def holds_values(key: str) -> bool:
+        dtype = getattr(pair.derived.trace.arrays.get(trial.matches[key].target), "dtype", None)
+        return dtype is not None and (is_float(dtype) or dtype.itemsize == 1)
+
+    new = [key for key in trial.matches if key in pair.wiring.varying and not _agrees(before, key)]
+    trusted = [key for key in new if key not in before.matches and trial.matches[key].unjudged]
+    if any(trial.replay.value(key) is None for key in trusted):
+        return False
+    behind = {key for node in pair.wiring.after(trusted) for key in node.writes}
+    return any(
+        _agrees(trial, key) and (holds_values(key) or not holds_values(name) or key in pair.outputs)
+        for key in new
+        if key not in behind
+    )
+
+
+def _open_behind(matching: Matching, name: str) -> list[Node]:
+    """The nodes that this tensor's values reach before they meet matched tensors."""
+    wiring = matching.pair.wiring
+    behind = wiring.after([name], lambda later: later in matching.matches or later in wiring.sizes)
+    return list(filter(wiring.carries_values, behind))
+
+
+def _closing(matching: Matching, name: str) -> list[str]:
+    """The first matched tensors behind this one."""
+    return [later for node in _open_behind(matching, name) for later in node.writes if later in matching.matches]
+
+
+def _fit_db(matching: Matching, name: str) -> float:
+    match, want = matching.matches[name], matching.replay.value(name)
+    if want is None or not numeric(want) or matching.pair.derived.shape(match.target) is None:
+        return math.inf
+    return matching.likeness(name, match.target, match.view, want)
+
+
+def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
+    """A difference is harmless if what follows agrees as well without the pin, and no pin may spoil an agreement."""
+    closing = _closing(unpinned, name)
+    agreeing = [later for later in closing if _agrees(unpinned, later)]
+    judged = all(
+        later in pinned.matches and not pinned.matches[later].unjudged
+        for later in closing
+        if unpinned.matches[later].failure
+    )
+    if not judged or not all(_agrees(pinned, later) for later in agreeing):
+        return False
+    mended = (unpinned.matches[n].failure or (unpinned.matches[n].unjudged and _agrees(pinned, n)) for n in closing)
+    return any(mended) or any(_fit_db(pinned, later) > _fit_db(unpinned, later) + GAIN_DB for later in agreeing)
+
+
+def working(nodes: Sequence[Node], wiring: Wiring) -> list[Node]:
+    return list(filter(wiring.carries_values, nodes)) or list(nodes[-1:])
+
+
+def _first_reshaped(matching: Matching, name: str) -> str:
+    """Inner tensors may differ in shape alone. If an output does, the fault lies where that began."""
+    shape_of = matching.pair.derived.shape
+    while True:
+        reads = (n for node in matching.replay.region(name) for n in node.reads if matching.is_cut(n))
+        ours = shape_of(matching.matches[name].target)
+        reshaped = (n for n in reads if matching.matches[n].view.shape and shape_of(matching.matches[n].target) == ours)
+        earlier = next((n for n in reshaped if n in matching.pair.original.producers), None)
+        if earlier is None:
+            return name
+        name = earlier
+
+
+def faults_of(matching: Matching) -> list[Fault]:
+    pair, faults = matching.pair, list[Fault]()
+    derived = pair.derived
+    for name in (name for name in (*pair.original.producers, *pair.outputs) if name in matching.matches):
+        match = matching.matches[name]
+        if match.failure and all(fault.tensor != name for fault in faults):
+            origin = _first_reshaped(matching, name) if match.failure.error.at == [] else name
+            ours = working(matching.replay.region(origin), pair.wiring)
+            theirs = derived.region(matching.matches[origin].target, matching.boundary)
+            theirs = working(theirs, derived.wiring)
+            causes = differences(
+                ours, theirs, lambda n: None if n in pair.wiring.varying else matching.weight(n), derived.weight
+            )
+            faults.append(Fault(name, match.target, ours, theirs, match.failure.detail, causes))
+    return faults

@@ -1,0 +1,1 @@
+"""A reproduction of each fault."""

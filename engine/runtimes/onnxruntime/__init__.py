@@ -1,0 +1,1 @@
+"""onnxruntime. No other package imports it."""

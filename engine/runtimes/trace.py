@@ -1,0 +1,179 @@
+"""onnxruntime runs the model as written, and hands over every tensor.
+
+A trace that outgrows the memory budget is taken in segments of the graph, and kept in files.
+"""
+
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from nodewise.engine.arrays.device import CPU, Device, HostValue, on_host
+from nodewise.engine.arrays.mapped import count_read, spilled
+from nodewise.engine.formats.onnx_subgraphs import model_of_body, model_of_segment
+from nodewise.engine.ir.bodies import Body
+from nodewise.engine.ir.graph import Graph, HostArray, Node
+from nodewise.engine.ir.values import Array, Tensor, is_numbers
+from nodewise.engine.runtimes.onnxruntime.io_binding import run_on_device, run_session
+from nodewise.engine.runtimes.onnxruntime.session import TRUE_FLOAT32, Crash, crashes, open_as_written
+from nodewise.engine.runtimes.segments import (
+    HEAVY_BYTES,
+    Segment,
+    guessed_bytes,
+    measured_segments,
+    room_for_a_trace,
+    weight_bytes,
+)
+
+SPILLED_BYTES = 1 << 12  # Smaller tensors stay in memory.
+
+
+@dataclass(frozen=True)
+class Trace:
+    device: Device
+    # Constants and inputs too. An array of numbers may lie on the device, and anything else is as `HostValue` says.
+    arrays: Mapping[str, Array]
+    providers: Mapping[str, str | None]  # By node name.
+    # A second run of a float16 model, in which each node read exactly the tensors that are shown. See _with_barriers.
+    rounded: "Trace | None" = None
+    tracer: "Tracer | None" = None  # It can also trace the bodies inside the model's nodes.
+    segments: int = 1
+
+    def tensor(self, name: str) -> Tensor | None:
+        return self.device.upload(self.arrays[name]) if name in self.arrays else None
+
+    def on_host(self, name: str) -> HostValue:
+        """None if there is no such tensor."""
+        value = self.arrays.get(name)
+        return on_host(value) if is_numbers(value) else value
+
+
+def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.ModelProto:
+    """Make every consumer of these tensors read them in their own type.
+
+    The CPU provider computes chains of float16 nodes in float32, and hands over a rounded copy of what the next node
+    really reads. It cannot skip the rounding across an Identity whose result is an output.
+    """
+    for node in list(proto.graph.node) if narrow else ():
+        for index, name in enumerate(node.output):
+            if name in narrow:
+                node.output[index] = before = f"{name} (before rounding)"
+                proto.graph.node.append(helper.make_node("Identity", [before], [name], name=before))
+    return proto
+
+
+class Tracer:
+    """Opens onnxruntime's sessions on first use. Those of the whole graph are kept, unless it is needed only `once`."""
+
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        graph: Graph,
+        device: Device,
+        provider_options: Mapping[str, str] = TRUE_FLOAT32,
+        once: bool = False,
+    ) -> None:
+        self._once = once
+        self._proto, self._graph, self._device, self._provider_options = proto, graph, device, provider_options
+        self._inner: dict[tuple[Node, Body], Tracer] = {}
+        self._sessions: dict[bool, Any] = {}  # By whether they have barriers.
+        self._types: dict[str, str] = {}  # As onnxruntime writes them.
+        self._ranked: set[str] = set()  # The tensors whose rank it infers.
+        self._providers: dict[str, str | None] = {}
+
+    def plan(self, sample: Mapping[str, HostArray]) -> list[Segment]:
+        graph, weights, strict = self._graph, weight_bytes(self._graph), self._device.strict
+        with crashes(self._device):
+            room = room_for_a_trace(self._device) - 2 * weights
+            if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample, strict) <= room:
+                return [graph.nodes]
+            return measured_segments(self._proto, graph, sample, self._device)
+
+    def trace(self, sample: Mapping[str, HostArray], segments: Sequence[Segment] = ()) -> Trace:
+        segments = segments or self.plan(sample)
+        plain = self._run(sample, segments, ())
+        narrow = {name for name in self._graph.producers if self._types[name] == "tensor(float16)"}
+        return replace(plain, rounded=self._run(sample, segments, narrow)) if narrow else plain
+
+    def trace_body(self, node: Node, body: Body, values: Mapping[str, HostValue], sources: Mapping[str, str]) -> Trace:
+        """Run one of a node's bodies as a model. `sources` names the tensors of this model among its `values`."""
+        if not body.graph.nodes:
+            return Trace(self._device, {**body.graph.constants, **values}, {})
+        if (node, body) not in self._inner:
+            # Weights stay weights, since onnxruntime has other kernels for them.
+            weights = {name: values[name] for name, source in sources.items() if self._is_weight(source)}
+            types = {name: self._types.get(sources.get(name, "")) for name in values if name not in weights}
+            proto, graph = model_of_body(self._proto, body, values, weights, types)
+            self._inner[node, body] = Tracer(proto, graph, self._device)
+        inner = self._inner[node, body]
+        return inner.trace({port.name: values[port.name] for port in inner._graph.inputs}, [inner._graph.nodes])
+
+    def _is_weight(self, name: str) -> bool:
+        if name in self._graph.producers:
+            return self._graph.producers[name].op == "Constant"
+        return all(port.name != name for port in self._graph.inputs)
+
+    @cached_property
+    def weights(self) -> dict[str, Array]:
+        """The constants, moved to the device once if they take little of it."""
+        constants, device = self._graph.constants, self._device
+        if device.xp is np or weight_bytes(self._graph) > min(HEAVY_BYTES, room_for_a_trace(device) // 2):
+            return dict(constants)
+        return {n: device.place(a) if is_numbers(a) and a.dtype.isbuiltin != 2 else a for n, a in constants.items()}
+
+    def _run(self, sample: Mapping[str, HostArray], segments: Sequence[Segment], narrow: Collection[str]) -> Trace:
+        """A segment for which onnxruntime finds no memory is halved."""
+        traced: dict[str, Array] = {}
+        pending, count = deque(segments), 0
+        while pending:
+            nodes = pending.popleft()
+            try:
+                with crashes(self._device):
+                    if len(nodes) == len(self._graph.nodes):
+                        traced = run_on_device(self._whole(narrow), sample, self._device)
+                    else:
+                        self._sessions.clear()
+                        traced |= self._part(nodes, sample, traced, narrow)
+                count += 1
+            except (Crash, MemoryError) as error:
+                if len(nodes) < 2 or (isinstance(error, Crash) and not error.lacks_memory):
+                    raise
+                pending.extendleft([nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]])
+        if self._once:
+            self._sessions.clear()
+        return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, self, count)
+
+    def _whole(self, narrow: Collection[str]) -> Any:
+        if bool(narrow) not in self._sessions:
+            graph, proto = self._graph, onnx.ModelProto()
+            proto.CopyFrom(self._proto)
+            proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in graph.producers if n not in graph.outputs)
+            self._sessions[bool(narrow)] = self._open(proto, graph.nodes, narrow)
+        return self._sessions[bool(narrow)]
+
+    def _part(
+        self, nodes: Segment, sample: Mapping[str, HostArray], traced: Mapping[str, HostValue], narrow: Collection[str]
+    ) -> dict[str, HostValue]:
+        proto, given = model_of_segment(self._proto, self._graph, nodes, traced, self._types, self._ranked)
+        feeds = given | {value.name: sample[value.name] for value in proto.graph.input if value.name in sample}
+        for value in filter(is_numbers, feeds.values()):
+            count_read(value)
+        made = run_session(self._open(proto, nodes, narrow), feeds)
+        return made | spilled({n: v for n, v in made.items() if is_numbers(v) and v.nbytes >= SPILLED_BYTES})
+
+    def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str]) -> Any:
+        session = open_as_written(_with_barriers(proto, narrow), self._device, self._provider_options)
+        if not narrow:
+            self._types |= {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
+            self._ranked |= {value.name for value in session.get_outputs() if value.shape}
+            parts = session.get_provider_graph_assignment_info()
+            assigned = {node.name: part.ep_name for part in parts for node in part.get_nodes()}
+            # A node that onnxruntime turned into a weight, or expanded into a function's body, is assigned to nobody.
+            default = CPU.provider if self._device.provider == CPU.provider else None
+            self._providers |= {node.name: assigned.get(node.name, default) for node in nodes}
+        return session

@@ -1,0 +1,1 @@
+"""Verifies ONNX and CNTK models node by node, and names the node at fault."""

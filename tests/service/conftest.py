@@ -1,0 +1,1 @@
+from tests.support.service import endless, receiver, service  # noqa: F401
