@@ -17,6 +17,7 @@ from nodewise.engine.formats.model import Model
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.report.remarks import collected_remarks, remark
 from nodewise.engine.report.schema import (
     DeploymentReport,
     Environment,
@@ -53,23 +54,22 @@ def check(
     options = request.options
     device = (device or choose_device(options.device)).within(options.memory)
     model = with_outputs(load_model(request.model), options.outputs)
-    remarks = list(model.graph.remarks)
-    with model.unchanged():
-        plan = make_plan(model, request, device, remarks)
+    with collected_remarks() as remarks, model.unchanged():
+        remark(*model.graph.remarks)
+        plan = make_plan(model, request, device)
         with plan.feeding.original.unchanged() if plan.feeding else contextlib.nullcontext():
-            return _carry_out(plan, options, device, remarks, progress, after_death)
+            outcome = _carry_out(plan, options, device, progress, after_death)
+    return replace(outcome, report=replace(outcome.report, remarks=remarks))
 
 
-def _carry_out(
-    plan: Plan, options: Options, device: Device, remarks: list[str], progress: Progress, after_death: str | None
-) -> Outcome:
+def _carry_out(plan: Plan, options: Options, device: Device, progress: Progress, after_death: str | None) -> Outcome:
     model = plan.model
     try:
         subject = Subject.of(model, options.opset)
     except Unsupported as error:
-        return Outcome(_unconverted(model, device, str(error), remarks))
-    remarks += subject.conversion.remarks if subject.conversion else []
-    verification = Verification(subject, plan, options, device, remarks)
+        return Outcome(_unconverted(model, device, str(error)))
+    remark(*subject.conversion.remarks if subject.conversion else ())
+    verification = Verification(subject, plan, options, device)
     done, total = itertools.count(1), len(subject.graph.nodes) * len(plan.trials)
     if after_death:
         verification.explain_death(plan.trials, after_death)
@@ -78,12 +78,12 @@ def _carry_out(
             break
     tally, findings, deployment = (
         verification.tally,
-        waived(verification.findings, options.waive, remarks),
+        waived(verification.findings, options.waive),
         options.deployment,
     )
     nodes, original = tally.nodes(), plan.feeding.original if plan.feeding else None
     report = replace(
-        _blank(model, device, remarks),
+        _blank(model, device),
         verdict=verdict_of(findings, nodes),
         summary=summarise(findings, nodes, tally.functions_proven, original.name if original else None),
         against=_described(original) if original else None,
@@ -102,22 +102,21 @@ def _described(model: Model) -> ModelReport:
     return ModelReport(model.name, model.format, model.sha256)
 
 
-def _blank(model: Model, device: Device, remarks: list[str]) -> Report:
+def _blank(model: Model, device: Device) -> Report:
     environment = Environment(device.engine, device.provider, VERSION, __version__)
     return Report(
         verdict="incomplete",
         summary="",
         model=_described(model),
         environment=environment,
-        remarks=list(dict.fromkeys(remarks)),
     )
 
 
-def _unconverted(model: Model, device: Device, why: str, remarks: list[str]) -> Report:
+def _unconverted(model: Model, device: Device, why: str) -> Report:
     """With no ONNX model to run, the report lists the CNTK functions themselves."""
     graph = model.graph
     return replace(
-        _blank(model, device, remarks),
+        _blank(model, device),
         summary=why,
         nodes=[NodeReport(node.name, node.op, "unchecked", f"Nothing ran. {why}") for node in graph.nodes],
         outputs=[OutputReport(name, None) for name in graph.outputs],

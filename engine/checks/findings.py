@@ -9,6 +9,7 @@ from nodewise.engine.checks.observe import Observation
 from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Drift, ErrorProfile, Finding, NodeReport, OutputReport, Verdict
 from nodewise.engine.report.wording import counted, listed, title
 
@@ -110,11 +111,11 @@ class Tally:
         return findings
 
 
-def waived(findings: Sequence[Finding], waivers: Collection[str], remarks: list[str]) -> list[Finding]:
+def waived(findings: Sequence[Finding], waivers: Collection[str]) -> list[Finding]:
     """An error whose kind or one of whose nodes the user has waived becomes a note, and stays in the report."""
     errors = [finding for finding in findings if finding.severity == "error"]
     if idle := [word for word in waivers if all(word not in (error.kind, *error.nodes) for error in errors)]:
-        remarks.append(f"No fault matches the waiver of {listed(idle)}.")
+        remark(f"No fault matches the waiver of {listed(idle)}.")
     excused = [error for error in errors if any(word in waivers for word in (error.kind, *error.nodes))]
     kept = [replace(found, severity="note", waived=True) if found in excused else found for found in findings]
     return sorted(kept, key=lambda finding: finding.severity != "error")

@@ -16,6 +16,7 @@ from nodewise.engine.formats.tensors import holds_test_data
 from nodewise.engine.ir.graph import Sample
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.request import Request
 from nodewise.engine.runtimes.onnxruntime.opsets import as_accepted
 
@@ -37,29 +38,25 @@ class Plan:
     expected: list[Recording | None] = field(default_factory=list)  # For each sample.
 
 
-def make_plan(model: Model, request: Request, device: Device, remarks: list[str]) -> Plan:
+def make_plan(model: Model, request: Request, device: Device) -> Plan:
     if request.inputs and request.options.shapes:
         raise InputError("wrong_options", "Shapes are for generated inputs. Give shapes or input files, not both.")
-    model = as_accepted(model, remarks)
+    model = as_accepted(model)
     if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
         request = replace(request, inputs=(request.model,))
-        remarks.append(f"No inputs were given, so the test data in {model.name} was used.")
-    plan = _against(model, request, device, remarks) if request.against else _alone(model, request, remarks)
-    plan = replace(plan, expected=_expected(plan, request, remarks))
+        remark(f"No inputs were given, so the test data in {model.name} was used.")
+    plan = _against(model, request, device) if request.against else _alone(model, request)
+    plan = replace(plan, expected=_expected(plan, request))
     if any(trial.rows != slice(None) and trial.rows.start for trial in plan.trials):
-        remarks.append(f"{model.name} does not take the whole batch at once, so it ran piece by piece.")
+        remark(f"{model.name} does not take the whole batch at once, so it ran piece by piece.")
     if len(plan.trials) > 1:
-        remarks.append(f"Each node shows its worst of {len(plan.trials)} runs.")
+        remark(f"Each node shows its worst of {len(plan.trials)} runs.")
     return plan
 
 
-def _alone(model: Model, request: Request, remarks: list[str]) -> Plan:
+def _alone(model: Model, request: Request) -> Plan:
     graph = model.graph
-    samples = (
-        read_batches(model, request.inputs, remarks)
-        if request.inputs
-        else [generate_sample(model, request.options, remarks)]
-    )
+    samples = read_batches(model, request.inputs) if request.inputs else [generate_sample(model, request.options)]
     trials = []
     for number, sample in enumerate(samples):
         count = batch_size(graph, sample)
@@ -80,48 +77,44 @@ def _trimmed(original: Model, derived: Model, request: Request) -> Model:
     return with_outputs(original, [name for name in partners if name in graph.producers])
 
 
-def _against(model: Model, request: Request, device: Device, remarks: list[str]) -> Plan:
+def _against(model: Model, request: Request, device: Device) -> Plan:
     assert request.against is not None
     if model.proto is None:
         raise InputError(
             "wrong_options", f"{model.name} is a CNTK model. Give the ONNX model first, and check it against that."
         )
     original = _trimmed(load_model(request.against), model, request)
-    remarks += original.graph.remarks
+    remark(*original.graph.remarks)
     pairs = Feeding(original, model, device).inputs
     aliases = {name: port.name for port in model.graph.inputs for name in pairs if pairs[name] == port.name}
     feeding = Feeding(replace(original, aliases=aliases), model, device)
     samples = (
-        read_batches(feeding.original, request.inputs, remarks)
+        read_batches(feeding.original, request.inputs)
         if request.inputs
-        else [generate_sample(original, request.options, remarks)]
+        else [generate_sample(original, request.options)]
     )
     pieces = [feeding.pieces(sample) for sample in samples]
     if None in pieces:
         proto = feeding.relaxed()
         model = replace(model, proto=proto, graph=read_graph(proto, model.name))
-        remarks.append(
-            f"The batch could not be split for {original.name}, so the batch size of {model.name} was relaxed."
-        )
+        remark(f"The batch could not be split for {original.name}, so the batch size of {model.name} was relaxed.")
     trials = []
     for number, (sample, parts) in enumerate(zip(samples, pieces, strict=True)):
         for rows in parts or [slice(None)]:
             part = sample if rows == slice(None) else piece(original.graph, sample, rows)
-            feeds = feeding.feeds(part, model.graph.inputs, remarks)
+            feeds = feeding.feeds(part, model.graph.inputs)
             trials.append(Trial(feeds, part, rows, batch_size(original.graph, sample), number))
     return Plan(model, trials, feeding)
 
 
-def _expected(plan: Plan, request: Request, remarks: list[str]) -> list[Recording | None]:
+def _expected(plan: Plan, request: Request) -> list[Recording | None]:
     samples = plan.trials[-1].number + 1
     if request.expected is None:
         if plan.feeding and plan.feeding.original.graph.lengths and any(map(holds_test_data, request.inputs)):
-            remarks.append(
-                "The outputs in the test data were not compared: the two models may lay sequences out apart."
-            )
+            remark("The outputs in the test data were not compared: the two models may lay sequences out apart.")
             return [None] * samples
-        return outputs_in_test_data(plan.model, request.inputs, samples, request.options, remarks)
-    found = read_expected(plan.model, request.expected, request.options, remarks)
+        return outputs_in_test_data(plan.model, request.inputs, samples, request.options)
+    found = read_expected(plan.model, request.expected, request.options)
     generated = plan.trials[0].sample and not request.inputs
     if generated or len(found) != samples:
         given = "no inputs were" if generated else "one sample was" if samples == 1 else f"{samples} samples were"

@@ -26,6 +26,7 @@ from nodewise.engine.interpret.run import run_model
 from nodewise.engine.ir.graph import HostArray
 from nodewise.engine.ir.values import Tensor, holds_numbers
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Finding, Name, RecordedReport
 from nodewise.engine.report.wording import listed, title
 from nodewise.engine.request import Options
@@ -38,8 +39,8 @@ MEMORY_RETRIES = 3
 
 
 class Verification:
-    def __init__(self, subject: Subject, plan: Plan, options: Options, device: Device, remarks: list[str]) -> None:
-        self.subject, self.tally, self.remarks = subject, Tally(subject), remarks
+    def __init__(self, subject: Subject, plan: Plan, options: Options, device: Device) -> None:
+        self.subject, self.tally = subject, Tally(subject)
         self._options, self._once = options, len(plan.trials) == 1
         self._use(device)
         self._against = Against(plan.feeding, subject) if plan.feeding else None
@@ -97,7 +98,7 @@ class Verification:
             self.tally.unproven |= self._against.unproven
         delivered = self._as_deployed(seen, outcome, feeds)
         if recording and recording.strangers:
-            recording = with_strangers_placed(recording, seen, self.remarks)
+            recording = with_strangers_placed(recording, seen)
         if recording:
             self._hold_to_recording(recording, delivered if self._options.budget else seen)
         if self._options.budget:
@@ -132,7 +133,7 @@ class Verification:
         if not self._against:
             with contextlib.suppress(Unsupported):
                 run_model(subject.model, trial.sample, self._device)
-                self.remarks.append("The engine gets through the whole model: nodewise run gives its results.")
+                remark("The engine gets through the whole model: nodewise run gives its results.")
         opener = partial(open_as_written, device=self._device)
         node = locate_crash(subject.proto, subject.graph, subject.feeds(trial.sample), crash, opener)
         message = f"onnxruntime cannot run {title(node) if node else 'the model'}. It says: {crash}"
@@ -154,7 +155,7 @@ class Verification:
             if not seen.first_upstream(name, "unchecked"):
                 self.tally.unproven |= dict.fromkeys(self.subject.maker(name), why)
         if outcome.unjudged:
-            self.remarks.append(
+            remark(
                 f"As deployed, {listed(outcome.unjudged)} could not be judged: the optimiser rewrote a part that is "
                 "random, ambiguous, wrong or unchecked."
             )
@@ -163,7 +164,7 @@ class Verification:
         return replace(seen, trace=replace(seen.trace, arrays={**seen.trace.arrays, **same_draw}))
 
     def _hold_to_recording(self, recording: Recording, seen: Observation) -> None:
-        reports, differing = check_recording(self.subject, recording, seen, self._options, self.remarks)
+        reports, differing = check_recording(self.subject, recording, seen, self._options)
         for report in reports:
             earlier = self._recorded.get(report.name, report)
             self._recorded[report.name] = max(earlier, report, key=lambda r: r.error.ratio if r.error else 1.0)

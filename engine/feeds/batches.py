@@ -33,10 +33,10 @@ def batch_size(graph: Graph, sample: Sample) -> int | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def read_batches(model: Model, sources: Sequence[Source], remarks: list[str]) -> list[Sample]:
+def read_batches(model: Model, sources: Sequence[Source]) -> list[Sample]:
     """As `read_samples`, but a sample may hold a whole number of the model's fixed batches."""
     try:
-        return read_samples(model, sources, remarks)
+        return read_samples(model, sources)
     except InputError as error:
         if error.code != "wrong_shape" or (size := fixed_batch(model.graph)) is None:
             raise
@@ -45,7 +45,7 @@ def read_batches(model: Model, sources: Sequence[Source], remarks: list[str]) ->
             replace(p, shape=(str(size), *p.shape[1:])) if p.shape and p.name in batched else p
             for p in model.graph.inputs
         )
-        samples = read_samples(replace(model, graph=replace(model.graph, inputs=tuple(ports))), sources, remarks)
+        samples = read_samples(replace(model, graph=replace(model.graph, inputs=tuple(ports))), sources)
         if any(not (count := batch_size(model.graph, sample)) or count % size for sample in samples):
             raise
         return samples

@@ -15,16 +15,17 @@ from nodewise.engine.formats.stored import Stored
 from nodewise.engine.formats.tensors import holds_test_data, load_sets
 from nodewise.engine.ir.graph import DType, HostArray, lengths_key
 from nodewise.engine.ir.precision import is_float
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.request import Options, Source
 
 
-def read_expected(model: Model, source: Source, options: Options, remarks: list[str]) -> list[Recording]:
+def read_expected(model: Model, source: Source, options: Options) -> list[Recording]:
     """One recording for each sample in the source."""
     sets, recordings = load_sets(source), []
     groups = [found.outputs or found.tensors for found in sets]
     if not groups or not all(groups):
         raise InputError("not_tensors", f"{source.name} holds no tensors, so there is nothing to compare.")
-    for found, links in zip(sets, _link(model, groups, options, remarks), strict=True):
+    for found, links in zip(sets, _link(model, groups, options), strict=True):
         strangers, complaints = {}, []
         for stored in links.spare:
             hint = suggestion(stored.called, list(_table(model)))
@@ -36,13 +37,13 @@ def read_expected(model: Model, source: Source, options: Options, remarks: list[
             if model.proto is None or not (stored.key or stored.name):  # Values are matched among ONNX tensors only.
                 raise InputError("unknown_tensor", complaints[-1])
             strangers[stored.called] = _array(stored.called, stored, None, options)
-        recording = _recording(model, found.title, links.linked, options, remarks)
+        recording = _recording(model, found.title, links.linked, options)
         recordings.append(replace(recording, strangers=strangers, complaint="".join(complaints[:1])))
     return recordings
 
 
 def outputs_in_test_data(
-    model: Model, sources: Sequence[Source], samples: int, options: Options, remarks: list[str]
+    model: Model, sources: Sequence[Source], samples: int, options: Options
 ) -> list[Recording | None]:
     """For each of the samples that the input files made, the outputs that came with it."""
     if not any(map(holds_test_data, sources)):
@@ -51,14 +52,13 @@ def outputs_in_test_data(
     groups = [[s for found in sets for s in found.outputs]] if samples == 1 else [found.outputs for found in sets]
     titles = [", ".join(f.title for f in sets if f.outputs)] if samples == 1 else [found.title for found in sets]
     recordings = []
-    for title, links in zip(titles, _link(model, groups, options, remarks), strict=True):
+    for title, links in zip(titles, _link(model, groups, options), strict=True):
         if links.spare and not options.outputs:
             problem = f"matches no output of {model.name}, by name or by position"
             raise InputError("unknown_tensor", f"{links.spare[0].file} {problem}.")
-        remarks += [
-            f"{stored.file} names none of the chosen outputs, so it was not compared." for stored in links.spare
-        ]
-        recordings.append(_recording(model, title, links.linked, options, remarks) if links.linked else None)
+        for stored in links.spare:
+            remark(f"{stored.file} names none of the chosen outputs, so it was not compared.")
+        recordings.append(_recording(model, title, links.linked, options) if links.linked else None)
     return recordings
 
 
@@ -73,19 +73,17 @@ def _table(model: Model) -> dict[str, str]:
     return key_table(model.graph, model.graph.outputs) | key_table(model.graph, _names(model))
 
 
-def _link(model: Model, groups: Sequence[Sequence[Stored]], options: Options, remarks: list[str]) -> list[Links]:
-    return link(groups, _table(model), model.graph.outputs, remarks, by_position=not options.outputs)
+def _link(model: Model, groups: Sequence[Sequence[Stored]], options: Options) -> list[Links]:
+    return link(groups, _table(model), model.graph.outputs, by_position=not options.outputs)
 
 
-def _recording(
-    model: Model, title: str, linked: Mapping[str, Stored], options: Options, remarks: list[str]
-) -> Recording:
+def _recording(model: Model, title: str, linked: Mapping[str, Stored], options: Options) -> Recording:
     outputs = model.proto.graph.output if model.proto else ()
     ports = {value.name: read_port(value) for value in outputs if value.type.tensor_type.elem_type}
     order = [*_names(model), *map(lengths_key, model.graph.lengths)]
     tensors = {n: _array(n, linked[n], ports[n].dtype if n in ports else None, options) for n in order if n in linked}
     for name in (name for name in ports if name in tensors and lacks_batch_axis(ports[name], tensors[name].shape)):
-        remarks.append(f'The expected "{name}" had no batch axis, so one of size 1 was added.')
+        remark(f'The expected "{name}" had no batch axis, so one of size 1 was added.')
         tensors[name] = tensors[name][None]
     return Recording(title, tensors)
 

@@ -14,6 +14,7 @@ from nodewise.engine.feeds.edges import pair_by_name, unpaired
 from nodewise.engine.formats.model import Model
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.ir.graph import HostArray, Port, Sample, describe, draws, lengths_key
+from nodewise.engine.report.remarks import remark
 
 
 @dataclass(frozen=True)
@@ -109,16 +110,14 @@ class Feeding:
                 value.type.tensor_type.ClearField("shape")
         return proto
 
-    def feeds(self, sample: Sample, ports: Sequence[Port], remarks: list[str]) -> Sample:
+    def feeds(self, sample: Sample, ports: Sequence[Port]) -> Sample:
         """A sample of the original's, as the derived model with these inputs takes it."""
         feeds = {}
         for name, target in self.inputs.items():
             port = next(port for port in ports if port.name == target)
             array = sample[name].swapaxes(0, 1) if self._time_first(name) else sample[name]
             if array.dtype != port.dtype:
-                remarks.append(
-                    f'The input "{target}" was given as {port.dtype}, where the original takes {array.dtype}.'
-                )
+                remark(f'The input "{target}" was given as {port.dtype}, where the original takes {array.dtype}.')
             feeds[target] = np.array(self._fitted(array, port), port.dtype, order="C")
         return feeds
 

@@ -11,6 +11,7 @@ from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.ir.graph import DType, Graph, HostArray, Port, describe, lengths_key
 from nodewise.engine.ir.precision import is_float
+from nodewise.engine.report.remarks import remark
 
 
 def title_of(graph: Graph, name: str) -> str:
@@ -21,10 +22,11 @@ def declared(port: Port) -> str:
     return describe(port.dtype, ["..."] if port.shape is None else port.shape)
 
 
-def fit(model: Model, port: Port, stored: Stored, remarks: list[str]) -> HostArray:
+def fit(model: Model, port: Port, stored: Stored) -> HostArray:
     array = _from_stream(model, port, stored.values) if isinstance(stored.values, Stream) else stored.values
     title = title_of(model.graph, port.name)
-    remarks += [stored.remark] if stored.remark else []
+    if stored.remark:
+        remark(stored.remark)
     given = describe(array.dtype, array.shape) if stored.typed else str(list(array.shape))
     mismatch = f"The input {title} in {stored.file} is {given}, but {model.name} takes {declared(port)}"
     if not stored.shaped and not isinstance(stored.values, Stream):
@@ -32,7 +34,7 @@ def fit(model: Model, port: Port, stored: Stored, remarks: list[str]) -> HostArr
     if not _fits(port, array.shape):
         if not lacks_batch_axis(port, array.shape):
             raise InputError("wrong_shape", f"{mismatch}: {_wrong_shape(port, array.shape)}.")
-        remarks.append(f"The input {title} had no batch axis, so one of size 1 was added.")
+        remark(f"The input {title} had no batch axis, so one of size 1 was added.")
         array = array[None]
     # Integers of 8 bits are nearly always pixels that are yet to be scaled. CNTK holds indices and flags as floats.
     pixels = array.dtype.kind in "iu" and array.dtype.itemsize == 1 and port.name not in model.graph.dynamic_ranks
@@ -45,7 +47,7 @@ def fit(model: Model, port: Port, stored: Stored, remarks: list[str]) -> HostArr
     except ValueError as error:
         raise InputError("wrong_type", f"{mismatch}: {error}.") from error
     if stored.typed and array.dtype != port.dtype and array.dtype.kind in "biuf":
-        remarks.append(f"The input {title} was converted from {array.dtype} to {port.dtype}.")
+        remark(f"The input {title} was converted from {array.dtype} to {port.dtype}.")
     return converted
 
 

@@ -12,6 +12,7 @@ from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.formats.tensors import load_sets
 from nodewise.engine.ir.graph import Graph, Port, lengths_key
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.request import Source
 
 Given = dict[str, Stored]
@@ -22,14 +23,14 @@ def required_inputs(graph: Graph) -> list[Port]:
     return [port for port in graph.inputs if port.name not in optional]
 
 
-def gather_inputs(model: Model, sources: Sequence[Source], remarks: list[str]) -> list[Given]:
+def gather_inputs(model: Model, sources: Sequence[Source]) -> list[Given]:
     """Files that fill different inputs are one sample; files that each fill every input are one sample each."""
     graph, required = model.graph, required_inputs(model.graph)
     table = {alias: name for name, alias in model.aliases.items()} | key_table(graph, [p.name for p in graph.inputs])
     names = [port.name for port in required]
     order = list(dict.fromkeys([*(name for name in model.aliases if name in names), *names]))
     groups = [found.tensors for source in sources for found in load_sets(source)]
-    links = [_with_streams(model, found, remarks) for found in link(groups, table, order, remarks)]
+    links = [_with_streams(model, found) for found in link(groups, table, order)]
     samples, spare = [found.linked for found in links], [stored for found in links for stored in found.spare]
     if len(samples) < 2 or not all(name in sample for sample in samples for name in names):
         samples = [_merge(graph, samples)]
@@ -41,7 +42,7 @@ def gather_inputs(model: Model, sources: Sequence[Source], remarks: list[str]) -
             raise InputError("missing_input", f"{needs}, which is not in {where}.{_unused(spare, unfilled)}")
     if spare:
         listed = ", ".join(dict.fromkeys(stored.called for stored in spare))
-        remarks.append(f"Not inputs of the model, and so not used: {listed}.{_nearest(spare, unfilled)}")
+        remark(f"Not inputs of the model, and so not used: {listed}.{_nearest(spare, unfilled)}")
     return samples
 
 
@@ -57,7 +58,7 @@ def _unused(spare: Sequence[Stored], keys: Sequence[str]) -> str:
     return f" Not used: {', '.join(stored.called for stored in spare[:10])}.{_nearest(spare, keys) or advice}"
 
 
-def _with_streams(model: Model, links: Links, remarks: list[str]) -> Links:
+def _with_streams(model: Model, links: Links) -> Links:
     """CNTK's reader gives streams aliases, which a model does not store. So they are also linked by width."""
     linked, graph = dict(links.linked), model.graph
     free = [port for port in required_inputs(graph) if port.name not in linked]
@@ -65,7 +66,7 @@ def _with_streams(model: Model, links: Links, remarks: list[str]) -> Links:
     for port, stored in pairs:
         if sum(other is port or rival is stored for other, rival in pairs) == 1:
             linked[port.name] = stored
-            remarks.append(f'The stream "{stored.name}" was taken for {title_of(graph, port.name)}, by its width.')
+            remark(f'The stream "{stored.name}" was taken for {title_of(graph, port.name)}, by its width.')
     for name, stored in list(linked.items()):
         if isinstance(stored.values, Stream) and any(port.name == lengths_key(name) for port in graph.inputs):
             linked[lengths_key(name)] = replace(stored, values=stored.values.lengths(), shaped=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nodewise.engine.errors import InputError
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.ir.graph import Graph, lengths_key
+from nodewise.engine.report.remarks import remark
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,12 @@ def link(
     groups: Sequence[Sequence[Stored]],
     table: Mapping[str, str],
     order: Sequence[str],
-    remarks: list[str],
     *,
     by_position: bool = True,
 ) -> list[Links]:
     """By name where `table` knows it, and else by place in `order`, if the places given are exactly those."""
     complete = by_position and {s.position for group in groups for s in group} - {None} == set(range(len(order)))
-    return [_link(group, table, order, complete, remarks) for group in groups]
+    return [_link(group, table, order, complete) for group in groups]
 
 
 def _named(stored: Stored, table: Mapping[str, str]) -> str | None:
@@ -54,9 +54,7 @@ def _placed(stored: Stored, order: Sequence[str], complete: bool) -> str | None:
     return order[0] if stored.lone and len(order) == 1 else None
 
 
-def _link(
-    group: Sequence[Stored], table: Mapping[str, str], order: Sequence[str], complete: bool, remarks: list[str]
-) -> Links:
+def _link(group: Sequence[Stored], table: Mapping[str, str], order: Sequence[str], complete: bool) -> Links:
     linked: dict[str, Stored] = {}
     unnamed, spare = [], []
     for stored in group:
@@ -70,5 +68,5 @@ def _link(
             spare.append(stored)
         elif stored.name or len(order) > 1:
             called = f'The tensor "{stored.name}"' if stored.name else f"The unnamed tensor {stored.position}"
-            remarks.append(f'{called} was taken for "{target}", by its position.')
+            remark(f'{called} was taken for "{target}", by its position.')
     return Links(linked, spare)

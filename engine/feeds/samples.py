@@ -13,6 +13,7 @@ from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.ir.graph import CNTK_DOMAIN, Graph, Sample, describe, lengths_key
 from nodewise.engine.ir.precision import is_float
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.request import Options, Source
 
 # For a generated input, a free first axis is taken for the batch. Other free axes get a size that a stack of five
@@ -20,18 +21,18 @@ from nodewise.engine.request import Options, Source
 GENERATED_BATCH, GENERATED_SIZE = 1, 32
 
 
-def read_samples(model: Model, sources: Sequence[Source], remarks: list[str]) -> list[Sample]:
-    return [_fit_sample(model, given, remarks) for given in gather_inputs(model, sources, remarks)]
+def read_samples(model: Model, sources: Sequence[Source]) -> list[Sample]:
+    return [_fit_sample(model, given) for given in gather_inputs(model, sources)]
 
 
-def _fit_sample(model: Model, given: Mapping[str, Stored], remarks: list[str]) -> Sample:
+def _fit_sample(model: Model, given: Mapping[str, Stored]) -> Sample:
     ports = [port for port in model.graph.inputs if port.name in given]
-    sample = {port.name: fit(model, port, given[port.name], remarks) for port in ports}
-    _complete_dynamic_axes(model.graph, sample, ", ".join(dict.fromkeys(g.file for g in given.values())), remarks)
+    sample = {port.name: fit(model, port, given[port.name]) for port in ports}
+    _complete_dynamic_axes(model.graph, sample, ", ".join(dict.fromkeys(g.file for g in given.values())))
     return sample
 
 
-def _complete_dynamic_axes(graph: Graph, sample: Sample, where: str, remarks: list[str]) -> None:
+def _complete_dynamic_axes(graph: Graph, sample: Sample, where: str) -> None:
     """CNTK inputs share one batch axis, and those on one sequence axis share their lengths."""
     batched = [name for name in sample if graph.dynamic_ranks.get(name)]
     for name in batched:
@@ -45,7 +46,7 @@ def _complete_dynamic_axes(graph: Graph, sample: Sample, where: str, remarks: li
         shared = next((sample[lengths_key(peer)] for peer in peers if lengths_key(peer) in sample), None)
         if shared is None:
             shared = np.full(len(array), array.shape[1], np.int64)
-            remarks.append(f"No lengths were given for {title}, so every sequence fills its time axis.")
+            remark(f"No lengths were given for {title}, so every sequence fills its time axis.")
         lengths = sample.setdefault(key, shared)
         if len(lengths) != len(array) or np.any((lengths < 0) | (lengths > array.shape[1])):
             problem = f"{len(array)} lengths, none above {array.shape[1]}"
@@ -55,7 +56,7 @@ def _complete_dynamic_axes(graph: Graph, sample: Sample, where: str, remarks: li
             raise InputError("wrong_shape", f"In {where}, {problem}.")
 
 
-def generate_sample(model: Model, options: Options, remarks: list[str]) -> Sample:
+def generate_sample(model: Model, options: Options) -> Sample:
     graph, ports = model.graph, required_inputs(model.graph)
     table = key_table(graph, [port.name for port in ports])
     for key in options.shapes:
@@ -88,5 +89,5 @@ def generate_sample(model: Model, options: Options, remarks: list[str]) -> Sampl
         given[port.name] = np.asarray(values).astype(port.dtype)
     if given:
         listed = ", ".join(f"{title_of(graph, n)} {describe(a.dtype, a.shape)}" for n, a in given.items())
-        remarks.append(f"No inputs were given, so they were generated with seed {options.seed}: {listed}.")
-    return _fit_sample(model, {name: Stored(array, "the shape given") for name, array in given.items()}, remarks)
+        remark(f"No inputs were given, so they were generated with seed {options.seed}: {listed}.")
+    return _fit_sample(model, {name: Stored(array, "the shape given") for name, array in given.items()})

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from nodewise.engine.errors import InputError
+from nodewise.engine.report.remarks import collected_remarks, remark
 from nodewise.engine.request import OPSET, Options, Source
 from nodewise.service.cli.arguments import (
     DeviceOption,
@@ -39,8 +40,9 @@ def run(
     from nodewise.engine.models.outputs import with_outputs
 
     chosen, loaded = choose_device(device), with_outputs(load_model(Source.local(model)), outputs or ())
-    remarks = list(loaded.graph.remarks)
-    samples = read_batches(loaded, [Source.local(path) for path in inputs or ()], remarks)
+    with collected_remarks() as remarks:
+        remark(*loaded.graph.remarks)
+        samples = read_batches(loaded, [Source.local(path) for path in inputs or ()])
     if len(samples) > 1:
         raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")
     with loaded.unchanged():
@@ -78,9 +80,10 @@ def convert(
     if test_data:
         require_empty(test_data)
         sources = list(map(Source.local, inputs or ()))
-        samples = read_samples(loaded, sources, remarks) if sources else [generate_sample(loaded, Options(), remarks)]
+        with collected_remarks() as assumed:
+            samples = read_samples(loaded, sources) if sources else [generate_sample(loaded, Options())]
         save_test_data(loaded, conversion, samples, test_data)
-        remarks.append(f"Wrote test data. To run it: python {test_data / 'run.py'}")
+        remarks += [*assumed, f"Wrote test data. To run it: python {test_data / 'run.py'}"]
     save_model(conversion.proto, output)
     if names:
         listing = json.dumps([asdict(name) for name in conversion.names], indent=1, ensure_ascii=False)

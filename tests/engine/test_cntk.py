@@ -33,7 +33,7 @@ CASES = sorted(path.parent.name for path in CNTK.glob("*/model.cntk"))
 
 def load(case):
     model = load_model(Source.local(CNTK / case / "model.cntk"))
-    return model, read_samples(model, [Source.local(CNTK / case / "inputs.npz")], [])[0]
+    return model, read_samples(model, [Source.local(CNTK / case / "inputs.npz")])[0]
 
 
 def run_converted(model, sample, opset=18):

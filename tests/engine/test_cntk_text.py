@@ -37,7 +37,7 @@ def model_with(timed=True, **shapes):
 def read(tmp_path):
     def read(text, timed=True, **shapes):
         (tmp_path / "data.txt").write_bytes(text.encode())
-        (sample,) = read_samples(model_with(timed, **shapes), [Source.local(tmp_path / "data.txt")], [])
+        (sample,) = read_samples(model_with(timed, **shapes), [Source.local(tmp_path / "data.txt")])
         return {name: array.tolist() for name, array in sample.items()}
 
     return read

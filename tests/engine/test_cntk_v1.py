@@ -37,7 +37,7 @@ def save(folder, file, outputs):
 
 def run(model_path, inputs_path, device=CPU):
     model = load_model(Source.local(model_path))
-    return run_model(model, read_samples(model, [Source.local(inputs_path)], [])[0], device)
+    return run_model(model, read_samples(model, [Source.local(inputs_path)])[0], device)
 
 
 def read(data):

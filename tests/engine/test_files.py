@@ -19,6 +19,7 @@ from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.feeds.samples import read_samples
 from nodewise.engine.formats.tensors import load_sets, save_tensors
 from nodewise.engine.models.loading import load_model
+from nodewise.engine.report.remarks import collected_remarks
 from nodewise.engine.request import Source
 from tests.support.models import CNTK, TINY, TINY_INPUTS, model_of, noise, parse, report_on, write_case
 
@@ -210,8 +211,9 @@ def test_any_tensor_name_can_be_saved(tmp_path):
 
 def fitted(tmp_path, signature, array):
     np.save(tmp_path / "x.npy", array)
-    model, remarks = model_of(parse(f"({signature} x) => ({signature} y) {{ y = Identity (x) }}")), []
-    return read_samples(model, [Source.local(tmp_path / "x.npy")], remarks)[0]["x"], remarks
+    model = model_of(parse(f"({signature} x) => ({signature} y) {{ y = Identity (x) }}"))
+    with collected_remarks() as remarks:
+        return read_samples(model, [Source.local(tmp_path / "x.npy")])[0]["x"], remarks
 
 
 @pytest.mark.parametrize(

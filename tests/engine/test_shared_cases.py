@@ -69,7 +69,7 @@ def test_a_cntk_case_is_reproduced_and_proved(case):
         assert (report.verdict, "gen_model.Cube" in report.summary) == ("incomplete", True)
         return
     model = load_model(Source.local(case / "model.cntk"))
-    (sample,) = read_samples(model, [Source.local(case / "inputs.npz")], [])
+    (sample,) = read_samples(model, [Source.local(case / "inputs.npz")])
     # Where CNTK itself is known to be wrong, intended.npz holds the right values.
     right = [case / name for name in ("intended.npz", "nodes.npz", "expected.npz") if (case / name).exists()]
     assert_as_recorded(run_model(model, sample, CPU), next(path for path in right if path.name != "nodes.npz"))

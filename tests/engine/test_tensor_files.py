@@ -31,7 +31,7 @@ def _in_scratch(tmp_path, monkeypatch):
 
 
 def read(text, *names):
-    return read_samples(model_of(parse(text)), [Source.local(Path(name)) for name in names], [])
+    return read_samples(model_of(parse(text)), [Source.local(Path(name)) for name in names])
 
 
 def assert_samples(got, want):

@@ -16,18 +16,19 @@ from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import UNBOUNDED, Finding, RecordedReport
 from nodewise.engine.request import Options
 
 
 def check_recording(
-    subject: Subject, recording: Recording, seen: Observation, options: Options, remarks: list[str]
+    subject: Subject, recording: Recording, seen: Observation, options: Options
 ) -> tuple[list[RecordedReport], list[Finding]]:
     original, device = subject.model.graph, seen.trace.device
     lengths = {lengths_key(name): holder for name, holder in original.lengths.items()}
     targets = {name: subject.target(lengths.get(name, name)) for name in recording.tensors}
     tolerances = measure_tolerances(subject.graph, subject.feeds(seen.sample), seen.trace, set(targets.values()))
-    inner, spreads = unconverted_tensors(subject, seen, {lengths.get(name, name) for name in targets}, remarks)
+    inner, spreads = unconverted_tensors(subject, seen, {lengths.get(name, name) for name in targets})
     tolerances |= spreads
     reports, departed = [], []
     for name, array in recording.tensors.items():
@@ -44,7 +45,7 @@ def check_recording(
             reports.append(RecordedReport(name, replace(comparison.error, ratio=ratio)))
             continue
         if comparison.failed and got.data.shape == array.shape and seen.first_upstream(targets[name], "unchecked"):
-            remarks.append(
+            remark(
                 f'"{name}" differs from {recording.file} by up to {comparison.error.max_abs:.3g}, but it lies '
                 "behind an unchecked node, so no tolerance could be derived. A budget (rtol, atol) would judge it."
             )

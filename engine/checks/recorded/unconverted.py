@@ -7,16 +7,17 @@ from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.recorded.spread import measure_tolerances
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.report.remarks import remark
 
 
 def unconverted_tensors(
-    subject: Subject, seen: Observation, uids: Collection[str], remarks: list[str]
+    subject: Subject, seen: Observation, uids: Collection[str]
 ) -> tuple[dict[str, Tensor], dict[str, Array]]:
     """Those of these tensors that have no ONNX partner, from the engine's run of the CNTK graph, and their spread."""
     absent = set(uids) - set(subject.conversion.targets) if subject.conversion else set()
     if not absent:
         return {}, {}
-    remarks.append(
+    remark(
         f"The converted model does not hold {len(absent)} of the recorded tensors, "
         "so those were compared with the engine's run of the CNTK graph."
     )

@@ -11,6 +11,7 @@ from nodewise.engine.ir.graph import HostArray
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.layouts import views
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.wording import listed
 
 # Well above chance, yet low enough for a tensor that a fault has spoilt.
@@ -27,7 +28,7 @@ def _likeness(derived: Derived, array: HostArray, target: str) -> tuple[float, H
     return best[0], on_host(best[1])
 
 
-def with_strangers_placed(recording: Recording, seen: Observation, remarks: list[str]) -> Recording:
+def with_strangers_placed(recording: Recording, seen: Observation) -> Recording:
     """An output that no name claims takes the likest tensor of its size, however unlike, so that a wrong one fails."""
     derived, graph = Derived(seen.graph, seen.trace, seen.sample), seen.graph
     scores = [
@@ -48,11 +49,9 @@ def with_strangers_placed(recording: Recording, seen: Observation, remarks: list
     if not placed and not recording.tensors:
         raise InputError("unknown_tensor", recording.complaint)
     if placed:
-        remarks.append(
-            f"Recorded tensors matched by value: {listed([f'{key} as {t}' for t, (key, _) in placed.items()])}."
-        )
+        remark(f"Recorded tensors matched by value: {listed([f'{key} as {t}' for t, (key, _) in placed.items()])}.")
     if left := [key for key in recording.strangers if all(key != taken for taken, _ in placed.values())]:
-        remarks.append(f"Not compared, since no tensor of the model has their name or their values: {listed(left)}.")
+        remark(f"Not compared, since no tensor of the model has their name or their values: {listed(left)}.")
     tensors = {**recording.tensors, **{target: array for target, (_, array) in placed.items()}}
     order = [*(name for name in tensors if name not in graph.producers), *graph.producers]
     ordered = {name: tensors[name] for name in order if name in tensors}

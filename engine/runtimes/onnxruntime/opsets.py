@@ -12,6 +12,7 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.onnx_functions import nested_nodes
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.runtimes.onnxruntime.session import VERSION, Crash, crashes, open_as_written
 
 NEWEST = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
@@ -23,7 +24,7 @@ class TooNew(Unsupported):
     code = "opset_too_new"
 
 
-def as_accepted(model: Model, remarks: list[str]) -> Model:
+def as_accepted(model: Model) -> Model:
     """The model marked with versions that onnxruntime accepts, if that leaves its meaning as it is."""
     if model.proto is None:
         return model
@@ -35,14 +36,14 @@ def as_accepted(model: Model, remarks: list[str]) -> Model:
     proto.CopyFrom(whole)
     for nodes, opsets in [(proto.graph.node, proto.opset_import), *((f.node, f.opset_import) for f in proto.functions)]:
         for entry in filter(_too_new, opsets):
-            remarks.append(_lower(entry, nodes, model.name))
+            remark(_lower(entry, nodes, model.name))
     if proto.ir_version > _newest_ir():
         marked = (
             f"{model.name} has IR version {proto.ir_version}, and onnxruntime {VERSION} accepts up to {_newest_ir()}"
         )
         if proto.ir_version > onnx.IR_VERSION:
             raise TooNew(f"{marked}. Export it with that version.")
-        remarks.append(f"{marked}. It was checked with that version, which it needs for onnxruntime to load it.")
+        remark(f"{marked}. It was checked with that version, which it needs for onnxruntime to load it.")
         proto.ir_version = _newest_ir()
     return replace(model, proto=proto, graph=read_graph(proto, model.name))
 
