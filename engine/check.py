@@ -1,4 +1,4 @@
-"""One verification, from the user's files to the report."""
+"""One check, from the user's files to the report."""
 
 import contextlib
 import itertools
@@ -9,14 +9,19 @@ import onnx
 
 from nodewise.engine import __version__
 from nodewise.engine.arrays.device import Device, choose_device
-from nodewise.engine.checks.findings import summarise, verdict_of, waived
-from nodewise.engine.checks.plan import Plan, make_plan, recordings
+from nodewise.engine.checks.death import explain_death
+from nodewise.engine.checks.description import node_row
+from nodewise.engine.checks.plan import Plan, make_plan
 from nodewise.engine.checks.verification import Verification
+from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.formats.model import Model
+from nodewise.engine.ir.graph import Graph
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.report.findings import by_cause
+from nodewise.engine.report.ledger import NOT_REACHED, Ledger
 from nodewise.engine.report.remarks import collected_remarks, remark
 from nodewise.engine.report.schema import (
     DeploymentReport,
@@ -29,7 +34,8 @@ from nodewise.engine.report.schema import (
 )
 from nodewise.engine.reproduce.bundle import Bundle
 from nodewise.engine.request import Options, Request
-from nodewise.engine.runtimes.onnxruntime.session import VERSION
+from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
+from nodewise.engine.runtimes.protocol import Runtime
 
 Progress = Callable[[int, int], None]  # Nodes checked, and nodes in all.
 
@@ -46,55 +52,49 @@ def check(
     progress: Progress = lambda done, total: None,
     device: Device | None = None,
     after_death: str | None = None,
+    runtime: Runtime | None = None,
 ) -> Outcome:
-    """`after_death` says how a process ended that ran this check before ("was ended by SIGSEGV").
+    """`device` is where the engine computes, and `runtime` what it judges.
 
-    The check is then not repeated. If onnxruntime is to blame the report names the node, and otherwise Died is raised.
+    `after_death` says how a process ended that ran this check before ("was ended by SIGSEGV"). The check is then not
+    repeated. If onnxruntime is to blame the report names the node, and otherwise Died is raised.
     """
     options = request.options
     device = (device or choose_device(options.device)).within(options.memory)
+    runtime = runtime or OnnxRuntime.beside(device)
     model = with_outputs(load_model(request.model), options.outputs)
     with collected_remarks() as remarks, model.unchanged():
         remark(*model.graph.remarks)
-        plan = make_plan(model, request, device)
+        plan = make_plan(runtime.accepted(model), request, device)
         with plan.feeding.original.unchanged() if plan.feeding else contextlib.nullcontext():
-            outcome = _carry_out(plan, options, device, progress, after_death)
+            outcome = _carry_out(plan, options, device, runtime, progress, after_death)
     return replace(outcome, report=replace(outcome.report, remarks=remarks))
 
 
-def _carry_out(plan: Plan, options: Options, device: Device, progress: Progress, after_death: str | None) -> Outcome:
-    model = plan.model
+def _carry_out(
+    plan: Plan, options: Options, device: Device, runtime: Runtime, progress: Progress, after_death: str | None
+) -> Outcome:
+    environment = Environment(device.engine, runtime.provider, runtime.version, __version__)
+    blank = Report(verdict="incomplete", summary="", model=_described(plan.model), environment=environment)
     try:
-        subject = Subject.of(model, options.opset)
+        subject = Subject.of(plan.model, options.opset)
     except Unsupported as error:
-        return Outcome(_unconverted(model, device, str(error)))
+        return Outcome(_unconverted(blank, plan.model.graph, str(error)))
     remark(*subject.conversion.remarks if subject.conversion else ())
-    verification = Verification(subject, plan, options, device)
+
+    verification, ledger = Verification(subject, plan, options, device, runtime), Ledger()
     done, total = itertools.count(1), len(subject.graph.nodes) * len(plan.trials)
+    for number, trial in enumerate(plan.trials):
+        ledger.require(number, verification.requirements(trial))
+        if not after_death:
+            ledger.enter(number, verification.evidence(trial, lambda: progress(min(next(done), total), total)))
     if after_death:
-        verification.explain_death(plan.trials, after_death)
-    for trial, recording in () if after_death else zip(plan.trials, recordings(plan), strict=True):
-        if not verification.run(trial, recording, lambda: progress(min(next(done), total), total)):
-            break
-    tally, findings, deployment = (
-        verification.tally,
-        waived(verification.findings, options.waive),
-        options.deployment,
-    )
-    nodes, original = tally.nodes(), plan.feeding.original if plan.feeding else None
-    report = replace(
-        _blank(model, device),
-        verdict=verdict_of(findings, nodes),
-        summary=summarise(findings, nodes, tally.functions_proven, original.name if original else None),
-        against=_described(original) if original else None,
-        deployment=DeploymentReport(**vars(deployment), nodes=verification.deployed_nodes),
-        findings=findings,
-        nodes=nodes,
-        outputs=tally.outputs(),
-        expected=verification.recorded,
-        names=verification.names,
-    )
-    bundle = Bundle(subject, device, deployment, verification.evidence) if verification.evidence else None
+        samples = (trial.sample for trial in plan.trials)
+        ledger.enter(0, [explain_death(subject, samples, runtime, options.deployment, after_death)])
+
+    report = ledger.close(_before_any_run(blank, subject, plan, options), options.waive)
+    faults = [first for first, *_ in by_cause(ledger.diagnoses) if first.case]
+    bundle = Bundle(subject, device, runtime, options.deployment, faults) if faults else None
     return Outcome(report, subject.conversion.proto if subject.conversion else None, bundle)
 
 
@@ -102,21 +102,21 @@ def _described(model: Model) -> ModelReport:
     return ModelReport(model.name, model.format, model.sha256)
 
 
-def _blank(model: Model, device: Device) -> Report:
-    environment = Environment(device.engine, device.provider, VERSION, __version__)
-    return Report(
-        verdict="incomplete",
-        summary="",
-        model=_described(model),
-        environment=environment,
+def _before_any_run(blank: Report, subject: Subject, plan: Plan, options: Options) -> Report:
+    return replace(
+        blank,
+        against=_described(plan.feeding.original) if plan.feeding else None,
+        deployment=DeploymentReport(**vars(options.deployment)),
+        nodes=[node_row(node, Judgement("unchecked", NOT_REACHED), {}) for node in subject.graph.nodes],
+        outputs=[OutputReport(name, None) for name in subject.graph.outputs],
+        names=subject.conversion.names if subject.conversion else [],
     )
 
 
-def _unconverted(model: Model, device: Device, why: str) -> Report:
+def _unconverted(blank: Report, graph: Graph, why: str) -> Report:
     """With no ONNX model to run, the report lists the CNTK functions themselves."""
-    graph = model.graph
     return replace(
-        _blank(model, device),
+        blank,
         summary=why,
         nodes=[NodeReport(node.name, node.op, "unchecked", f"Nothing ran. {why}") for node in graph.nodes],
         outputs=[OutputReport(name, None) for name in graph.outputs],

@@ -1,6 +1,7 @@
 """How the user runs the model in onnxruntime. The defaults are onnxruntime's own."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Level = Literal["none", "basic", "extended", "layout", "all"]
@@ -13,3 +14,6 @@ class Deployment:
     session_config: dict[str, str] = field(default_factory=dict)
     provider_options: dict[str, str] = field(default_factory=dict)
     memory_reuse: bool = True
+
+    def disabling(self, optimizers: Sequence[str]) -> "Deployment":
+        return replace(self, disabled_optimizers=(*self.disabled_optimizers, *optimizers))

@@ -42,7 +42,6 @@ MEMORY_SHARE = 0.75  # With no budget from the user.
 class Device:
     engine: str
     xp: ArrayModule
-    provider: str
     memory: int  # The bytes that a check may fill with tensors.
     # Where onnxruntime is to leave its results, in its own words, and how one of them becomes an array with no copy.
     buffers: str = "cpu"
@@ -124,7 +123,7 @@ def _host_bytes() -> int:
     return min(limits)
 
 
-CPU = Device("numpy", np, "CPUExecutionProvider", int(MEMORY_SHARE * _host_bytes()))
+CPU = Device("numpy", np, int(MEMORY_SHARE * _host_bytes()))
 
 
 def _cupy_array(value: Any, dtype: DType, owner: object) -> Array:
@@ -156,4 +155,4 @@ def choose_device(choice: DeviceChoice) -> Device:
     reclaim = cupy.get_default_memory_pool().free_all_blocks
     reclaim()
     free, _ = cupy.cuda.runtime.memGetInfo()
-    return Device("cupy", cupy, "CUDAExecutionProvider", int(MEMORY_SHARE * free), "cuda", _cupy_array, reclaim)
+    return Device("cupy", cupy, int(MEMORY_SHARE * free), "cuda", _cupy_array, reclaim)

@@ -17,9 +17,9 @@ from nodewise.engine.ir.bodies import Body, FunctionNode
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.values import Container, Tensor, layout
 from nodewise.engine.ops.registry import Flow, Result
-from nodewise.engine.runtimes.trace import Trace
+from nodewise.engine.runtimes.trace import Trace, Tracer
 
-Check = Callable[[Node, Trace], Judgement]
+Check = Callable[[Node, Trace, Tracer], Judgement]
 
 
 class _Found(Exception):
@@ -27,23 +27,22 @@ class _Found(Exception):
 
 
 class _Replay:
-    def __init__(self, node: Node, trace: Trace, check: Check) -> None:
-        self._node, self._trace, self._check = node, trace, check
+    def __init__(self, node: Node, trace: Trace, tracer: Tracer, check: Check) -> None:
+        self._node, self._trace, self._tracer, self._check = node, trace, tracer, check
         self._seen: set[Body] = set()
         self.inner = Judgement("ok")
 
     def run(self, body: Body, arguments: Inputs, place: str) -> list[Tensor]:
         outer = self._trace
-        assert outer.tracer is not None
         # The outer names of the tensors that are the same each time the body runs.
         sources = {name: name for name in body.captures}
         if isinstance(self._node, FunctionNode):
             sources = {p.name: name for p, name in zip(body.graph.inputs, self._node.inputs, strict=True) if name}
         values = {name: CPU.download(tensor) for name, tensor in body.bind(arguments).items()}
         values |= {name: outer.on_host(source) for name, source in sources.items()}
-        trace = outer.tracer.trace_body(self._node, body, values, sources)
+        trace, tracer = self._tracer.trace_body(self._node, body, values, sources)
         for node in body.varying if body in self._seen else body.graph.nodes:
-            judgement = self._check(node, trace)
+            judgement = self._check(node, trace, tracer)
             if judgement.gravity > self.inner.gravity:
                 self.inner = replace(judgement, reason=judgement.reason and f"{inside(place, node)} {judgement.reason}")
             if judgement.status == "wrong":
@@ -54,9 +53,9 @@ class _Replay:
         return [CPU.upload(trace.on_host(name)) for name in body.graph.outputs]
 
 
-def check_by_replay(node: Node, trace: Trace, check: Check) -> Judgement:
+def check_by_replay(node: Node, trace: Trace, tracer: Tracer, check: Check) -> Judgement:
     """Raises Crash if onnxruntime does not run a body by itself."""
-    device, replay = trace.device, _Replay(node, trace, check)
+    device, replay = trace.device, _Replay(node, trace, tracer, check)
     try:
         replayed = route(
             Flow(CPU, replay.run), node, [CPU.upload(trace.on_host(n)) if n else None for n in node.inputs]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nodewise.engine.compare.comparison import compare, departure
-from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.request import Budget
 
@@ -17,7 +17,7 @@ def breach(xp: ArrayModule, budget: Budget, got: Array, want: Array) -> str | No
             bound = (budget.atol or 0.0) + (budget.rtol or 0.0) * abs(want.astype(np.float64))
         if (comparison := compare(xp, got, want, bound)).failed:
             return comparison.detail
-    distance = None if budget.min_snr is None else departure(gauge_for(xp), got, want)()
+    distance = None if budget.min_snr is None else departure(reducer_for(xp), got, want)()
     if budget.min_snr is not None and distance and distance.drift.snr_db < budget.min_snr:
         return f"the signal is {distance.drift.snr_db:.1f} dB above the noise, where {budget.min_snr:g} dB is asked"
     if budget.top_k is not None and got.size:

@@ -5,35 +5,41 @@ the CNTK file's parameters, the other as ONNX nodes with the converted ones. A d
 converter's. That onnxruntime computes those nodes rightly is the local check's part.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nodewise.engine.arrays.sequences import filled
 from nodewise.engine.cntk.convert.model import Conversion
 from nodewise.engine.compare.comparison import Comparison, compare, compare_result
-from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate, has_body
 from nodewise.engine.interpret.walk import Misfit
-from nodewise.engine.ir.graph import Graph, Node, Sample
+from nodewise.engine.ir.graph import Graph, Node
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.ops.registry import Result, tensor_of
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
+from nodewise.engine.report.wording import title
 from nodewise.engine.runtimes.trace import Trace
 
 
-def check_conversion(
-    original: Graph, converted: Graph, conversion: Conversion, sample: Sample, trace: Trace
-) -> dict[Node, Judgement]:
-    """`sample` is keyed for the original."""
-    nodes, judgements = {node.name: node for node in converted.nodes}, {}
-    source = _Original(original, conversion.targets, trace)
-    for function, names in conversion.regions.items():
+def conversion_requirements(conversion: Conversion) -> dict[Node, Requirement]:
+    return {f: Requirement("conversion", f.outputs[0], tuple(names)) for f, names in conversion.regions.items()}
+
+
+def check_conversion(original: Graph, converted: Graph, conversion: Conversion, trace: Trace) -> Iterator[Evidence]:
+    nodes, source = {node.name: node for node in converted.nodes}, _Original(original, conversion.targets, trace)
+    for function, about in conversion_requirements(conversion).items():
         try:
-            region = _run_region([nodes[name] for name in names], trace)
-            judgements[function] = source.judge(function, region, conversion.absorbed.get(function, ()))
+            region = _run_region([nodes[name] for name in about.nodes], trace)
+            difference = source.difference(function, region, conversion.absorbed.get(function, ()))
         except (Unsupported, Misfit) as error:
-            judgements[function] = Judgement("unchecked", f"Its conversion could not be checked: {error}")
-    return judgements
+            yield Claim(about, f"Its conversion could not be checked: {error}")
+            continue
+        yield Claim(about)
+        if difference:
+            headline = f"The conversion of {title(function)} computes something other than CNTK does"
+            advice = "This is a fault of nodewise's converter; do not use the converted model."
+            yield Diagnosis("conversion", "error", about.nodes, headline, f"{difference} {advice}")
 
 
 def _run_region(nodes: Sequence[Node], trace: Trace) -> dict[str, Tensor]:
@@ -65,14 +71,14 @@ class _Original:
     targets: Mapping[str, str]
     trace: Trace
 
-    def judge(self, function: Node, region: Mapping[str, Tensor], absorbed: Collection[str]) -> Judgement:
+    def difference(self, function: Node, region: Mapping[str, Tensor], absorbed: Collection[str]) -> str | None:
         results = dict(zip(function.outputs, self._results(function, absorbed, {}), strict=False))
         # Lengths come first, since they say which steps of the other results count.
         for uid in sorted(filter(self.targets.__contains__, results), key=self.graph.lengths.__contains__):
             comparison = self._compare(uid, region[self.targets[uid]], results)
             if comparison.failed:
-                return Judgement("wrong", f'In "{self.targets[uid]}", {comparison.detail}.', comparison.error)
-        return Judgement("ok")
+                return f'In "{self.targets[uid]}", {comparison.detail}.'
+        return None
 
     def _results(self, function: Node, absorbed: Collection[str], known: dict[str, Tensor | None]) -> list[Result]:
         """An operand that the converted model does not hold, or does not read here, is computed as CNTK does."""

@@ -1,14 +1,15 @@
 """A node's tensors and attributes, in the few words that the report has room for."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 import numpy as np
 
 from nodewise.engine.arrays.device import HostValue
+from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.ir.bodies import Body
 from nodewise.engine.ir.graph import Node, describe
-from nodewise.engine.report.schema import TensorReport
+from nodewise.engine.report.schema import NodeReport, TensorReport
 
 MAX_ITEMS, MAX_CHARACTERS = 12, 200
 
@@ -22,12 +23,17 @@ def types_of(values: Mapping[str, HostValue]) -> dict[str, str]:
     }
 
 
-def tensors_of(names: Iterable[str], types: Mapping[str, str]) -> list[TensorReport]:
-    return [TensorReport(name, types.get(name)) for name in names]
-
-
-def attributes_of(node: Node) -> dict[str, str]:
-    return {name: _text(value)[:MAX_CHARACTERS] for name, value in node.attributes.items()}
+def node_row(node: Node, judgement: Judgement, types: Mapping[str, str]) -> NodeReport:
+    return NodeReport(
+        node.name,
+        node.op,
+        judgement.status,
+        judgement.reason,
+        local=judgement.error,
+        inputs=[TensorReport(name, types.get(name)) for name in node.reads],
+        outputs=[TensorReport(name, types.get(name)) for name in node.writes],
+        attributes={name: _text(value)[:MAX_CHARACTERS] for name, value in node.attributes.items()},
+    )
 
 
 def _text(value: object) -> str:

@@ -14,7 +14,6 @@ from nodewise.engine.interpret.walk import Inputs, Misfit, walk
 from nodewise.engine.ir.graph import Graph, Node, Sample
 from nodewise.engine.ir.values import Tensor
 from nodewise.engine.ops.registry import Result, tensor_of
-from nodewise.engine.runtimes.trace import Trace
 
 Steps = Iterator[tuple[Node, dict[str, Tensor]]]
 
@@ -26,10 +25,10 @@ def ideal_run(
     device: Device,
     graph: Graph,
     sample: Sample,
-    trace: Callable[[], Trace],
+    stand_in: Callable[[str], Tensor | None],
     keep: Callable[[Result], Tensor] = tensor_of,
 ) -> Steps:
-    """A node that draws at random, or that the engine cannot compute, takes onnxruntime's result."""
+    """A node that draws at random, or that the engine cannot compute, takes its result from `stand_in`."""
 
     def step(node: Node, inputs: Inputs) -> Sequence[Tensor | None]:
         try:
@@ -40,7 +39,7 @@ def ideal_run(
             results = []
         if results and all(result.support is None for result in results):
             return [keep(result) for result in results]
-        return [trace().tensor(name) for name in node.outputs]
+        return list(map(stand_in, node.outputs))
 
     return walk(device, graph, sample, step)
 

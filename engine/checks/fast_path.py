@@ -9,7 +9,7 @@ import numpy as np
 
 from nodewise.engine.arrays.blocks import Box
 from nodewise.engine.compare.judgement import Judgement
-from nodewise.engine.compare.reducer import Gauge
+from nodewise.engine.compare.reducer import Reducer
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.blockwise import Blockwise
 from nodewise.engine.interpret.evaluate import evaluate, has_body
@@ -21,16 +21,16 @@ from nodewise.engine.ops.registry import Latitude, Result, WhereNotFinite
 from nodewise.engine.report.schema import LocalError
 from nodewise.engine.runtimes.trace import Trace
 
-Screened = Callable[[], Judgement | None]
+FastJudgement = Callable[[], Judgement | None]
 
 
 class _Unclear(Exception):
     """The node needs the full check."""
 
 
-def screen(node: Node, trace: Trace, gauge: Gauge) -> Screened:
+def fast_check(node: Node, trace: Trace, reducer: Reducer) -> FastJudgement:
     try:
-        readings = _readings(node, trace.rounded or trace, gauge)
+        readings = _readings(node, trace.rounded or trace, reducer)
     except (_Unclear, Unsupported, Misfit):
         return lambda: None
 
@@ -44,7 +44,7 @@ def screen(node: Node, trace: Trace, gauge: Gauge) -> Screened:
     return judgement
 
 
-def _readings(node: Node, trace: Trace, gauge: Gauge) -> list[list[Callable[[], LocalError]]]:
+def _readings(node: Node, trace: Trace, reducer: Reducer) -> list[list[Callable[[], LocalError]]]:
     """For each output, one for each of its blocks."""
     inputs, outputs = ([trace.tensor(name) for name in names] for names in (node.inputs, node.outputs))
     if has_body(node) or any(
@@ -61,20 +61,20 @@ def _readings(node: Node, trace: Trace, gauge: Gauge) -> list[list[Callable[[], 
             shape = cut.shape_of(result.value) if cut else result.value.shape
             if result.support is not None or not holds_numbers(result.value) or got.data.shape != shape:
                 raise _Unclear
-            own.append(_reading(gauge, got.data[box] if box else got.data, result, box))
+            own.append(_reading(reducer, got.data[box] if box else got.data, result, box))
     return readings
 
 
-def _reading(gauge: Gauge, got: Array, result: Result, box: Box) -> Callable[[], LocalError]:
+def _reading(reducer: Reducer, got: Array, result: Result, box: Box) -> Callable[[], LocalError]:
     assert result.dtype is not None
     has_latitude, bound, floor = result.latitude is not None, None, 0.0
     with np.errstate(all="ignore"):
         found = [] if result.latitude is None or isinstance(result.latitude, WhereNotFinite) else result.latitude()
-        left_open = [gauge.anywhere(each.where) for each in ([found] if isinstance(found, Latitude) else found)]
+        left_open = [reducer.anywhere(each.where) for each in ([found] if isinstance(found, Latitude) else found)]
         if result.bound is not None and is_float(result.dtype):
             precision = precision_of(result.dtype)
             bound, floor = result.bound(precision), precision.floor
-    measured = gauge.excess(got, result.value, bound, floor)
+    measured = reducer.excess(got, result.value, bound, floor)
     corner = [part.start for part in box] + [0] * got.ndim
 
     def read() -> LocalError:

@@ -4,24 +4,25 @@ import contextlib
 import threading
 
 from nodewise.engine.checks.bodies import check_by_replay
-from nodewise.engine.checks.fast_path import Screened, screen
+from nodewise.engine.checks.fast_path import FastJudgement, fast_check
 from nodewise.engine.compare.judgement import Judgement, judge
-from nodewise.engine.compare.reducer import Gauge
+from nodewise.engine.compare.reducer import Reducer
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate, has_body
 from nodewise.engine.interpret.walk import Misfit
 from nodewise.engine.ir.graph import Node
-from nodewise.engine.runtimes.onnxruntime.session import Crash
-from nodewise.engine.runtimes.trace import Trace
+from nodewise.engine.runtimes.protocol import Crash
+from nodewise.engine.runtimes.trace import Trace, Tracer
 
 
-def check_node(node: Node, trace: Trace) -> Judgement:
+def check_node(node: Node, trace: Trace, tracer: Tracer | None = None) -> Judgement:
+    """With a tracer, the nodes inside a body are checked too."""
     trace = trace.rounded or trace
     try:
-        if trace.tracer is not None and has_body(node) and all(name in trace.arrays for name in node.reads):
+        if tracer and has_body(node) and all(name in trace.arrays for name in node.reads):
             # A body that onnxruntime does not run by itself leaves the node to be judged as a whole.
             with contextlib.suppress(Crash):
-                return check_by_replay(node, trace, check_node)
+                return check_by_replay(node, trace, tracer, check_node)
         results = evaluate(trace.device, node, [trace.tensor(name) for name in node.inputs])
     except Unsupported as error:
         return Judgement("unchecked", str(error))
@@ -33,26 +34,17 @@ def check_node(node: Node, trace: Trace) -> Judgement:
 class LocalCheck:
     """All the nodes of one trace. Several threads may share the work."""
 
-    def __init__(self, trace: Trace, gauge: Gauge) -> None:
-        self.trace, self._gauge = trace, gauge
+    def __init__(self, trace: Trace, tracer: Tracer, reducer: Reducer) -> None:
+        self.trace, self._tracer, self._reducer = trace, tracer, reducer
         self._takers: dict[Node, int] = {}
-        self._screened: dict[Node, Screened] = {}
-        self._judgements: dict[Node, Judgement] = {}
-        self._lock = threading.Lock()
+        self._fast: dict[Node, FastJudgement] = {}
 
     def begin(self, *nodes: Node) -> None:
         """Do the quick check of those that no other thread has taken."""
         thread = threading.get_ident()
         for node in nodes:
             if node not in self._takers and self._takers.setdefault(node, thread) == thread:
-                self._screened[node] = screen(node, self.trace, self._gauge)
+                self._fast[node] = fast_check(node, self.trace, self._reducer)
 
     def judgement(self, node: Node) -> Judgement:
-        with self._lock:  # A body's sessions are for one thread at a time.
-            if node not in self._judgements:
-                screened = self._screened.get(node) or screen(node, self.trace, self._gauge)
-                self._judgements[node] = screened() or check_node(node, self.trace)
-            return self._judgements[node]
-
-    def is_wrong(self, node: Node) -> bool:
-        return self.judgement(node).status == "wrong"
+        return self._fast[node]() or check_node(node, self.trace, self._tracer)

@@ -1,6 +1,6 @@
 """From the user's files to the runs that a verification makes."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import InputError
@@ -18,7 +18,6 @@ from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.request import Request
-from nodewise.engine.runtimes.onnxruntime.opsets import as_accepted
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Trial:
     rows: slice  # Of the batch that the user gave.
     batch: int | None
     number: int = 0  # Of the sample that the rows belong to.
+    recording: Recording | None = None
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,17 @@ class Plan:
     model: Model
     trials: list[Trial]
     feeding: Feeding | None = None
-    expected: list[Recording | None] = field(default_factory=list)  # For each sample.
 
 
 def make_plan(model: Model, request: Request, device: Device) -> Plan:
     if request.inputs and request.options.shapes:
         raise InputError("wrong_options", "Shapes are for generated inputs. Give shapes or input files, not both.")
-    model = as_accepted(model)
     if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
         request = replace(request, inputs=(request.model,))
         remark(f"No inputs were given, so the test data in {model.name} was used.")
     plan = _against(model, request, device) if request.against else _alone(model, request)
-    plan = replace(plan, expected=_expected(plan, request))
+    expected = _expected(plan, request)
+    plan = replace(plan, trials=[replace(t, recording=_part(expected[t.number], t)) for t in plan.trials])
     if any(trial.rows != slice(None) and trial.rows.start for trial in plan.trials):
         remark(f"{model.name} does not take the whole batch at once, so it ran piece by piece.")
     if len(plan.trials) > 1:
@@ -123,16 +122,12 @@ def _expected(plan: Plan, request: Request) -> list[Recording | None]:
     return list(found)
 
 
-def recordings(plan: Plan) -> list[Recording | None]:
-    """The part of the recorded tensors that belongs to each trial."""
-    return [_part(plan.expected[trial.number], trial) for trial in plan.trials]
-
-
 def _part(whole: Recording | None, trial: Trial) -> Recording | None:
+    """The rows of the recorded tensors that belong to this trial."""
     if whole is None:
         return None
-    tensors, strangers = (
+    tensors, unmatched = (
         {name: array[trial.rows] if array.shape[:1] == (trial.batch,) else array for name, array in arrays.items()}
-        for arrays in (whole.tensors, whole.strangers)
+        for arrays in (whole.tensors, whole.unmatched)
     )
-    return replace(whole, tensors=tensors, strangers=strangers)
+    return replace(whole, tensors=tensors, unmatched=unmatched)

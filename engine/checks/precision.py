@@ -6,7 +6,8 @@ import numpy as np
 
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.ir.precision import is_float, precision_of
-from nodewise.engine.report.schema import SNR_LIMIT_DB, Finding
+from nodewise.engine.report.evidence import Diagnosis
+from nodewise.engine.report.schema import SNR_LIMIT_DB
 from nodewise.engine.report.wording import title
 
 CANCELLING = ("Sub", "Add", "Sum", "MatMul", "Gemm", "Conv", "ReduceSum", "ReduceMean")
@@ -14,7 +15,7 @@ DECIDING = ("Greater", "Less", "Equal", "Arg", "TopK", "Floor", "Ceil", "Round",
 SUDDEN = 0.4  # The share of a type's digits that one node must lose to be named. A slow decline is nobody's doing.
 
 
-def precision_findings(seen: Observation) -> list[Finding]:
+def precision_findings(seen: Observation) -> list[Diagnosis]:
     """For the outputs that nothing else explains: an error if one is no longer finite, a note if one node spoils it."""
     findings = []
     for output in seen.graph.outputs:
@@ -42,19 +43,19 @@ def _snr_db(seen: Observation, name: str) -> float:
     return max(min(snr_db, _full_db(seen, name)), 0.0)
 
 
-def _overflow(seen: Observation, output: str) -> Finding:
+def _overflow(seen: Observation, output: str) -> Diagnosis:
     origin = seen.graph.producers[output]
     while earlier := next((name for name in origin.reads if _lost(seen, name)), None):
         origin = seen.graph.producers[earlier]
-    message = (
-        f'The output "{output}" has {_lost(seen, output)} NaN or infinite values where the float64 run has none. '
+    headline = f'The output "{output}" has {_lost(seen, output)} NaN or infinite values where the float64 run has none'
+    explanation = (
         f"They arise at {title(origin)}, which outgrows or loses its type's precision. "
         "Compute that part in a wider type, or rescale it."
     )
-    return Finding("precision", "error", [origin.name], message)
+    return Diagnosis("precision", "error", (origin.name,), headline, explanation)
 
 
-def _amplifier(seen: Observation, output: str) -> list[Finding]:
+def _amplifier(seen: Observation, output: str) -> list[Diagnosis]:
     """Digits that are gone do not come back, though a large addend can hide that. So each tensor keeps its worst."""
     nodes, worst, falls = seen.graph.upstream([output]), dict[str, float](), {}
     for node in nodes:
@@ -72,8 +73,8 @@ def _amplifier(seen: Observation, output: str) -> list[Finding]:
         cause = "Its terms cancel. Centre the data first, or compute that part in a wider type."
     else:
         cause = "It is very sensitive to its input there. Compute what leads to it in a wider type."
-    message = (
-        f'The output "{output}" agrees with the float64 run to only {seen.departures[output].drift.snr_db:.0f} dB. '
-        f"Most is lost at {title(node)}, from {before:.0f} to {after:.0f} dB. {cause}"
+    headline = (
+        f'The output "{output}" agrees with the float64 run to only {seen.departures[output].drift.snr_db:.0f} dB'
     )
-    return [Finding("precision", "note", [node.name], message)]
+    explanation = f"Most is lost at {title(node)}, from {before:.0f} to {after:.0f} dB. {cause}"
+    return [Diagnosis("precision", "note", (node.name,), headline, explanation)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nodewise.engine.arrays.device import on_host
-from nodewise.engine.compare.reducer import Gauge, gauge_for
+from nodewise.engine.compare.reducer import Reducer, reducer_for
 from nodewise.engine.compare.statistics import Allowed, Gap, distance_of, excess_of, part_of
 from nodewise.engine.ir.precision import Precision, is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule, Container, elements, holds_numbers, layout, stacked
@@ -64,7 +64,7 @@ def compare(
         return _compare_strings(on_host(got), on_host(want), False if excused is None else on_host(excused))
     excess = None
     if xp is not np and excused is None and not callable(bound):
-        excess = gauge_for(xp).excess(got, want, bound, floor)()
+        excess = reducer_for(xp).excess(got, want, bound, floor)()
     if excess is None or (excess.off and excess.irregular and overflow):
         excess = excess_of(xp, got, want, bound, floor, excused=excused, overflow=overflow)
     at = excess.at
@@ -120,12 +120,12 @@ class Departure:
     lost: int = 0  # The elements that are NaN or infinite only in onnxruntime's.
 
 
-def departure(gauge: Gauge, got: Array, ideal: Array) -> Callable[[], Departure | None]:
+def departure(reducer: Reducer, got: Array, ideal: Array) -> Callable[[], Departure | None]:
     if layout(got) != layout(ideal):
         return lambda: None
-    got, ideal = elements(gauge.xp, got), elements(gauge.xp, ideal)
+    got, ideal = elements(reducer.xp, got), elements(reducer.xp, ideal)
     if holds_numbers(got) and holds_numbers(ideal):
-        measured = gauge.gap(got, ideal)
+        measured = reducer.gap(got, ideal)
         return lambda: _departure(measured())
     same = np.array_equal(on_host(got), on_host(ideal))
     return lambda: _departure(Gap()) if same else None

@@ -12,9 +12,8 @@ from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule, holds_numbers, layout
 from nodewise.engine.ops.registry import Latitude, Result
+from nodewise.engine.report.evidence import gravity
 from nodewise.engine.report.schema import LocalError, Status
-
-MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Judgement:
 
     @property
     def gravity(self) -> tuple[int, float]:
-        return MILDEST_FIRST.index(self.status), self.error.ratio if self.error else 0.0
+        return gravity(self.status, self.error)
 
 
 DRAWN = Judgement("random", "Its values are drawn at random, so they were only checked to be a possible draw.")
@@ -57,8 +56,8 @@ def _judge_output(xp: ArrayModule, name: str, got: Array, result: Result, output
     if result.support is not None and result.latitude is None:
         return _concluded(name, _within_support(xp, got, result), DRAWN)
     latitudes = result.latitudes()
-    loud = (Judgement("ambiguous", latitude.reason) for latitude in latitudes if not latitude.quiet)
-    mildest = next(loud, Judgement("ok")) if result.support is None else DRAWN
+    reported = (Judgement("ambiguous", latitude.reason) for latitude in latitudes if not latitude.quiet)
+    mildest = next(reported, Judgement("ok")) if result.support is None else DRAWN
     right, excused = nearest_allowed(xp, got, result.value, latitudes, outputs)
     return _concluded(name, compare_result(xp, got, replace(result, value=right), excused), mildest)
 

@@ -23,7 +23,7 @@ C_TYPES = {"float32": "float", "float64": "double", "int8": "signed char", "uint
 }
 
 
-class Gauge:
+class Reducer:
     """Each method gives a function that tells the result. This one, for the host, has it at once."""
 
     def __init__(self, xp: ArrayModule) -> None:
@@ -52,7 +52,7 @@ def _kernel(xp: ArrayModule, name: str, got: DType, want: DType) -> Any:
     return xp.RawKernel(source_for(got, want), name)
 
 
-class DeviceGauge(Gauge):
+class DeviceReducer(Reducer):
     """Asking for one result brings all that are due to the host together."""
 
     def __init__(self, xp: ArrayModule) -> None:
@@ -128,5 +128,5 @@ class DeviceGauge(Gauge):
         return read
 
 
-def gauge_for(xp: ArrayModule) -> Gauge:
-    return Gauge(xp) if xp is np else DeviceGauge(xp)
+def reducer_for(xp: ArrayModule) -> Reducer:
+    return Reducer(xp) if xp is np else DeviceReducer(xp)

@@ -26,7 +26,7 @@ def read_expected(model: Model, source: Source, options: Options) -> list[Record
     if not groups or not all(groups):
         raise InputError("not_tensors", f"{source.name} holds no tensors, so there is nothing to compare.")
     for found, links in zip(sets, _link(model, groups, options), strict=True):
-        strangers, complaints = {}, []
+        unmatched, complaints = {}, []
         for stored in links.spare:
             hint = suggestion(stored.called, list(_table(model)))
             hint = hint or f" Its outputs are: {', '.join(model.graph.outputs[:10])}."
@@ -36,9 +36,9 @@ def read_expected(model: Model, source: Source, options: Options) -> list[Record
             complaints.append(f"{stored.file} holds {held}.{hint}")
             if model.proto is None or not (stored.key or stored.name):  # Values are matched among ONNX tensors only.
                 raise InputError("unknown_tensor", complaints[-1])
-            strangers[stored.called] = _array(stored.called, stored, None, options)
+            unmatched[stored.called] = _array(stored.called, stored, None, options)
         recording = _recording(model, found.title, links.linked, options)
-        recordings.append(replace(recording, strangers=strangers, complaint="".join(complaints[:1])))
+        recordings.append(replace(recording, unmatched=unmatched, complaint="".join(complaints[:1])))
     return recordings
 
 

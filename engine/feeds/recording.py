@@ -10,7 +10,7 @@ class Recording:
     file: str
     tensors: dict[str, HostArray]  # By the names of the user's model, in graph order.
     # Tensors under names that the model lacks, and what to say if their values do not tell which they are either.
-    strangers: dict[str, HostArray] = field(default_factory=dict)
+    unmatched: dict[str, HostArray] = field(default_factory=dict)
     complaint: str = ""
     guessed: frozenset[str] = frozenset()  # Inner tensors that were matched by value.
     unplaced: tuple[str, ...] = ()

@@ -66,7 +66,7 @@ def _run(device: Device, node: Node, inputs: Inputs, evaluate: Evaluate, keep: K
     return route(Flow(device, run), node, inputs)
 
 
-class _Leeway:
+class _Tolerance:
     """How far a node's outputs may be from the engine's. It takes further runs, so it is found only when asked for."""
 
     def __init__(self, xp: ArrayModule, node: Node, run: Callable[[Keep], list[Tensor]], outputs: list[Tensor]) -> None:
@@ -123,8 +123,8 @@ def evaluate_nested(device: Device, node: Node, inputs: Inputs, evaluate: Evalua
     results = [Result(t.data, dtype=t.dtype, support=(-math.inf, math.inf) if drawn else None) for t in outputs]
     if keep is not None:
         return results
-    leeway = _Leeway(device.xp, node, run, outputs)
+    tolerance = _Tolerance(device.xp, node, run, outputs)
     return [
-        replace(result, bound=partial(leeway.bound, index), latitude=partial(leeway.latitudes, index, drawn))
+        replace(result, bound=partial(tolerance.bound, index), latitude=partial(tolerance.latitudes, index, drawn))
         for index, result in enumerate(results)
     ]

@@ -39,6 +39,6 @@ class Subject:
     def feeds(self, sample: Sample) -> Sample:
         return {self.target(name): array for name, array in sample.items()}
 
-    def maker(self, target: str) -> list[str]:
+    def maker(self, target: str) -> tuple[str, ...]:
         """The node that makes an ONNX tensor, as a finding lists it."""
-        return [self.graph.producers[target].name] if target in self.graph.producers else []
+        return (self.graph.producers[target].name,) if target in self.graph.producers else ()

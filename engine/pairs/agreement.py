@@ -9,7 +9,7 @@ import numpy as np
 from nodewise.engine.arrays.blocks import Box, blocks_of
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.compare.comparison import AGREEMENT, Comparison, compare, departure
-from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.compare.statistics import distance_of, excess_of
 from nodewise.engine.interpret.perturb import finite, typical
 from nodewise.engine.ir.precision import is_float, precision_of
@@ -25,21 +25,21 @@ MARGIN = 2
 NOISE_MARGIN = 3
 # No pushed run is needed to know that noise this far below the signal is within what 8 bits cost.
 PLAINLY_QUANTISATION_DB = 30
-HASTY_RUNS = 2
+QUICK_RUNS = 2
 LARGE = 1 << 14  # From this many elements on, a pushed run is worth sparing.
 
 
 def snr_db(device: Device, got: Array, want: Array) -> float:
-    distance = departure(gauge_for(device.xp), got, want)()
+    distance = departure(reducer_for(device.xp), got, want)()
     return distance.drift.snr_db if distance else -math.inf
 
 
 def agreement(
-    device: Device, replay: Replay, name: str, got: Array, want: Tensor, loss: Loss, steps: int, hasty: bool = False
+    device: Device, replay: Replay, name: str, got: Array, want: Tensor, loss: Loss, steps: int, quick: bool = False
 ) -> Comparison:
     """Most tensors are settled by the first pushed run. More are made only while they disagree.
 
-    `steps` is how far an integer may be off in any case. A `hasty` judgement gives up early, so it may fail wrongly.
+    `steps` is how far an integer may be off in any case. A `quick` judgement gives up early, so it may fail wrongly.
     """
     xp = device.xp
     if got.shape != want.data.shape or not got.size:
@@ -64,7 +64,7 @@ def agreement(
         if not excess_of(xp, got, right, tighter, overflow=precision, until_failure=True).off:
             return AGREEMENT
     spread, unstable, comparison = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool), None
-    for other in itertools.islice(replay.pushed_values(name, loss), HASTY_RUNS if hasty else None):
+    for other in itertools.islice(replay.pushed_values(name, loss), QUICK_RUNS if quick else None):
         any_unstable = _widen(xp, spread, unstable, other, right) or bool(comparison and unstable.any())
         if loss.step and _within_noise(device, got, right, spread + _sizes(xp, right).max() * loss.step):
             return AGREEMENT

@@ -8,16 +8,15 @@ from functools import cached_property
 import numpy as np
 
 from nodewise.engine.arrays.blocks import blocks_of
+from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Graph, HostArray, Node, Shape
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Tensor, is_numbers
-from nodewise.engine.ir.wiring import Wiring
 from nodewise.engine.pairs.layouts import AS_IT_IS, BLOCK_SIZES, View
 from nodewise.engine.pairs.replay import EXACT, Loss, numeric
 from nodewise.engine.runtimes.trace import Trace
 
 BLOCKED_DOMAIN = "com.microsoft.nchwc"
-TF32_UNIT = 2.0**-11
 PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN", "Times", "Recurrence")
 QUANTISED = ("uantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
 COPIES = ("Cast", "Transpose", "ReorderOutput")

@@ -11,9 +11,9 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ir.wiring import Wiring
 from nodewise.engine.pairs import layouts
 from nodewise.engine.pairs.matching import MOVERS, UNMEASURED, Match, Matching, Pair
 from nodewise.engine.pairs.replay import numeric

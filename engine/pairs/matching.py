@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
@@ -13,10 +13,10 @@ from nodewise.engine.arrays.blocks import blocks_of
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.arrays.sequences import filled
 from nodewise.engine.compare.comparison import Comparison, compare_result
+from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node, draws
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, ArrayModule, Container, Tensor
-from nodewise.engine.ir.wiring import Wiring
 from nodewise.engine.ops.registry import Result
 from nodewise.engine.pairs.agreement import LARGE, agreement, snr_db
 from nodewise.engine.pairs.candidates import Candidates
@@ -70,7 +70,10 @@ class Pair:
     outputs: Mapping[str, str]
     allowance: Allowance
     lossy: bool = False
-    is_wrong: Callable[[Node], bool] = lambda node: False  # Whether onnxruntime miscomputes a node of the original.
+    wrong: frozenset[str] = frozenset()  # The original's nodes that onnxruntime miscomputes.
+
+    def is_wrong(self, node: Node) -> bool:
+        return node.name in self.wrong
 
     @cached_property
     def wiring(self) -> Wiring:
@@ -226,7 +229,7 @@ class Matching:
                 break
         return best
 
-    def judge(self, name: str, match: Match, want: Tensor, hasty: bool = False) -> Match:
+    def judge(self, name: str, match: Match, want: Tensor, quick: bool = False) -> Match:
         pair = self.pair
         match = replace(match, dtype=want.dtype) if is_float(want.dtype) else match
         ours, theirs = self.replay.region(name), pair.derived.region(match.target, self.boundary)
@@ -234,7 +237,7 @@ class Matching:
         got, _ = self._arrays(name, match.target, match.view, want)
         # A quantised kernel may round differently on its way, and so land on the next step.
         steps = int(bool(ours) and is_quantised(ours[-1]) and want.dtype.itemsize <= 2)
-        comparison = agreement(pair.device, self.replay, name, got, want, loss, steps, hasty)
+        comparison = agreement(pair.device, self.replay, name, got, want, loss, steps, quick)
         if comparison.failed and any(pair.is_wrong(node) or self.replay.is_open(node) for node in ours):
             return replace(match, unjudged=True)
         match = self.as_read(name, replace(match, failure=comparison if comparison.failed else None))
@@ -296,10 +299,10 @@ class Matching:
         if not numeric(want):
             return Match(name, "name") if namesake and self._plainly_agrees(name, name) else None
         best = self._best_view(name, name, want, self.views_of(name, want)) if namesake else None
-        hasty = want.data.size > LARGE and (self.on_trial or name in self.spoilt)
-        needed = self._needed_likeness(name) if hasty or self._is_far(name) else -math.inf
+        quick = want.data.size > LARGE and (self.on_trial or name in self.spoilt)
+        needed = self._needed_likeness(name) if quick or self._is_far(name) else -math.inf
         if best and best[0] >= needed:
-            match = self.judge(name, Match(name, "name", best[1]), want, hasty)
+            match = self.judge(name, Match(name, "name", best[1]), want, quick)
             if match.failure:
                 self.spoilt.add(name)
             elif match.unjudged or best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0]):
@@ -307,7 +310,7 @@ class Matching:
         if found := self._lookalike(name, want):
             likeness, match = found
             if not self._next_fits_better(name, match, want, likeness):
-                match = self.judge(name, match, want, hasty)
+                match = self.judge(name, match, want, quick)
                 return None if match.failure or match.unjudged else match
         return None
 

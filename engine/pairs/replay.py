@@ -15,9 +15,9 @@ from nodewise.engine.interpret.blockwise import Blockwise
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.perturb import finite, moved, pushed, rounds
 from nodewise.engine.interpret.walk import Inputs, Misfit
+from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import HostArray, Node, Shape
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers
-from nodewise.engine.ir.wiring import Wiring
 from nodewise.engine.ops.registry import Result, WhereNotFinite, tensor_of
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.

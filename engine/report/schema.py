@@ -34,6 +34,22 @@ class Drift:
 
 
 @dataclass(frozen=True)
+class Distance(Drift):
+    """How far an output, as deployed, is from the same output of an original or in a recording."""
+
+    reference: str  # The name of that file.
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Something that a pass does not speak for."""
+
+    kind: Literal["unchecked", "shapes", "branch", "rows", "not_finite", "all_zero", "open", "fallback", "outputs"]
+    nodes: list[str]
+    message: str
+
+
+@dataclass(frozen=True)
 class TensorReport:
     name: str
     type: str | None  # As it ran: `float32[2, 3]`.
@@ -98,6 +114,7 @@ class NodeReport:
 class OutputReport:
     name: str
     drift: Drift | None
+    against: Distance | None = None
 
 
 @dataclass(frozen=True)
@@ -157,6 +174,7 @@ class Report:
     deployment: DeploymentReport | None = None
     remarks: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    coverage: list[Limit] = field(default_factory=list)
     nodes: list[NodeReport] = field(default_factory=list)
     outputs: list[OutputReport] = field(default_factory=list)
     expected: list[RecordedReport] = field(default_factory=list)

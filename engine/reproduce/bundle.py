@@ -14,13 +14,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from nodewise.engine.arrays.device import CPU, Device
-from nodewise.engine.checks.evidence import Evidence
+from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.recorded.spread import measure_tolerances
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.formats.model import Model
-from nodewise.engine.formats.onnx_excerpt import declared, ever_larger, excerpt
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.onnx_weights import gather_weights
 from nodewise.engine.formats.tensors import save_tensors
@@ -28,7 +26,10 @@ from nodewise.engine.interpret.run import run_model
 from nodewise.engine.ir.graph import HostArray, Node
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.models.subject import Subject
-from nodewise.engine.runtimes.onnxruntime.session import LEVELS, Crash
+from nodewise.engine.report.evidence import Diagnosis, FaultCase
+from nodewise.engine.runtimes.excerpt import declared, ever_larger, excerpt
+from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER, LEVELS
+from nodewise.engine.runtimes.protocol import Crash, Runtime
 from nodewise.engine.runtimes.trace import Trace, Tracer
 
 SCRIPT = Path(__file__).with_name("script.py")
@@ -42,51 +43,57 @@ SCRIPT_SECONDS = 600
 class Bundle:
     subject: Subject
     device: Device
+    runtime: Runtime
     deployment: Deployment
-    evidence: Sequence[Evidence]
+    faults: Sequence[Diagnosis]  # Each has a case.
 
     def write(self, folder: Path) -> list[Path]:
         """One folder for each fault whose script was run and showed it. Node names never become paths."""
         written, graph = [], self.subject.graph
-        for number, evidence in enumerate(self.evidence[:MAX_REPRODUCTIONS], 1):
-            values = self._values(evidence)
-            for nodes in (*ever_larger(graph, evidence.feeds, evidence.nodes), graph.nodes):
+        for number, fault in enumerate(self.faults[:MAX_REPRODUCTIONS], 1):
+            assert fault.case is not None
+            values = self._values(fault.case)
+            for nodes in (*ever_larger(graph, fault.case.feeds, fault.nodes), graph.nodes):
                 with tempfile.TemporaryDirectory(prefix="nodewise-") as draft:
-                    if self._draft(Path(draft), nodes, values, evidence) and _shows(Path(draft), evidence):
-                        written.append(folder / f"test_{number}_{evidence.kind}")
+                    if self._draft(Path(draft), nodes, values, fault.nodes, fault.case) and _shows(
+                        Path(draft), fault.kind
+                    ):
+                        written.append(folder / f"test_{number}_{fault.kind}")
                         shutil.rmtree(written[-1], ignore_errors=True)
                         shutil.copytree(draft, written[-1], copy_function=shutil.copyfile)
                         written[-1].chmod(0o755)
                         break
         return written
 
-    def _values(self, evidence: Evidence) -> Mapping[str, Array]:
+    def _values(self, shown: FaultCase) -> Mapping[str, Array]:
         """What the nodes really read: onnxruntime's tensors, or the engine's where onnxruntime has none."""
         subject = self.subject
         with contextlib.suppress(Crash):
-            trace = Tracer(subject.proto, subject.graph, self.device).trace(evidence.feeds)
+            trace = Tracer(subject.proto, subject.graph, self.device, self.runtime).trace(shown.feeds)
             return (trace.rounded or trace).arrays
         with contextlib.suppress(InputError, Unsupported):
             model = replace(subject.model, graph=subject.graph)
-            return {**evidence.feeds, **run_model(model, dict(evidence.feeds), self.device, all_nodes=True)}
-        return evidence.feeds
+            return {**shown.feeds, **run_model(model, dict(shown.feeds), self.device, all_nodes=True)}
+        return shown.feeds
 
-    def _draft(self, folder: Path, nodes: Sequence[Node], values: Mapping[str, Array], evidence: Evidence) -> bool:
-        part = excerpt(self.subject.proto, self.subject.graph, nodes, values, evidence.right)
+    def _draft(
+        self, folder: Path, nodes: Sequence[Node], values: Mapping[str, Array], blamed: Sequence[str], shown: FaultCase
+    ) -> bool:
+        part = excerpt(self.subject.proto, self.subject.graph, nodes, values, shown.right)
         if part is None or not gather_weights(part.proto):
             return False
         proto, inputs, outputs = part.proto, part.inputs, part.outputs
         right, tolerances = self._right_values(proto, inputs, outputs)
-        if evidence.right:
-            right = {name: array for name, array in evidence.right.items() if name in outputs}
+        if shown.right:
+            right = {name: array for name, array in shown.right.items() if name in outputs}
         for value in proto.graph.output:
             if value.name in right:
                 value.CopyFrom(declared(value.name, right[value.name], [None] * right[value.name].ndim))
         _save(folder, proto, inputs, right, tolerances)
-        settings = self.deployment if evidence.as_deployed else AS_WRITTEN
-        case = asdict(settings) | {"level": LEVELS[settings.level], "provider": self.device.provider}
-        case |= {"provider_options": {}} if self.device.provider == CPU.provider else {}
-        case |= {"nodes": list(evidence.nodes), "inputs": list(inputs), "outputs": outputs}
+        settings = self.deployment if shown.as_deployed else AS_WRITTEN
+        case = asdict(settings) | {"level": LEVELS[settings.level], "provider": self.runtime.provider}
+        case |= {"provider_options": {}} if self.runtime.provider == CPU_PROVIDER else {}
+        case |= {"nodes": list(blamed), "inputs": list(inputs), "outputs": outputs}
         (folder / "case.json").write_text(json.dumps(case, indent=1), encoding="utf-8")
         return True
 
@@ -134,7 +141,7 @@ def _save(
     shutil.copyfile(SCRIPT, folder / SCRIPT_NAME)
 
 
-def _shows(folder: Path, evidence: Evidence) -> bool:
+def _shows(folder: Path, kind: str) -> bool:
     command = [sys.executable, "-P", str(folder / SCRIPT_NAME)]
     printed = subprocess.run(command, capture_output=True, timeout=SCRIPT_SECONDS).stdout
-    return printed.startswith(b"RAISES" if evidence.kind == "crash" else b"WRONG")
+    return printed.startswith(b"RAISES" if kind == "crash" else b"WRONG")

@@ -3,26 +3,22 @@
 import bisect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
 
 import onnx
 
 from nodewise.engine.formats.onnx_subgraphs import with_nodes
 from nodewise.engine.ir.graph import Graph, HostArray, Node
-from nodewise.engine.runtimes.onnxruntime.io_binding import run_session
-from nodewise.engine.runtimes.onnxruntime.session import Crash, crashes
+from nodewise.engine.runtimes.protocol import Crash, Session
 
 Fails = Callable[[onnx.ModelProto, Mapping[str, HostArray]], bool]
 
 
 def raises(
-    open_session: Callable[[onnx.ModelProto], Any], model: onnx.ModelProto, feeds: Mapping[str, HostArray]
+    open_session: Callable[[onnx.ModelProto], Session], model: onnx.ModelProto, feeds: Mapping[str, HostArray]
 ) -> bool:
     try:
-        with crashes():
-            session = open_session(model)
-            wanted = {value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())}
-            run_session(session, {name: array for name, array in feeds.items() if name in wanted})
+        session = open_session(model)
+        session.run({value.name: feeds[value.name] for value in session.inputs if value.name in feeds})
     except Crash:
         return True
     return False
@@ -47,7 +43,7 @@ def locate_crash(
     graph: Graph,
     feeds: Mapping[str, HostArray],
     crash: Crash,
-    open_session: Callable[[onnx.ModelProto], Any],
+    open_session: Callable[[onnx.ModelProto], Session],
 ) -> Node | None:
     """The node that onnxruntime names, or else the first that it cannot get through."""
     if named := next((node for node in graph.nodes if node.name == crash.node), None):

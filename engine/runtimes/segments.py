@@ -2,14 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import onnx
 
 from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.ir.graph import Graph, Node
-from nodewise.engine.runtimes.onnxruntime.io_binding import run_session
-from nodewise.engine.runtimes.onnxruntime.session import output_sizes
+from nodewise.engine.runtimes.protocol import Session
 
 Segment = Sequence[Node]
 
@@ -28,19 +24,19 @@ def weight_bytes(graph: Graph) -> int:
     return sum(array.nbytes for array in graph.constants.values())
 
 
-def guessed_bytes(session: Any, graph: Graph, sample: Mapping[str, HostValue], strict: bool) -> float:
+def guessed_bytes(session: Session, graph: Graph, sample: Mapping[str, HostValue], strict: bool) -> float:
     """A generous guess at the size of the trace, from the shapes in a session that has every tensor as an output."""
     named = {
         size: given
-        for port in session.get_inputs()
+        for port in session.inputs
         for size, given in zip(port.shape, getattr(sample.get(port.name), "shape", ()), strict=False)
         if isinstance(size, str)
     }
-    outputs = {output.name: output for output in session.get_outputs()}
+    outputs = {output.name: output for output in session.outputs}
     counts, total = {name: getattr(value, "size", 1) for name, value in sample.items()}, 0
     for node in graph.nodes:
         for name in node.writes:
-            sizes = [named.get(size, size) for size in outputs[name].shape]
+            sizes = [named.get(size) if isinstance(size, str) else size for size in outputs[name].shape]
             known = [size for size in sizes if isinstance(size, int)]
             sure = 0 < len(known) == len(sizes)  # A scalar cannot be told from a tensor of unknown rank.
             if strict and not sure:
@@ -51,10 +47,9 @@ def guessed_bytes(session: Any, graph: Graph, sample: Mapping[str, HostValue], s
 
 
 def measured_segments(
-    proto: onnx.ModelProto, graph: Graph, sample: Mapping[str, HostValue], device: Device
+    sizes: Mapping[str, int], graph: Graph, sample: Mapping[str, HostValue], device: Device
 ) -> list[Segment]:
-    """One plain run, which holds only the tensors that are still to be read, tells the size of each."""
-    sizes = output_sizes(proto, device, lambda session: run_session(session, sample))
+    """`sizes` has the bytes that each node gives, by its name."""
     segments: list[list[Node]] = [[]]
     known = {name: getattr(value, "nbytes", 0) for name, value in sample.items()}
     tensors = weights = 0

@@ -7,20 +7,19 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from nodewise.engine.arrays.device import CPU, Device, HostValue, on_host
+from nodewise.engine.arrays.device import Device, HostValue, on_host
 from nodewise.engine.arrays.mapped import count_read, spilled
+from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.onnx_subgraphs import model_of_body, model_of_segment
 from nodewise.engine.ir.bodies import Body
 from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ir.values import Array, Tensor, is_numbers
-from nodewise.engine.runtimes.onnxruntime.io_binding import run_on_device, run_session
-from nodewise.engine.runtimes.onnxruntime.session import TRUE_FLOAT32, Crash, crashes, open_as_written
+from nodewise.engine.runtimes.protocol import Crash, Runtime, Session
 from nodewise.engine.runtimes.segments import (
     HEAVY_BYTES,
     Segment,
@@ -41,7 +40,6 @@ class Trace:
     providers: Mapping[str, str | None]  # By node name.
     # A second run of a float16 model, in which each node read exactly the tensors that are shown. See _with_barriers.
     rounded: "Trace | None" = None
-    tracer: "Tracer | None" = None  # It can also trace the bodies inside the model's nodes.
     segments: int = 1
 
     def tensor(self, name: str) -> Tensor | None:
@@ -75,24 +73,25 @@ class Tracer:
         proto: onnx.ModelProto,
         graph: Graph,
         device: Device,
-        provider_options: Mapping[str, str] = TRUE_FLOAT32,
+        runtime: Runtime,
+        deployment: Deployment | None = None,
         once: bool = False,
     ) -> None:
         self._once = once
-        self._proto, self._graph, self._device, self._provider_options = proto, graph, device, provider_options
+        self._proto, self._graph, self._device = proto, graph, device
+        self._runtime, self._deployment = runtime, deployment
         self._inner: dict[tuple[Node, Body], Tracer] = {}
-        self._sessions: dict[bool, Any] = {}  # By whether they have barriers.
+        self._sessions: dict[bool, Session] = {}  # By whether they have barriers.
         self._types: dict[str, str] = {}  # As onnxruntime writes them.
         self._ranked: set[str] = set()  # The tensors whose rank it infers.
         self._providers: dict[str, str | None] = {}
 
     def plan(self, sample: Mapping[str, HostArray]) -> list[Segment]:
         graph, weights, strict = self._graph, weight_bytes(self._graph), self._device.strict
-        with crashes(self._device):
-            room = room_for_a_trace(self._device) - 2 * weights
-            if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample, strict) <= room:
-                return [graph.nodes]
-            return measured_segments(self._proto, graph, sample, self._device)
+        room = room_for_a_trace(self._device) - 2 * weights
+        if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample, strict) <= room:
+            return [graph.nodes]
+        return measured_segments(self._runtime.output_sizes(self._proto, sample), graph, sample, self._device)
 
     def trace(self, sample: Mapping[str, HostArray], segments: Sequence[Segment] = ()) -> Trace:
         segments = segments or self.plan(sample)
@@ -100,18 +99,20 @@ class Tracer:
         narrow = {name for name in self._graph.producers if self._types[name] == "tensor(float16)"}
         return replace(plain, rounded=self._run(sample, segments, narrow)) if narrow else plain
 
-    def trace_body(self, node: Node, body: Body, values: Mapping[str, HostValue], sources: Mapping[str, str]) -> Trace:
+    def trace_body(
+        self, node: Node, body: Body, values: Mapping[str, HostValue], sources: Mapping[str, str]
+    ) -> tuple[Trace, "Tracer"]:
         """Run one of a node's bodies as a model. `sources` names the tensors of this model among its `values`."""
         if not body.graph.nodes:
-            return Trace(self._device, {**body.graph.constants, **values}, {})
+            return Trace(self._device, {**body.graph.constants, **values}, {}), self
         if (node, body) not in self._inner:
             # Weights stay weights, since onnxruntime has other kernels for them.
             weights = {name: values[name] for name, source in sources.items() if self._is_weight(source)}
             types = {name: self._types.get(sources.get(name, "")) for name in values if name not in weights}
             proto, graph = model_of_body(self._proto, body, values, weights, types)
-            self._inner[node, body] = Tracer(proto, graph, self._device)
+            self._inner[node, body] = Tracer(proto, graph, self._device, self._runtime, self._deployment)
         inner = self._inner[node, body]
-        return inner.trace({port.name: values[port.name] for port in inner._graph.inputs}, [inner._graph.nodes])
+        return inner.trace({port.name: values[port.name] for port in inner._graph.inputs}, [inner._graph.nodes]), inner
 
     def _is_weight(self, name: str) -> bool:
         if name in self._graph.producers:
@@ -133,12 +134,11 @@ class Tracer:
         while pending:
             nodes = pending.popleft()
             try:
-                with crashes(self._device):
-                    if len(nodes) == len(self._graph.nodes):
-                        traced = run_on_device(self._whole(narrow), sample, self._device)
-                    else:
-                        self._sessions.clear()
-                        traced |= self._part(nodes, sample, traced, narrow)
+                if len(nodes) == len(self._graph.nodes):
+                    traced = self._whole(narrow).run(sample, self._device)
+                else:
+                    self._sessions.clear()
+                    traced |= self._part(nodes, sample, traced, narrow)
                 count += 1
             except (Crash, MemoryError) as error:
                 if len(nodes) < 2 or (isinstance(error, Crash) and not error.lacks_memory):
@@ -146,9 +146,9 @@ class Tracer:
                 pending.extendleft([nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]])
         if self._once:
             self._sessions.clear()
-        return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, self, count)
+        return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, count)
 
-    def _whole(self, narrow: Collection[str]) -> Any:
+    def _whole(self, narrow: Collection[str]) -> Session:
         if bool(narrow) not in self._sessions:
             graph, proto = self._graph, onnx.ModelProto()
             proto.CopyFrom(self._proto)
@@ -163,17 +163,13 @@ class Tracer:
         feeds = given | {value.name: sample[value.name] for value in proto.graph.input if value.name in sample}
         for value in filter(is_numbers, feeds.values()):
             count_read(value)
-        made = run_session(self._open(proto, nodes, narrow), feeds)
+        made = self._open(proto, nodes, narrow).run(feeds)
         return made | spilled({n: v for n, v in made.items() if is_numbers(v) and v.nbytes >= SPILLED_BYTES})
 
-    def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str]) -> Any:
-        session = open_as_written(_with_barriers(proto, narrow), self._device, self._provider_options)
+    def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str]) -> Session:
+        session = self._runtime.open_as_written(_with_barriers(proto, narrow), self._deployment)
         if not narrow:
-            self._types |= {value.name: value.type for value in (*session.get_inputs(), *session.get_outputs())}
-            self._ranked |= {value.name for value in session.get_outputs() if value.shape}
-            parts = session.get_provider_graph_assignment_info()
-            assigned = {node.name: part.ep_name for part in parts for node in part.get_nodes()}
-            # A node that onnxruntime turned into a weight, or expanded into a function's body, is assigned to nobody.
-            default = CPU.provider if self._device.provider == CPU.provider else None
-            self._providers |= {node.name: assigned.get(node.name, default) for node in nodes}
+            self._types |= {value.name: value.type for value in (*session.inputs, *session.outputs)}
+            self._ranked |= {value.name for value in session.outputs if value.shape}
+            self._providers |= {node.name: session.provider_of(node.name) for node in nodes}
         return session

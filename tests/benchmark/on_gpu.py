@@ -6,10 +6,11 @@ import time
 import numpy as np
 
 from nodewise.engine.checks.observe import observe
-from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.request import Source
+from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
 from nodewise.engine.runtimes.trace import Tracer
 
 
@@ -26,7 +27,7 @@ def _warm_seconds(work, repeats=9):
 def observation_seconds(device, model, inputs):
     """The trace, the local check and the drift."""
     subject, sample = Subject.of(load_model(Source.local(model))), dict(np.load(inputs))
-    tracer = Tracer(subject.proto, subject.graph, device)
+    tracer = Tracer(subject.proto, subject.graph, device, OnnxRuntime.beside(device))
 
     def work():
         seen, _ = observe(subject, tracer, sample, device, lambda: None, lambda: lambda _: None)
@@ -41,8 +42,8 @@ def bandwidths(xp, count=1 << 27, launches=20):
     got, bound, copy = want.astype(xp.float32), want * 1e-7, xp.empty_like(want)
 
     def compare():
-        gauge = gauge_for(xp)
-        assert not any(read().off for read in [gauge.excess(got, want, bound) for _ in range(launches)])
+        reducer = reducer_for(xp)
+        assert not any(read().off for read in [reducer.excess(got, want, bound) for _ in range(launches)])
 
     def duplicate():
         for _ in range(launches):

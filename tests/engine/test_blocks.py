@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from nodewise.engine.arrays import blocks
 from nodewise.engine.arrays.device import CPU
-from nodewise.engine.checks.fast_path import screen
+from nodewise.engine.checks.fast_path import fast_check
 from nodewise.engine.checks.kernels import LocalCheck, check_node
-from nodewise.engine.compare.reducer import gauge_for
+from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.interpret.blockwise import Blockwise
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.walk import Misfit
@@ -58,7 +58,7 @@ def small_blocks(monkeypatch, size=7):
 
 
 def quickly(node, trace):
-    return screen(node, trace, gauge_for(trace.device.xp))()
+    return fast_check(node, trace, reducer_for(trace.device.xp))()
 
 
 @given(st.lists(st.integers(1, 7), min_size=1, max_size=4), st.integers(1, 60))
@@ -89,7 +89,7 @@ def test_a_node_in_blocks_has_the_same_values_and_the_same_judgement(device, mon
     spoilt = trace.on_host(node.outputs[0]).copy()
     spoilt.reshape(-1)[-1] += 2
     trace = replace(trace, arrays={**trace.arrays, node.outputs[0]: spoilt})
-    found = LocalCheck(trace, gauge_for(device.xp)).judgement(node)
+    found = LocalCheck(trace, reducer_for(device.xp)).judgement(node)
     assert (found.status, found.error.at) == ("wrong", [size - 1 for size in spoilt.shape])
 
 

@@ -13,7 +13,7 @@ from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.ops.registry import OPERATORS
 from tests.support.models import blamed, model_of, noise, parse, report_on, write_case
-from tests.support.planting import judge_planted, trace_of
+from tests.support.planting import judge_planted, trace_of, tracer_of
 
 RECURRENCE = """(T[2, 16] x) => (T[2, 16] y, T[n, 2, 16] steps) {
     [loop] y, steps = Loop (trips, yes, x) <body = step (int64 i, bool c, T[2, 16] h) => (bool d, T g, T s) {
@@ -34,8 +34,8 @@ def recurrence(trips, dtype="float32", gain=0.1):
 
 def judged(proto, sample, device=CPU):
     model = model_of(proto)
-    trace = trace_of(model, sample, device)
-    return {node.name: check_node(node, trace) for node in model.graph.nodes}
+    trace = (tracer := tracer_of(model, device)).trace(sample)
+    return {node.name: check_node(node, trace, tracer) for node in model.graph.nodes}
 
 
 def statuses(proto, sample, device=CPU):
@@ -53,10 +53,10 @@ def test_a_healthy_loop_passes_even_when_it_is_chaotic(tmp_path, trips, dtype, g
 def test_an_error_in_a_loops_output_is_caught_by_the_replay_and_by_the_measured_bound(device, replayed):
     proto, sample = recurrence(10)
     model = model_of(proto)
-    trace = trace_of(model, sample, device)
-    trace = trace if replayed else replace(trace, tracer=None)
-    assert check_node(model.graph.nodes[0], trace).status == "ok"
-    assert judge_planted(model.graph.nodes[0], trace, 1e-3).status == "wrong"
+    trace = (tracer := tracer_of(model, device)).trace(sample)
+    tracer = tracer if replayed else None
+    assert check_node(model.graph.nodes[0], trace, tracer).status == "ok"
+    assert judge_planted(model.graph.nodes[0], trace, 1e-3, tracer=tracer).status == "wrong"
 
 
 def test_a_fault_inside_nested_bodies_is_traced_to_its_node_and_iteration(tmp_path):
@@ -200,4 +200,4 @@ def test_without_a_replay_only_a_comparison_that_rounding_can_tip_may_differ(dev
     )
     trace = trace_of(model, {"c": np.array(True), "x": np.float32([0.3, 0.1, 0.7])}, device)
     changed = {**trace.arrays, "y": trace.on_host("y") ^ (np.arange(3) == flipped)}
-    assert check_node(model.graph.nodes[0], replace(trace, arrays=changed, tracer=None)).status == status
+    assert check_node(model.graph.nodes[0], replace(trace, arrays=changed)).status == status

@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nodewise.engine.checks import drift, verification
+from nodewise.engine.checks import drift
 from nodewise.engine.errors import InputError
 from nodewise.engine.ops.registry import OPERATORS
 from nodewise.engine.report.schema import UNBOUNDED
-from nodewise.engine.runtimes.trace import Tracer
+from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER
+from tests.support.faulty_runtime import FaultyRuntime
 from tests.support.models import (
     FAULTY_SUM,
     FAULTY_SUM_INPUT,
@@ -32,8 +33,8 @@ def statuses(report):
 def test_a_healthy_model_passes_with_figures_for_every_node(device):
     report = report_on(TINY, TINY_INPUTS, device=device)
     assert (report.verdict, report.findings) == ("pass", [])
-    assert (report.environment.engine, report.environment.provider) == (device.engine, device.provider)
-    assert {(node.status, node.provider) for node in report.nodes} == {("ok", device.provider)}
+    assert (report.environment.engine, report.environment.provider) == (device.engine, CPU_PROVIDER)
+    assert {(node.status, node.provider) for node in report.nodes} == {("ok", CPU_PROVIDER)}
     assert 0 < report.nodes[0].local.ratio < 1
     assert 100 < report.outputs[0].drift.snr_db < 200
     assert (report.deployment.level, report.remarks) == ("all", [])
@@ -60,14 +61,21 @@ def test_a_wrong_shape_is_a_kernel_fault_and_the_report_stays_strict_json(tmp_pa
     assert statuses(report)["y"] == "ok"  # A nameless node is called by its output.
 
 
-def test_two_faults_in_a_row_are_both_named_and_nothing_else(device, tmp_path, monkeypatch):
+def test_two_faults_in_a_row_are_both_named_and_nothing_else(device, tmp_path):
     """onnxruntime is given a graph in which two nodes differ a little from those that the engine reads."""
     text = """(float[3, 8] x) => (float[3, 8] y) {{
         a = Tanh (x)  b = LeakyRelu <alpha = {0}> (a)  c = Exp (b)  d = Neg (c)  e = Elu <alpha = {1}> (d)  y = Sin (e)
     }}"""
-    tampered = parse(text.format(0.1001, 1.0001))
-    monkeypatch.setattr(verification, "Tracer", lambda _, *rest, **named: Tracer(tampered, *rest, **named))
-    report = report_on(*write_case(tmp_path, parse(text.format(0.1, 1.0)), x=noise(3, 8)), device=device)
+
+    def tamper(model, deployment):
+        for node in (node for node in model.graph.node if node.attribute and deployment is None):
+            node.attribute[0].f += 1e-4
+
+    report = report_on(
+        *write_case(tmp_path, parse(text.format(0.1, 1.0)), x=noise(3, 8)),
+        device=device,
+        runtime=FaultyRuntime(rewrite_as_written=tamper),
+    )
     assert blamed(report) == [("kernel", ["b"]), ("kernel", ["e"])]
 
 
@@ -151,7 +159,7 @@ def test_each_node_shows_its_worst_sample(tmp_path):
 
 
 def test_the_engine_computes_while_onnxruntime_runs(monkeypatch):
-    engine_began, trace, evaluate = threading.Event(), Tracer.trace, drift.evaluate
+    engine_began, evaluate = threading.Event(), drift.evaluate
     monkeypatch.setattr(drift, "evaluate", lambda *arguments: (engine_began.set(), evaluate(*arguments))[1])
-    monkeypatch.setattr(Tracer, "trace", lambda *arguments: engine_began.wait(30) and trace(*arguments))
-    assert report_on(TINY, TINY_INPUTS).verdict == "pass"
+    waiting = FaultyRuntime(run_as_written=lambda session, *given: engine_began.wait(30) and session.run(*given))
+    assert report_on(TINY, TINY_INPUTS, runtime=waiting).verdict == "pass"

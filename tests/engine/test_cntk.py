@@ -25,6 +25,7 @@ from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.ops.registry import OPERATORS
 from nodewise.engine.request import Source
+from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER
 from tests.support.cntk_graphs import Draft, random_model
 from tests.support.models import CNTK, TINY, TINY_INPUTS, assert_as_recorded, blamed, noise, report_on
 
@@ -40,7 +41,7 @@ def run_converted(model, sample, opset=18):
     """With onnxruntime's own optimisations, as a user would deploy it."""
     conversion = convert(model, opset)
     onnx.checker.check_model(conversion.proto, full_check=True)
-    session = onnxruntime.InferenceSession(conversion.proto.SerializeToString(), providers=[CPU.provider])
+    session = onnxruntime.InferenceSession(conversion.proto.SerializeToString(), providers=[CPU_PROVIDER])
     feeds = {conversion.targets[uid]: array for uid, array in sample.items()}
     outputs = dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
     return {uid: outputs[name] for uid, name in conversion.targets.items() if name in outputs}

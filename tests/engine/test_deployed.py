@@ -1,6 +1,5 @@
 """The model as it is deployed. The faults are real ones of onnxruntime's optimiser."""
 
-import copy
 import json
 import subprocess
 import sys
@@ -10,13 +9,11 @@ import onnx
 import pytest
 
 from nodewise.engine.check import check
-from nodewise.engine.checks.deployed import run
 from nodewise.engine.errors import Died
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.replay import Replay
 from nodewise.engine.request import Request, Source
-from nodewise.engine.runtimes.onnxruntime.io_binding import run_session
-from nodewise.engine.runtimes.onnxruntime.session import open_as_deployed
+from tests.support.faulty_runtime import FaultyRuntime, delivering
 from tests.support.models import (
     FAULTY_SUM,
     FAULTY_SUM_INPUT,
@@ -91,30 +88,27 @@ def test_folded_and_blocked_convolutions_pass(device, tmp_path):
     assert (report.verdict, report.findings) == ("pass", [])
 
 
-def test_a_small_fault_in_the_optimised_graph_is_found_though_the_output_is_chaotic(tmp_path, monkeypatch):
+def test_a_small_fault_in_the_optimised_graph_is_found_though_the_output_is_chaotic(tmp_path):
     steps = " ".join(f"m{i} = MatMul (t{i}, w)  a{i} = Add (m{i}, b)  t{i + 1} = Sin (a{i})" for i in range(12))
     proto = parse(f"(float[4, 16] t0) => (float[4, 16] t12) {{ {steps} }}", w=5 * noise(16, 16), b=noise(16))
     case = write_case(tmp_path, proto, t0=noise(4, 16))
     healthy = report_on(*case)
     assert (healthy.verdict, healthy.outputs[0].drift.snr_db < 10) == ("pass", True)
 
-    def open_tampered(model, *settings):
-        changed = copy.deepcopy(model)
+    def tamper(changed, deployment):
         changed.graph.initializer.append(onnx.numpy_helper.from_array(noise(16) + 0.01, "other"))
         for node in (node for node in changed.graph.node if node.name == "a4"):
             node.input[1] = "other"
-        return open_as_deployed(changed, *settings)
 
-    monkeypatch.setattr("nodewise.engine.checks.deployed.run.open_as_deployed", open_tampered)
-    report = report_on(*case)
+    report = report_on(*case, runtime=FaultyRuntime(rewrite_as_deployed=tamper))
     assert blamed(report) == [("optimizer", ["m4", "a4"])]
     assert "No optimiser pass or setting was found" in report.findings[0].message
 
 
-def test_outputs_that_differ_from_the_traced_graphs_are_what_is_judged(monkeypatch):
-    real = run.run_session
-    monkeypatch.setattr(run, "run_session", lambda *given: {n: y[::-1].copy() for n, y in real(*given).items()})
-    assert blamed(report_on(TINY, TINY_INPUTS)) == [("optimizer", ["softmax"])]
+def test_outputs_that_differ_from_the_traced_graphs_are_what_is_judged():
+    assert blamed(report_on(TINY, TINY_INPUTS, runtime=delivering(lambda y: y[::-1].copy()))) == [
+        ("optimizer", ["softmax"])
+    ]
 
 
 def test_a_crash_of_the_optimiser_names_the_node_and_the_rule(relu_clip):
@@ -185,17 +179,13 @@ def many_layers(count, faulty=None):
 
 
 @pytest.mark.parametrize("rows", [4, 2000])
-def test_a_cure_is_sought_near_the_fault_and_run_once_on_the_whole(tmp_path, monkeypatch, rows):
-    sizes = []
-
-    def counting(model, *settings):
-        sizes.append(len(model.graph.node))
-        return open_as_deployed(model, *settings)
-
-    monkeypatch.setattr("nodewise.engine.checks.deployed.run.open_as_deployed", counting)
-    (finding,) = report_on(*write_case(tmp_path, many_layers(8, faulty=3), t0=noise(rows, 16))).findings
+def test_a_cure_is_sought_near_the_fault_and_run_once_on_the_whole(tmp_path, rows):
+    runtime = FaultyRuntime()
+    (finding,) = report_on(
+        *write_case(tmp_path, many_layers(8, faulty=3), t0=noise(rows, 16)), runtime=runtime
+    ).findings
     assert (finding.optimizers, "sub3" in finding.nodes, len(finding.nodes)) == (["LayerNormFusionL1"], True, 9)
-    assert sizes.count(80) == 2
+    assert [opening.nodes for opening in runtime.opened if opening.as_deployed].count(80) == 2
 
 
 def test_the_comparisons_of_matching_grow_no_faster_than_the_model(tmp_path, monkeypatch):
@@ -221,15 +211,14 @@ def test_a_large_fused_region_is_settled_from_a_sample_unless_one_element_is_off
     proto = parse(text, w=noise(16, 16, 3, 3), s=abs(noise(16)) + 1, t=noise(16))
     whole_runs, pushed_values = [], Replay.pushed_values
 
-    def one_element_off(session, sample):
-        y = run_session(session, sample)["y"]
+    def one_element_off(y):
         y[1, 7, 3, 20] += share * y.max()
-        return {"y": y}
+        return y
 
-    monkeypatch.setattr("nodewise.engine.checks.deployed.run.run_session", one_element_off)
-    monkeypatch.setattr("nodewise.engine.checks.deployed.findings.MAX_CURES", 0)
     monkeypatch.setattr(Replay, "pushed_values", lambda *given: whole_runs.append(1) or pushed_values(*given))
-    report = report_on(*write_case(tmp_path, proto, x=noise(2, 16, 40, 40)), device=device)
+    report = report_on(
+        *write_case(tmp_path, proto, x=noise(2, 16, 40, 40)), device=device, runtime=delivering(one_element_off)
+    )
     assert (report.verdict, bool(whole_runs)) == (verdict, verdict == "fail")
 
 

@@ -9,6 +9,7 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.request import Source
+from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER
 from tests.support.models import TINY, TINY_INPUTS, blamed, noise, parse, report_on, write_case
 
 
@@ -29,7 +30,7 @@ def against(tmp_path):
 def test_tensors_from_another_honest_runtime_agree(device, against, tensors):
     report = against(tensors, device=device)
     assert (report.verdict, [tensor.name for tensor in report.expected]) == ("pass", list(tensors))
-    optimised = onnxruntime.InferenceSession(TINY, providers=[CPU.provider]).run(None, dict(np.load(TINY_INPUTS)))
+    optimised = onnxruntime.InferenceSession(TINY, providers=[CPU_PROVIDER]).run(None, dict(np.load(TINY_INPUTS)))
     assert against({"probabilities": optimised[0]}, device=device).verdict == "pass"
 
 

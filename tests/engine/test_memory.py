@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import weakref
 from pathlib import Path
 
 import numpy as np
@@ -26,8 +25,7 @@ from nodewise.engine.formats import onnx_file, onnx_weights
 from nodewise.engine.formats.onnx_wire import without_weights
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.request import Request, Source
-from nodewise.engine.runtimes import trace as tracing
-from nodewise.engine.runtimes.onnxruntime import session
+from tests.support.faulty_runtime import FaultyRuntime
 from tests.support.models import (
     FAULTY_SUM,
     ROOT,
@@ -131,20 +129,14 @@ def test_faults_are_named_under_a_budget(tmp_path):
     assert blamed(report_on(*optimizer, memory=SMALL)) == [("optimizer", ["div", "mul"])]
 
 
-def test_a_segment_for_which_onnxruntime_has_no_memory_is_halved(monkeypatch):
-    def cramped(run):
-        def limited(session, *given):
-            if len(session.get_outputs()) > 2:
-                raise RuntimeError("CUDA failure 2: out of memory")
-            return run(session, *given)
-
-        return limited
+def test_a_segment_for_which_onnxruntime_has_no_memory_is_halved():
+    def cramped(session, *given):
+        if len(session.outputs) > 2:
+            raise MemoryError
+        return session.run(*given)
 
     model, sample = model_of(chain()), {"x": noise(4, 64)}
-    whole = trace_of(model, sample, CPU)
-    for name in ("run_on_device", "run_session"):
-        monkeypatch.setattr(tracing, name, cramped(getattr(tracing, name)))
-    cut = trace_of(model, sample, CPU)
+    whole, cut = trace_of(model, sample, CPU), trace_of(model, sample, CPU, FaultyRuntime(run_as_written=cramped))
     assert cut.segments == 4
     np.testing.assert_array_equal(cut.arrays["y"], whole.arrays["y"])
 
@@ -290,52 +282,28 @@ def test_taking_the_weights_out_changes_nothing_of_what_is_parsed(damage, cut):
     assert held or damage or cut
 
 
-@pytest.fixture
-def sessions(monkeypatch):
-    opened, original = [], session._open
-
-    def noted(*arguments):
-        opened.append(weakref.ref(made := original(*arguments)))
-        return made
-
-    monkeypatch.setattr(session, "_open", noted)
-    return opened
-
-
-def test_with_one_sample_no_session_outlives_its_run(tmp_path, monkeypatch, sessions):
-    alive, original = [], verification.precision_findings
-
-    def after_the_runs(seen):
-        alive.extend(reference() is not None for reference in sessions)
-        return original(seen)
-
-    monkeypatch.setattr(verification, "precision_findings", after_the_runs)
-    assert report_on(*write_case(tmp_path, chain(), x=noise(4, 64))).verdict == "pass"
+def test_with_one_sample_no_session_outlives_its_run(tmp_path, monkeypatch):
+    alive, runtime = [], FaultyRuntime()
+    monkeypatch.setattr(verification, "precision_findings", lambda seen: alive.extend(runtime.alive()) or [])
+    assert report_on(*write_case(tmp_path, chain(), x=noise(4, 64)), runtime=runtime).verdict == "pass"
     assert alive == [False] * 3
 
 
-def test_with_much_weight_for_each_node_the_trace_begins_once_the_deployed_session_is_gone(
-    tmp_path, monkeypatch, sessions
-):
-    alive, trace = [], tracing.Tracer.trace
-
-    def noted(tracer, *arguments):
-        alive.append([reference() is not None for reference in sessions])
-        return trace(tracer, *arguments)
-
-    monkeypatch.setattr(tracing.Tracer, "trace", noted)
+def test_with_much_weight_for_each_node_the_trace_begins_once_the_deployed_session_is_gone(tmp_path):
+    alive = []
+    runtime = FaultyRuntime(run_as_written=lambda session, *given: alive.append(runtime.alive()) or session.run(*given))
     proto = parse("(float[4, 512] x) => (float[4, 512] y) { y = MatMul (x, w) }", w=noise(512, 512))
-    assert report_on(*write_case(tmp_path, proto, x=noise(4, 512))).verdict == "pass"
+    assert report_on(*write_case(tmp_path, proto, x=noise(4, 512)), runtime=runtime).verdict == "pass"
     assert alive[0][:2] == [True, False]  # As written, and as deployed.
 
 
-def test_several_samples_share_their_sessions_and_draw_alike(tmp_path, sessions):
+def test_several_samples_share_their_sessions_and_draw_alike(tmp_path):
     onnx.save(parse(ODD_VALUES["random"]), tmp_path / "model.onnx")
     for seed in range(3):
         (folder := tmp_path / "data" / f"test_data_set_{seed}").mkdir(parents=True)
         onnx.save_tensor(onnx.numpy_helper.from_array(noise(4, 64, seed=seed), "x"), folder / "input_0.pb")
-    report = report_on(tmp_path / "model.onnx", tmp_path / "data")
-    assert (report.verdict, len(sessions)) == ("pass", 3)
+    report = report_on(tmp_path / "model.onnx", tmp_path / "data", runtime=(runtime := FaultyRuntime()))
+    assert (report.verdict, len(runtime.opened)) == ("pass", 3)
 
 
 @pytest.mark.skipif(

@@ -11,6 +11,7 @@ from nodewise.engine.feeds.samples import read_samples
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.request import Source
+from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER
 from tests.support.models import SHARED, assert_as_recorded, blamed, report_on
 
 pytestmark = pytest.mark.skipif(not SHARED.is_dir(), reason="there is no shared folder")
@@ -28,7 +29,7 @@ EXPORT_FINDINGS = {
 
 def shows_here(case):
     """Two faults depend on the processor: 8-bit saturation needs x86 without VNNI, and the blocked layout x86."""
-    session = onnxruntime.InferenceSession(case / "model.onnx", providers=[CPU.provider])
+    session = onnxruntime.InferenceSession(case / "model.onnx", providers=[CPU_PROVIDER])
     right = np.load(case / "expected.npz")
     results = zip(session.run(list(right), dict(np.load(case / "inputs.npz"))), right.values(), strict=True)
     return any(got.shape != want.shape or not np.allclose(got, want, 1e-3, 1e-3) for got, want in results)

@@ -2,6 +2,7 @@
 
 import functools
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -16,7 +17,7 @@ def has_gpu():
 @pytest.fixture(scope="session")
 def cupy_device():
     if has_gpu():
-        yield choose_device("cuda")
+        yield replace(choose_device("cuda"), buffers="cpu", adopt=None)  # These tests know the CPU provider's faults.
         return
     pytest.importorskip("cupy")
     if not shutil.which("g++"):
@@ -29,7 +30,7 @@ def cupy_device():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cupyx.scipy, "special", SimulatedModule(scipy.special, cupyx.scipy.special))
-        yield Device("simulated cupy", SimulatedModule(), CPU.provider, CPU.memory, "cpu", adopt)
+        yield Device("simulated cupy", SimulatedModule(), CPU.memory, "cpu", adopt)
 
 
 @pytest.fixture(scope="session", params=["numpy", "cupy"])

@@ -47,7 +47,7 @@ def write_case(folder, proto, **inputs):
     return folder / "model.onnx", folder / "inputs.npz"
 
 
-def outcome_of(model, *inputs, expected=None, against=None, device=CPU, **options):
+def outcome_of(model, *inputs, expected=None, against=None, device=CPU, runtime=None, **options):
     """The fields of the budget and of the deployment are given among the options."""
     budget, deployment = (
         kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
@@ -56,7 +56,9 @@ def outcome_of(model, *inputs, expected=None, against=None, device=CPU, **option
     expected, against = (Source.local(path) if path else None for path in (expected, against))
     chosen = Options(budget=budget, deployment=deployment, **options)
     return check(
-        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against), device=device
+        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against),
+        device=device,
+        runtime=runtime,
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from nodewise.engine.arrays.device import CPU, Device, HostValue
+from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.arrays.mapped import remove_when_unused, require_room, scratch_path
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.folder import DiskFolder
@@ -19,17 +19,16 @@ from nodewise.engine.formats.onnx_functions import nested_nodes
 from nodewise.engine.formats.onnx_weights import Place, load_weights
 from nodewise.engine.ir.graph import Graph, HostArray, Node, draws
 from nodewise.engine.ir.values import Tensor
-from nodewise.engine.pairs.derived import TF32_UNIT, Derived, is_product
+from nodewise.engine.pairs.derived import Derived, is_product
 from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
 from nodewise.engine.pairs.matching import Match, Pair
 from nodewise.engine.pairs.replay import EXACT, Loss
 from nodewise.engine.pairs.twins import same_values
-from nodewise.engine.runtimes.onnxruntime.io_binding import run_session
-from nodewise.engine.runtimes.onnxruntime.session import Crash, Saving, crashes, open_as_deployed
+from nodewise.engine.runtimes.protocol import Crash, Runtime, Saving, Session
 from nodewise.engine.runtimes.segments import HEAVY_BYTES, Segment, weight_bytes
 from nodewise.engine.runtimes.trace import Trace, Tracer
 
-IsWrong = Callable[[Node], bool]  # Whether onnxruntime miscomputes a node as it is written.
+Written = Callable[[], Trace]  # Gives the trace of the model as written, which may still be under way.
 
 
 @dataclass(frozen=True)
@@ -66,42 +65,40 @@ class Deployed:
     model: onnx.ModelProto
     graph: Graph
     device: Device
+    runtime: Runtime
     deployment: Deployment
     once: bool = False  # There is only one sample, so a session's memory is given back as soon as it has run.
-    _unused: list[Any] = field(default_factory=list, init=False)  # The session that saved the graph, until it runs.
-    _session: Any = field(default=None, init=False)
+    _unused: list[Session] = field(default_factory=list, init=False)  # The session that saved the graph, until it runs.
+    _session: Session | None = field(default=None, init=False)
 
     @cached_property
     def _optimised(self) -> tuple[Graph, Tracer, object]:
-        """The graph that onnxruntime really runs, its tracer, and the keeper of its weights' file."""
+        """The graph that onnxruntime really runs, its tracer, and the owner of its weights' file."""
         weights, title = weight_bytes(self.graph), "The graph that onnxruntime saved"
         require_room(weights)  # Otherwise a full disk would look like a crash.
         saving = Saving(scratch_path(), scratch_path(), to_run=weights <= HEAVY_BYTES)
         try:
-            with crashes(self.device):
-                self._unused = [open_as_deployed(self.model, self.device, self.deployment, saving)][: saving.to_run]
-                proto = onnx.load(saving.model, "protobuf", load_external_data=False)
+            self._unused = [self.runtime.open_as_deployed(self.model, self.deployment, saving)][: saving.to_run]
+            proto = onnx.load(saving.model, "protobuf", load_external_data=False)
         finally:
             saving.model.unlink()
-            keeper = remove_when_unused(saving.weights)
+            owner = remove_when_unused(saving.weights)
         place = Place(DiskFolder(title, saving.model.parent), saving.model.name)
-        keepers = (
-            keeper,
+        owners = (
+            owner,
             load_weights(proto, title, 0, place, {}),
         )
         graph = read_graph(proto, title)
-        return graph, Tracer(proto, graph, self.device, self.deployment.provider_options, self.once), keepers
+        return graph, Tracer(proto, graph, self.device, self.runtime, self.deployment, self.once), owners
 
     def _outputs(self, fed: Mapping[str, HostArray], keep: bool) -> dict[str, HostValue]:
         """Random nodes draw as in the trace only if the two sessions have run equally often.
 
         So the caller is to `keep` this session exactly when the tracer keeps its own.
         """
-        with crashes(self.device):
-            session = self._session if keep else None
-            self._session = None
-            session = session or (self._unused or [open_as_deployed(self.model, self.device, self.deployment)]).pop()
-            outputs = run_session(session, fed)
+        session, self._session = self._session if keep else None, None
+        session = session or (self._unused or [self.runtime.open_as_deployed(self.model, self.deployment)]).pop()
+        outputs = session.run(fed)
         self._session = session if keep else None
         return outputs if keep else copy.deepcopy(outputs)  # They would keep the session's memory.
 
@@ -109,13 +106,13 @@ class Deployed:
         # This kernel's accuracy level, which onnxruntime documents, has it quantise its input too.
         if loss := derived.quantisation(node for node in theirs if node.op == "MatMulNBits"):
             return Loss(step=loss.step)
-        tf32 = self.device.provider != CPU.provider and self.deployment.provider_options.get("use_tf32") != "0"
-        return Loss(unit=TF32_UNIT) if tf32 and any(map(is_product, theirs)) else EXACT
+        return Loss(self.runtime.arithmetic(self.deployment).product_unit) if any(map(is_product, theirs)) else EXACT
 
-    def check(self, feeds: Mapping[str, HostArray], is_wrong: IsWrong) -> Outcome:
-        return self.run(feeds)(is_wrong)
+    def check(self, feeds: Mapping[str, HostArray], written: Trace, wrong: frozenset[str]) -> Outcome:
+        """`wrong` names the nodes that onnxruntime miscomputes as they are written."""
+        return self.run(feeds, wrong)(lambda: written)
 
-    def run(self, feeds: Mapping[str, HostArray]) -> Callable[[IsWrong], Outcome]:
+    def run(self, feeds: Mapping[str, HostArray], wrong: frozenset[str] = frozenset()) -> Callable[[Written], Outcome]:
         """Run the model as the user would. The function that is returned does the rest of the check."""
         try:
             optimised, tracer, _ = self._optimised
@@ -129,7 +126,7 @@ class Deployed:
         except Crash as crash:
             crashed = Outcome(crash)
             return lambda _: crashed
-        return partial(self._judge, feeds, fed, segments, outputs)
+        return partial(self._judge, feeds, fed, segments, outputs, wrong)
 
     def _judge(
         self,
@@ -137,31 +134,32 @@ class Deployed:
         fed: Mapping[str, HostArray],
         segments: list[Segment],
         outputs: Mapping[str, HostValue],
-        is_wrong: IsWrong,
+        wrong: frozenset[str],
+        written: Written,
     ) -> Outcome:
         optimised, tracer, _ = self._optimised
-        traced = blind = Trace(self.device, {**optimised.constants, **fed}, {})
+        traced = outputs_only = Trace(self.device, {**optimised.constants, **fed}, {})
         with contextlib.suppress(Crash):
-            traced = tracer.trace(fed, segments) if segments else blind
+            traced = tracer.trace(fed, segments) if segments else outputs_only
         # The trace gives the deployed outputs bit for bit, as a rule. Where it does not, it is these that count.
         doubted = [name for name, value in outputs.items() if not _identical(traced.on_host(name), value)]
 
         def judged(trace: Trace, shown: Mapping[str, HostValue], doubted: Collection[str]) -> Outcome:
             # With no inner tensor to go on from, a node that the optimiser left alone has to be computed too.
-            doubted = optimised.producers.keys() if trace is blind else doubted
+            doubted = optimised.producers.keys() if trace is outputs_only else doubted
             derived = Derived(optimised, replace(trace, arrays={**trace.arrays, **shown}), fed, doubted)
             inputs, ends = {name: Match(name, "name") for name in fed}, {name: name for name in self.graph.outputs}
-            pair = Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, is_wrong)
+            pair = Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, wrong)
             matching = match_pair(pair)
             unjudged = [name for name in ends if name in matching.matches and matching.matches[name].unjudged]
             return Outcome(None, faults_of(matching), unjudged, matching.unproven(), outputs, len(optimised.nodes))
 
-        if self.device.provider == CPU.provider or not doubted or traced is blind:
+        if self.runtime.arithmetic(self.deployment).repeatable or not doubted or traced is outputs_only:
             return judged(traced, outputs, doubted)
-        # CUDA picks kernels by timing them, and some add in any order, so two runs can differ from the first layer on.
+        # Two runs can differ from the first layer on.
         # The trace is then judged by itself, and the deployed outputs by the tolerance of the whole model.
         inner = judged(traced, {}, ())
-        return inner if inner.faults else replace(judged(blind, outputs, doubted), unproven=inner.unproven)
+        return inner if inner.faults else replace(judged(outputs_only, outputs, doubted), unproven=inner.unproven)
 
 
 def _identical(a: Any, b: Any) -> bool:

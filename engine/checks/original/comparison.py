@@ -1,12 +1,11 @@
 """One sample through the original's regions, and what the report says of it."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from nodewise.engine.checks.evidence import Evidence
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.original.codes import with_real_values
 from nodewise.engine.checks.original.loss import loss_note, ranked_losses
@@ -23,7 +22,8 @@ from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
 from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.matching import Match, Matching, Pair
 from nodewise.engine.pairs.replay import EXACT, Loss
-from nodewise.engine.report.schema import Finding, Name
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
+from nodewise.engine.report.schema import Name
 from nodewise.engine.report.wording import listed, title
 
 
@@ -51,13 +51,10 @@ class Against:
 
     feeding: Feeding
     subject: Subject
-    unproven: dict[str, str] = field(default_factory=dict)  # Why, by the name of a derived node.
-    evidence: dict[tuple[str, ...], Evidence] = field(default_factory=dict)
-    _matches: dict[str, Match] = field(default_factory=dict)
     _outputs: dict[str, str] | None = None
     _latest: Matching | None = None
 
-    def check(self, sample: Sample, seen: Observation) -> list[Finding]:
+    def check(self, sample: Sample, seen: Observation) -> Iterator[Evidence]:
         """`sample` is the original's, and `seen` is the derived model's run on the same data."""
         original, graph = self.feeding.original.graph, self.subject.graph
         trace = seen.trace.rounded or seen.trace
@@ -74,21 +71,22 @@ class Against:
         matching = match_pair(
             Pair(seen.trace.device, original, sample, derived, inputs, self._outputs, _allowance, quantised)
         )
-        self._latest, self._matches = matching, matching.matches | self._matches
+        self._latest = matching
         wrong = {node for node, judgement in seen.judgements.items() if judgement.status == "wrong"}
         # A region with a wrong kernel differs because of that kernel, which has its own finding.
         faults = [fault for fault in faults_of(matching) if wrong.isdisjoint(fault.derived)]
-        findings = list(map(self._finding, faults))
         for fault in faults:
-            names = tuple(node.name for node in fault.derived)
-            self.evidence.setdefault(names, Evidence("conversion", names, seen.sample, right=_right(matching, fault)))
-        for name in (name for name in original.outputs if name not in self._outputs):
-            message = (
-                f"{self.subject.model.name} has no output for {self._called(name)} of {self.feeding.original.name}."
-            )
-            findings.append(Finding("conversion", "error", [], message))
-        self._note_unproven(matching)
-        return findings + loss_note(ranked_losses(matching))
+            yield self._diagnosis(fault, FaultCase(seen.sample, right=_right(matching, fault)))
+        for name in original.outputs:
+            yield Claim(Requirement("original", name))
+            if name not in self._outputs:
+                lacking = f"{self._called(name)} of {self.feeding.original.name}"
+                yield Diagnosis("conversion", "error", (), f"{self.subject.model.name} has no output for {lacking}")
+        for name in matching.unproven():
+            about = Requirement("original", name, self.subject.maker(matching.matches[name].target))
+            yield Claim(about, f"The engine cannot reproduce its original, {self._called(name)}.")
+        yield from loss_note(ranked_losses(matching))
+        yield from self._names(matching)
 
     def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:
         """By name where the names tell. The rest go to the output that holds the most similar values."""
@@ -112,22 +110,16 @@ class Against:
         label = self.feeding.original.graph.labels.get(name)
         return f'"{label}" ({name})' if label else f'"{name}"'
 
-    def _finding(self, fault: Fault) -> Finding:
+    def _diagnosis(self, fault: Fault, case: FaultCase) -> Diagnosis:
         ours = [title(node) for node in fault.original if node.op != "Block"]
-        causes = f" {'; '.join(fault.causes[:4])}." if fault.causes else ""
-        message = (
+        headline = (
             f"{listed([title(node) for node in fault.derived]) or fault.target} computes something other than "
-            f"{listed(ours) or self._called(fault.tensor)} in {self.feeding.original.name}."
-            f'{" It differs thus:" if causes else ""}{causes} In "{fault.target}", {fault.detail}. '
-            "Correct that part, or export it again."
+            f"{listed(ours) or self._called(fault.tensor)} in {self.feeding.original.name}"
         )
-        return Finding("conversion", "error", [node.name for node in fault.derived], message)
-
-    def _note_unproven(self, matching: Matching) -> None:
-        makers = self.subject.graph.producers
-        for name in matching.unproven():
-            if maker := makers.get(matching.matches[name].target):
-                self.unproven[maker.name] = f"The engine cannot reproduce its original, {self._called(name)}."
+        causes = f"It differs thus: {'; '.join(fault.causes[:4])}. " if fault.causes else ""
+        explanation = f'{causes}In "{fault.target}", {fault.detail}. Correct that part, or export it again.'
+        nodes = tuple(node.name for node in fault.derived)
+        return Diagnosis("conversion", "error", nodes, headline, explanation, case=case)
 
     def ideal_outputs(self, sample: Sample) -> dict[str, Tensor]:
         """The original's outputs from the engine's own run, under the derived model's names and in its layout."""
@@ -141,15 +133,15 @@ class Against:
                 ideal[target] = device.upload((array.swapaxes(0, 1) if match.view.order else array).reshape(shape))
         return ideal
 
-    def advice(self, feeds: Sample, meets: Callable[[Mapping[str, Tensor]], bool]) -> list[Finding]:
+    def advice(self, feeds: Sample, meets: Callable[[Mapping[str, Tensor]], bool]) -> list[Diagnosis]:
         """For the sample that was checked last."""
         assert self._latest is not None
         return keeping_advice(self._latest, feeds, meets)
 
-    def names(self) -> list[Name]:
+    def _names(self, matching: Matching) -> list[Name]:
         graph = self.feeding.original.graph
         sources = [*(port.name for port in graph.inputs if port.name not in graph.constants), *graph.producers]
-        matches = [self._matches.get(name) for name in sources]
+        matches = [matching.matches.get(name) for name in sources]
         return [
             Name(name, graph.labels.get(name), match.target if match else None, match.how if match else "structure")
             for name, match in zip(sources, matches, strict=True)

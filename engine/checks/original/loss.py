@@ -8,7 +8,8 @@ from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.derived import is_product
 from nodewise.engine.pairs.faults import working
 from nodewise.engine.pairs.matching import Match, Matching
-from nodewise.engine.report.schema import SNR_LIMIT_DB, Finding
+from nodewise.engine.report.evidence import Diagnosis
+from nodewise.engine.report.schema import SNR_LIMIT_DB
 from nodewise.engine.report.wording import counted, title
 
 RANKED = 5
@@ -46,13 +47,10 @@ def ranked_losses(matching: Matching) -> list[Lossy]:
     return sorted(losses, key=lambda loss: loss.noise, reverse=True)
 
 
-def loss_note(losses: list[Lossy]) -> list[Finding]:
+def loss_note(losses: list[Lossy]) -> list[Diagnosis]:
     total, largest = sum(loss.noise for loss in losses), losses[:RANKED]
     shares = [f"{title(x.node)} at {-10 * math.log10(x.noise):.1f} dB ({x.noise / total:.0%})" for x in largest]
-    message = (
-        f"{counted(len(losses), 'region gives', 'regions give')} up precision on purpose. By the noise that each adds "
-        f"to its own result, the largest losses are: {'; '.join(shares)}."
-    )
-    return (
-        [Finding("quantization", "note", list(dict.fromkeys(x.node.name for x in largest)), message)] if losses else []
-    )
+    headline = f"{counted(len(losses), 'region gives', 'regions give')} up precision on purpose"
+    explanation = f"By the noise that each adds to its own result, the largest losses are: {'; '.join(shares)}."
+    nodes = tuple(dict.fromkeys(loss.node.name for loss in largest))
+    return [Diagnosis("quantization", "note", nodes, headline, explanation, cause="loss")] if losses else []

@@ -14,7 +14,7 @@ from nodewise.engine.ops.registry import tensor_of
 from nodewise.engine.pairs.layouts import AS_IT_IS
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.replay import Replay
-from nodewise.engine.report.schema import Finding
+from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.wording import listed, title
 
 
@@ -52,7 +52,7 @@ def _mixed_run(matching: Matching, feeds: Mapping[str, HostArray], kept: Collect
 
 def keeping_advice(
     matching: Matching, feeds: Mapping[str, HostArray], meets: Callable[[Mapping[str, Tensor]], bool]
-) -> list[Finding]:
+) -> list[Diagnosis]:
     losses = ranked_losses(matching)
 
     def enough(count: int) -> bool:
@@ -65,8 +65,11 @@ def keeping_advice(
     if count > len(losses):
         return []
     nodes = list(dict.fromkeys(loss.node for loss in losses[:count]))
-    message = (
+    headline = (
         f"To meet the budget, keep {count} of the {len(losses)} lossy regions, and their results, in the original's "
-        f"precision: {listed([title(node) for node in nodes])}. The engine ran that mixture, and it meets the budget."
+        f"precision: {listed([title(node) for node in nodes])}"
     )
-    return [Finding("quantization", "note", [node.name for node in nodes], message)]
+    explanation = "The engine ran that mixture, and it meets the budget."
+    return [
+        Diagnosis("quantization", "note", tuple(node.name for node in nodes), headline, explanation, cause="advice")
+    ]

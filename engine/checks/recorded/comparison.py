@@ -16,14 +16,15 @@ from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.remarks import remark
-from nodewise.engine.report.schema import UNBOUNDED, Finding, RecordedReport
+from nodewise.engine.report.schema import UNBOUNDED, RecordedReport
 from nodewise.engine.request import Options
 
 
 def check_recording(
     subject: Subject, recording: Recording, seen: Observation, options: Options
-) -> tuple[list[RecordedReport], list[Finding]]:
+) -> tuple[list[RecordedReport], list[Diagnosis]]:
     original, device = subject.model.graph, seen.trace.device
     lengths = {lengths_key(name): holder for name, holder in original.lengths.items()}
     targets = {name: subject.target(lengths.get(name, name)) for name in recording.tensors}
@@ -64,10 +65,18 @@ def check_recording(
     if not departed:
         return reports, []
     name, comparison = departed[0]
-    message = f'"{name}" differs from {recording.file}. Taking that file to be right, {comparison.detail}.'
+    message = f"Taking that file to be right, {comparison.detail}."
     if len(departed) > 1:
         message += f" It is the first of {len(departed)} recorded tensors that differ."
-    return reports, [Finding("expected", "error", subject.maker(targets[name]), message + _cause(seen, targets[name]))]
+    return reports, [
+        Diagnosis(
+            "expected",
+            "error",
+            subject.maker(targets[name]),
+            f'"{name}" differs from {recording.file}',
+            message + _cause(seen, targets[name]),
+        )
+    ]
 
 
 def _measured(got: Tensor, want: Tensor, tolerance: Array | None) -> Array | None:

@@ -11,7 +11,7 @@ from nodewise.engine.runtimes.trace import Trace
 
 def measure_tolerances(graph: Graph, sample: Sample, trace: Trace, names: Collection[str]) -> dict[str, Array]:
     def run(keep: Keep) -> dict[str, Array]:
-        steps = ideal_run(trace.device, graph, sample, lambda: trace, keep)
+        steps = ideal_run(trace.device, graph, sample, trace.tensor, keep)
         return {name: stacked(trace.device.xp, made[name].data) for _, made in steps for name in made if name in names}
 
     return measure_spread(trace.device.xp, run)

@@ -22,6 +22,6 @@ def unconverted_tensors(
         "so those were compared with the engine's run of the CNTK graph."
     )
     graph, trace = subject.model.graph, seen.trace
-    steps = ideal_run(trace.device, graph, seen.sample, lambda: trace)
+    steps = ideal_run(trace.device, graph, seen.sample, trace.tensor)
     tensors = {uid: tensor for _, made in steps for uid, tensor in made.items() if uid in absent}
     return tensors, measure_tolerances(graph, seen.sample, trace, absent)

@@ -28,18 +28,18 @@ def _likeness(derived: Derived, array: HostArray, target: str) -> tuple[float, H
     return best[0], on_host(best[1])
 
 
-def with_strangers_placed(recording: Recording, seen: Observation) -> Recording:
+def with_unmatched_placed(recording: Recording, seen: Observation) -> Recording:
     """An output that no name claims takes the likest tensor of its size, however unlike, so that a wrong one fails."""
     derived, graph = Derived(seen.graph, seen.trace, seen.sample), seen.graph
     scores = [
         (*_likeness(derived, array, target), key, target)
-        for key, array in recording.strangers.items()
+        for key, array in recording.unmatched.items()
         for target in derived.by_size.get(array.size, ())
         if target not in recording.tensors
     ]
     placed: dict[str, tuple[str, HostArray]] = {}
     for likeness, array, key, target in sorted(scores, key=lambda item: (-item[0], item[3] not in graph.outputs)):
-        shaped = target in graph.outputs and array.shape == recording.strangers[key].shape and likeness > -math.inf
+        shaped = target in graph.outputs and array.shape == recording.unmatched[key].shape and likeness > -math.inf
         if (
             target not in placed
             and all(key != taken for taken, _ in placed.values())
@@ -50,7 +50,7 @@ def with_strangers_placed(recording: Recording, seen: Observation) -> Recording:
         raise InputError("unknown_tensor", recording.complaint)
     if placed:
         remark(f"Recorded tensors matched by value: {listed([f'{key} as {t}' for t, (key, _) in placed.items()])}.")
-    if left := [key for key in recording.strangers if all(key != taken for taken, _ in placed.values())]:
+    if left := [key for key in recording.unmatched if all(key != taken for taken, _ in placed.values())]:
         remark(f"Not compared, since no tensor of the model has their name or their values: {listed(left)}.")
     tensors = {**recording.tensors, **{target: array for target, (_, array) in placed.items()}}
     order = [*(name for name in tensors if name not in graph.producers), *graph.producers]

@@ -5,16 +5,18 @@ from dataclasses import replace
 from functools import cache
 
 import onnx
+import onnxruntime
 from onnx import defs, helper
 
-from nodewise.engine.arrays.device import CPU
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.onnx_functions import nested_nodes
 from nodewise.engine.report.remarks import remark
-from nodewise.engine.runtimes.onnxruntime.session import VERSION, Crash, crashes, open_as_written
+from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER, OnnxSession, session_options
+from nodewise.engine.runtimes.protocol import Crash
 
+VERSION = onnxruntime.__version__
 NEWEST = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
 # Every onnxruntime that nodewise runs with accepts these.
 SAFE, SAFE_IR = {"": 21, "ai.onnx.ml": 3}, 10
@@ -91,8 +93,7 @@ def _loads(opsets: dict[str, int], ir_version: int = SAFE_IR) -> bool:
     probe = helper.make_model(helper.make_graph([], "probe", [value], [value]), opset_imports=imports)
     probe.ir_version = ir_version
     try:
-        with crashes():
-            open_as_written(probe, CPU)
+        OnnxSession(probe, session_options("none", {}), CPU_PROVIDER, {})
     except Crash:
         return False
     return True

@@ -8,9 +8,9 @@ from onnx import helper
 
 from nodewise.engine.arrays.device import on_host
 from nodewise.engine.formats.onnx_subgraphs import with_nodes
+from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ir.values import Array
-from nodewise.engine.ir.wiring import Wiring
 
 NEIGHBOURS = 3  # An optimiser may need the nodes around a pattern to rewrite it.
 

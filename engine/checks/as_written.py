@@ -1,0 +1,39 @@
+"""What one observation shows of the model as it is written."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from nodewise.engine.checks.description import node_row, types_of
+from nodewise.engine.checks.observe import Observation
+from nodewise.engine.ir.graph import Sample
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
+from nodewise.engine.report.schema import OutputReport
+from nodewise.engine.report.wording import title
+
+
+def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
+    types = types_of(seen.trace.arrays)
+    # The float64 run took an unchecked node's result from onnxruntime, so their agreement means nothing.
+    borrowed = {name for node, found in seen.judgements.items() if found.status == "unchecked" for name in node.writes}
+    drifts = {name: departure.drift for name, departure in seen.departures.items() if name not in borrowed}
+    for node, judgement in seen.judgements.items():
+        yield replace(
+            node_row(node, judgement, types),
+            provider=seen.trace.providers.get(node.name),
+            drift=min(filter(None, map(drifts.get, node.writes)), key=lambda drift: drift.snr_db, default=None),
+            profile=seen.profiles.get(node),
+        )
+        about = Requirement("kernel", node.name, (node.name,))
+        yield Claim(about, judgement.reason if judgement.status == "unchecked" else None)
+        if judgement.status == "wrong":
+            headline = f"onnxruntime computes {title(node)} wrongly from its own inputs"
+            advice = "Express that node another way, or try another release or provider of onnxruntime."
+            yield Diagnosis(
+                "kernel", "error", about.nodes, headline, f"{judgement.reason} {advice}", case=FaultCase(feeds)
+            )
+        elif judgement.status == "ambiguous":
+            headline = (judgement.reason or "").removesuffix(".")
+            yield Diagnosis(
+                "ambiguous", "note", about.nodes, headline, "Another runtime may give other values.", cause=headline
+            )
+    yield from (OutputReport(name, drifts.get(name)) for name in seen.graph.outputs)

@@ -1,0 +1,74 @@
+"""What a check gives. It never reaches a verdict itself: the ledger does that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from nodewise.engine.report.schema import (
+    Kind,
+    Limit,
+    LocalError,
+    Name,
+    NodeReport,
+    OutputReport,
+    RecordedReport,
+    Status,
+)
+
+Stage = Literal["kernel", "conversion", "deployed", "original", "recorded", "budget"]
+MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
+
+
+def gravity(status: Status, error: LocalError | None) -> tuple[int, float]:
+    return MILDEST_FIRST.index(status), error.ratio if error else 0.0
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """One thing that has to be compared, in one trial, before a pass."""
+
+    stage: Stage
+    name: str  # Of a node, a tensor or a file.
+    nodes: tuple[str, ...] = field(default=(), compare=False)  # They are `unchecked` until then.
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That it was compared, or why it could not be. A fault that the comparison found comes as a Diagnosis."""
+
+    about: Requirement
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True)
+class FaultCase:
+    """What it takes to show a fault again."""
+
+    feeds: Mapping[str, Any]
+    as_deployed: bool = False
+    # The original's values, for a part that computes something else. Otherwise the engine's own are right.
+    right: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A finding about one place in the model."""
+
+    kind: Kind
+    severity: Literal["error", "note"]
+    nodes: tuple[str, ...]
+    headline: str  # One sentence with no full stop, which a summary can quote.
+    explanation: str = ""
+    optimizers: tuple[str, ...] = ()
+    # Places with one cause share this, and are told in one finding.
+    cause: str | None = None
+    case: FaultCase | None = None
+    waived: bool = False
+
+
+@dataclass(frozen=True)
+class OptimisedGraph:
+    nodes: int
+
+
+Evidence: TypeAlias = Claim | Diagnosis | Limit | NodeReport | OutputReport | RecordedReport | Name | OptimisedGraph

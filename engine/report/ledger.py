@@ -1,0 +1,109 @@
+"""From evidence to a verdict. Everything that a pass needs starts unchecked, and only a comparison clears it.
+
+Each row keeps the worst that any trial has shown, so the order of the trials changes nothing.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, OptimisedGraph, Requirement, gravity
+from nodewise.engine.report.findings import findings_of, with_waivers
+from nodewise.engine.report.schema import Distance, Drift, Limit, Name, NodeReport, OutputReport, RecordedReport, Report
+from nodewise.engine.report.summary import summarise
+
+NOT_REACHED = "onnxruntime did not get through the model."
+Figure = TypeVar("Figure", Drift, Distance)
+
+
+def _worse(a: Figure | None, b: Figure | None) -> Figure | None:
+    return b if a is None else a if b is None or a.snr_db <= b.snr_db else b
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._open: dict[tuple[int, Requirement], str] = {}  # By trial, with the reason.
+        self._obstructed: dict[Requirement, str] = {}
+        self._cleared: set[Requirement] = set()
+        self._diagnoses: dict[object, Diagnosis] = {}
+        self._limits: dict[tuple[str, str], Limit] = {}
+        self._nodes: dict[str, NodeReport] = {}
+        self._outputs: dict[str, OutputReport] = {}
+        self._recorded: dict[str, RecordedReport] = {}
+        self._names: dict[str, Name] = {}
+        self._optimised_nodes: int | None = None
+
+    def require(self, trial: int, requirements: Iterable[Requirement]) -> None:
+        self._open |= {(trial, requirement): NOT_REACHED for requirement in requirements}
+
+    def enter(self, trial: int, evidence: Iterable[Evidence]) -> None:
+        for item in evidence:
+            match item:
+                case Claim():
+                    self._open.pop((trial, item.about), None)
+                    if item.obstacle:
+                        self._obstructed.setdefault(item.about, item.obstacle)
+                    else:
+                        self._cleared.add(item.about)
+                case Diagnosis():
+                    self._diagnose(item)
+                case Limit():
+                    earlier = self._limits.get((item.kind, item.message), item)
+                    nodes = list(dict.fromkeys([*earlier.nodes, *item.nodes]))
+                    self._limits[item.kind, item.message] = replace(item, nodes=nodes)
+                case NodeReport():
+                    node = self._nodes.get(item.name, item)
+                    worst = max(node, item, key=lambda row: gravity(row.status, row.local))
+                    self._nodes[item.name] = replace(worst, drift=_worse(node.drift, item.drift))
+                case OutputReport():
+                    output = self._outputs.get(item.name, item)
+                    drift, against = _worse(output.drift, item.drift), _worse(output.against, item.against)
+                    self._outputs[item.name] = OutputReport(item.name, drift, against)
+                case RecordedReport():
+                    rows = self._recorded.get(item.name, item), item
+                    self._recorded[item.name] = max(rows, key=lambda row: row.error.ratio if row.error else 1.0)
+                case Name():
+                    if item.source not in self._names or self._names[item.source].target is None:
+                        self._names[item.source] = item
+                case OptimisedGraph():
+                    self._optimised_nodes = item.nodes
+
+    def _diagnose(self, found: Diagnosis) -> None:
+        """What several trials repeat is told once. A note never stands in for an error."""
+        once = found.kind == "quantization" and found.severity == "note"
+        self._diagnoses.setdefault(
+            (found.kind, found.severity, found.cause if once else found.nodes or found.headline), found
+        )
+
+    @property
+    def diagnoses(self) -> list[Diagnosis]:
+        errors = {(found.kind, found.nodes) for found in self._diagnoses.values() if found.severity == "error"}
+        return [d for d in self._diagnoses.values() if d.severity == "error" or (d.kind, d.nodes) not in errors]
+
+    def close(self, blank: Report, waivers: Collection[str]) -> Report:
+        """`blank` has a row for each node and output, as they stand if nothing runs."""
+        unchecked = [*self._obstructed.items(), *((about, why) for (_, about), why in self._open.items())]
+        reasons = {node: why for about, why in reversed(unchecked) for node in about.nodes}
+        nodes = [self._nodes.get(row.name, row) for row in blank.nodes]
+        nodes = [
+            replace(row, status="unchecked", reason=reasons[row.name], drift=None)
+            if row.name in reasons and row.status not in ("wrong", "unchecked")
+            else row
+            for row in nodes
+        ]
+        nodeless = dict.fromkeys(why for about, why in unchecked if not about.nodes)
+        diagnoses = with_waivers(self.diagnoses, waivers)
+        failed = any(found.severity == "error" for found in diagnoses)
+        report = replace(
+            blank,
+            verdict="fail" if failed else "incomplete" if unchecked else "pass",
+            deployment=blank.deployment and replace(blank.deployment, nodes=self._optimised_nodes),
+            findings=findings_of(diagnoses),
+            coverage=[*(Limit("unchecked", [], why) for why in nodeless), *self._limits.values()],
+            nodes=nodes,
+            outputs=[self._outputs.get(row.name, row) for row in blank.outputs],
+            expected=list(self._recorded.values()),
+            names=list(self._names.values()) or blank.names,
+        )
+        proven = sum(about.stage == "conversion" for about in self._cleared)
+        return replace(report, summary=summarise(report, diagnoses, proven))

@@ -1,0 +1,61 @@
+"""The report in a few sentences."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from nodewise.engine.report.evidence import Diagnosis
+from nodewise.engine.report.findings import by_cause
+from nodewise.engine.report.schema import SNR_LIMIT_DB, Report
+from nodewise.engine.report.wording import counted, listed, title
+
+
+def summarise(report: Report, diagnoses: Sequence[Diagnosis], functions_proven: int) -> str:
+    faults = [first for first, *_ in by_cause(diagnoses) if first.severity == "error" or first.waived]
+    kinds, sentences = {fault.kind for fault in faults}, list(_faults(report, faults))
+    if "crash" in kinds and all(node.status != "ok" for node in report.nodes):
+        return " ".join(sentences)
+    sentences += _nodes(report, as_written=bool(kinds & {"optimizer", "crash", "conversion"}))
+    sentences += [limit.message for limit in report.coverage if limit.kind == "unchecked"][:1]
+    proven = not kinds & {"conversion", "quantization"} and all(node.status != "unchecked" for node in report.nodes)
+    if proven and functions_proven:
+        sentences.append(f"The conversion matches CNTK in {counted(functions_proven, 'function', 'functions')}.")
+    if proven and report.against and report.verdict == "pass":
+        lossy = any(found.kind == "quantization" for found in diagnoses)
+        sentences.append(f"It computes what {report.against.name} does{', but for deliberate loss' * lossy}.")
+    return " ".join([*sentences, *_distance(report)])
+
+
+def _faults(report: Report, faults: Sequence[Diagnosis]) -> Iterator[str]:
+    if wrong := [title(node) for node in report.nodes if node.status == "wrong"]:
+        yield f"onnxruntime computes {listed(wrong)} wrongly."
+    for kind in dict.fromkeys(fault.kind for fault in faults if fault.kind != "kernel"):
+        first, *others = (fault for fault in faults if fault.kind == kind)
+        more = f" ({counted(len(others), 'more finding', 'more findings')} like it)" if others else ""
+        yield f"{first.headline}{more}."
+    if waived := sum(fault.waived for fault in faults):
+        yield "That is waived." if waived == len(faults) else f"Waived: {waived} of these faults."
+
+
+def _nodes(report: Report, as_written: bool) -> Iterator[str]:
+    statuses = Counter(node.status for node in report.nodes)
+    if statuses["unchecked"]:
+        ops = list(dict.fromkeys(node.op for node in report.nodes if node.status == "unchecked"))
+        yield f"{counted(statuses['unchecked'], 'node', 'nodes')} could not be checked ({listed(ops)})."
+    if open_ended := statuses["ambiguous"] + statuses["random"]:
+        yield f"{counted(open_ended, 'node has', 'nodes have')} more than one right answer."
+    how = " as written" if as_written else ""
+    if (right := statuses["ok"]) == len(report.nodes):
+        how = how or ", as written and as deployed"
+        yield f"Its one node is right{how}." if right == 1 else f"All {right} nodes are right{how}."
+    elif right:
+        yield f"The other node is right{how}." if right == 1 else f"The other {right} nodes are right{how}."
+
+
+def _distance(report: Report) -> Iterator[str]:
+    measured = [(output.against, output.name) for output in report.outputs if output.against]
+    if not measured:
+        return
+    worst, name = min(measured, key=lambda item: item[0].snr_db)
+    if SNR_LIMIT_DB > worst.snr_db > -SNR_LIMIT_DB:
+        which = f'its worst output, "{name}",' if len(measured) > 1 else f'"{name}"'
+        yield f"As deployed, {which} agrees with {worst.reference} to {worst.snr_db:.1f} dB."

@@ -1,0 +1,92 @@
+"""What the checks ask of the runtime that they judge."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import onnx
+
+from nodewise.engine.arrays.device import Device, HostValue
+from nodewise.engine.deployment import Deployment
+from nodewise.engine.formats.model import Model
+from nodewise.engine.ir.values import Array
+
+Feeds = Mapping[str, HostValue]
+
+
+class Crash(Exception):
+    """The runtime refused the model, or raised while running it."""
+
+    def __init__(self, message: str, node: str | None = None, lacks_memory: bool = False) -> None:
+        super().__init__(message)
+        self.node, self.lacks_memory = node, lacks_memory
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a runtime may compute under one deployment."""
+
+    # The unit roundoff of the type to which a product's operands are rounded, if that is narrower than their own.
+    product_unit: float = 0.0
+    repeatable: bool = True  # Two sessions give the same bits.
+    as_written: bool = True  # A node that the optimiser leaves alone runs the same kernel as in the trace.
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    name: str
+    type: str  # As ONNX's schemas write it: `tensor(float)`.
+    shape: Sequence[int | str | None]  # Empty if the rank is not known.
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Where the runtime is to write the graph that it really runs. The two files are in one folder."""
+
+    model: Path
+    weights: Path
+    to_run: bool  # A session that is only opened for this need not pack its weights for their kernels.
+
+
+class Session(Protocol):
+    @property
+    def inputs(self) -> Sequence[ValueInfo]:
+        """Those that have a default too."""
+
+    @property
+    def outputs(self) -> Sequence[ValueInfo]: ...
+
+    def provider_of(self, node: str) -> str | None:
+        """For a session that was opened as written."""
+
+    def run(self, feeds: Feeds, device: Device | None = None) -> dict[str, Array]:
+        """The outputs that can be handed over. They stay on `device` where that spares a copy."""
+
+
+class Runtime(Protocol):
+    """Opening a session and running it raise Crash, or MemoryError if an accelerator is full."""
+
+    @property
+    def version(self) -> str: ...
+
+    @property
+    def provider(self) -> str: ...
+
+    def arithmetic(self, deployment: Deployment) -> Arithmetic: ...
+
+    def accepted(self, model: Model) -> Model:
+        """The model marked with versions that the runtime accepts, if that leaves its meaning as it is."""
+
+    def open_as_written(self, model: onnx.ModelProto, deployment: Deployment | None = None) -> Session:
+        """With no optimiser. It computes in the model's own types, or else with the arithmetic of `deployment`."""
+
+    def open_as_deployed(
+        self, model: onnx.ModelProto, deployment: Deployment, saving: Saving | None = None
+    ) -> Session: ...
+
+    def output_sizes(self, model: onnx.ModelProto, feeds: Feeds) -> dict[str, int]:
+        """The bytes that each node gives, by its name, from a run that keeps only what is still to be read."""
+
+    def suspect_optimizers(self, model: onnx.ModelProto, deployment: Deployment) -> Iterator[list[str]]:
+        """Ever larger sets of the passes and rules that may have changed the model, each in the order of its run."""
