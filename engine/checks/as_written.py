@@ -7,7 +7,7 @@ from nodewise.engine.checks.description import node_row, types_of
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.ir.graph import Sample
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
-from nodewise.engine.report.schema import OutputReport
+from nodewise.engine.report.schema import Limit, OutputReport
 from nodewise.engine.report.wording import title
 
 
@@ -31,7 +31,12 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
             yield Diagnosis(
                 "kernel", "error", about.nodes, headline, f"{judgement.reason} {advice}", case=FaultCase(feeds)
             )
+        elif judgement.status == "random":
+            yield Limit(
+                "open", [node.name], "It draws at random, so its result was only checked to be a possible draw."
+            )
         elif judgement.status == "ambiguous":
+            yield Limit("open", [node.name], "The specification allows several answers for some of its elements.")
             headline = (judgement.reason or "").removesuffix(".")
             yield Diagnosis(
                 "ambiguous", "note", about.nodes, headline, "Another runtime may give other values.", cause=headline

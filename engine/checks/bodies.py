@@ -31,9 +31,11 @@ class _Replay:
         self._node, self._trace, self._tracer, self._check = node, trace, tracer, check
         self._seen: set[Body] = set()
         self.inner = Judgement("ok")
+        self.ran: set[Body] = set()
 
     def run(self, body: Body, arguments: Inputs, place: str) -> list[Tensor]:
         outer = self._trace
+        self.ran.add(body)
         # The outer names of the tensors that are the same each time the body runs.
         sources = {name: name for name in body.captures}
         if isinstance(self._node, FunctionNode):
@@ -43,6 +45,7 @@ class _Replay:
         trace, tracer = self._tracer.trace_body(self._node, body, values, sources)
         for node in body.varying if body in self._seen else body.graph.nodes:
             judgement = self._check(node, trace, tracer)
+            self.ran |= judgement.bodies
             if judgement.gravity > self.inner.gravity:
                 self.inner = replace(judgement, reason=judgement.reason and f"{inside(place, node)} {judgement.reason}")
             if judgement.status == "wrong":
@@ -55,7 +58,12 @@ class _Replay:
 
 def check_by_replay(node: Node, trace: Trace, tracer: Tracer, check: Check) -> Judgement:
     """Raises Crash if onnxruntime does not run a body by itself."""
-    device, replay = trace.device, _Replay(node, trace, tracer, check)
+    replay = _Replay(node, trace, tracer, check)
+    return replace(_judged(node, trace, replay), bodies=frozenset(replay.ran))
+
+
+def _judged(node: Node, trace: Trace, replay: _Replay) -> Judgement:
+    device = trace.device
     try:
         replayed = route(
             Flow(CPU, replay.run), node, [CPU.upload(trace.on_host(n)) if n else None for n in node.inputs]

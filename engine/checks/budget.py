@@ -1,35 +1,66 @@
-"""The user's own budget for the model's outputs."""
+"""The user's own budget for the model's outputs. A clause that cannot fail on an output does not judge it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from nodewise.engine.compare.comparison import compare, departure
 from nodewise.engine.compare.reducer import reducer_for
-from nodewise.engine.ir.values import Array, ArrayModule
+from nodewise.engine.interpret.perturb import finite
+from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers, stacked
+from nodewise.engine.models.subject import Subject
+from nodewise.engine.report.evidence import Claim, Diagnosis, Requirement
 from nodewise.engine.request import Budget
+
+Clause = Literal["rtol and atol", "min-snr", "top-k"]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What an output should be, and whose word that is."""
+
+    values: Array
+    source: str
+
+
+def clauses(budget: Budget) -> list[Clause]:
+    given: dict[Clause, bool] = {
+        "rtol and atol": budget.rtol is not None or budget.atol is not None,
+        "min-snr": budget.min_snr is not None,
+        "top-k": budget.top_k is not None,
+    }
+    return [clause for clause, is_given in given.items() if is_given]
+
+
+def clauses_for(budget: Budget, want: Array) -> list[Clause]:
+    """Those that some values of this output would breach."""
+    if not holds_numbers(want) or not (want == want).any():
+        return []
+    has_other_classes = bool(want.ndim) and want.shape[-1] > (budget.top_k or 0)
+    return [clause for clause in clauses(budget) if clause != "top-k" or has_other_classes]
 
 
 def breach(xp: ArrayModule, budget: Budget, got: Array, want: Array) -> str | None:
-    """How `got` exceeds the budget, as a clause, if it does."""
+    """How `got` exceeds the budget, in words, if it does."""
     if got.shape != want.shape:
         return compare(xp, got, want).detail
-    if budget.rtol is not None or budget.atol is not None:
-        with np.errstate(all="ignore"):
-            bound = (budget.atol or 0.0) + (budget.rtol or 0.0) * abs(want.astype(np.float64))
-        if (comparison := compare(xp, got, want, bound)).failed:
+    applying = clauses_for(budget, want)
+    if "rtol and atol" in applying:
+        sizes = abs(finite(xp, want.astype(np.float64)))
+        if (comparison := compare(xp, got, want, (budget.atol or 0.0) + (budget.rtol or 0.0) * sizes)).failed:
             return comparison.detail
-    distance = None if budget.min_snr is None else departure(reducer_for(xp), got, want)()
+    distance = departure(reducer_for(xp), got, want)() if "min-snr" in applying else None
     if budget.min_snr is not None and distance and distance.drift.snr_db < budget.min_snr:
         return f"the signal is {distance.drift.snr_db:.1f} dB above the noise, where {budget.min_snr:g} dB is asked"
-    if budget.top_k is not None and got.size:
-        return _other_classes(xp, budget.top_k, *(x.astype(np.float64).reshape(-1, *x.shape[-1:]) for x in (got, want)))
+    if budget.top_k is not None and "top-k" in applying:
+        return _other_classes(xp, budget.top_k, *(x.astype(np.float64).reshape(-1, x.shape[-1]) for x in (got, want)))
     return None
 
 
 def _other_classes(xp: ArrayModule, count: int, got: Array, want: Array) -> str | None:
     """The classes lie along the last axis. Among right scores that tie, any may be chosen."""
-    if got.ndim < 2:
-        return None
-    count = min(count, got.shape[1])
     chosen = xp.argsort(-got, axis=1)[:, :count]
     least = xp.sort(want, axis=1)[:, -count]
     off = ~(xp.take_along_axis(want, chosen, axis=1) >= least[:, None]).all(axis=1) | xp.isnan(got).any(axis=1)
@@ -39,3 +70,35 @@ def _other_classes(xp: ArrayModule, count: int, got: Array, want: Array) -> str 
     right = xp.argsort(-want[row])[:count].tolist()
     rows = f"{off.sum().item()} of {len(got)} rows have other best classes"
     return f"{rows}; row {row} has {chosen[row].tolist()} where {right} is right"
+
+
+@dataclass(frozen=True)
+class BudgetCheck:
+    subject: Subject
+    budget: Budget
+    xp: ArrayModule
+    references: Mapping[str, Reference | None]  # By output. None where the original's could not be computed.
+
+    def breaches(self, outputs: Mapping[str, Tensor | None]) -> Iterator[Diagnosis]:
+        for name, got, right in self._pairs(outputs):
+            if words := breach(self.xp, self.budget, got, right.values):
+                headline, explanation = f'"{name}" exceeds the budget', f"Against {right.source}, {words}."
+                yield Diagnosis("expected", "error", self.subject.maker(name), headline, explanation)
+
+    def claims(self, outputs: Mapping[str, Tensor | None]) -> Iterator[Claim]:
+        applied = {clause for _, _, right in self._pairs(outputs) for clause in clauses_for(self.budget, right.values)}
+        for clause in clauses(self.budget):
+            why = "no output has more classes along its last axis" if clause == "top-k" else "no output holds a number"
+            yield Claim(
+                Requirement("budget", clause),
+                None if clause in applied else f"The budget {clause} judged nothing: {why}.",
+            )
+        for name in (name for name, right in self.references.items() if right is None):
+            about = Requirement("budget", name, self.subject.maker(name))
+            yield Claim(about, "The budget could not be applied: the engine cannot compute the original's output.")
+
+    def _pairs(self, outputs: Mapping[str, Tensor | None]) -> Iterator[tuple[str, Array, Reference]]:
+        for name, got in outputs.items():
+            right = self.references.get(name)
+            if got and right and holds_numbers(values := stacked(self.xp, got.data)):
+                yield name, values, right

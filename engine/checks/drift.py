@@ -2,16 +2,16 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from nodewise.engine.arrays.device import Device
+from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.blockwise import Blockwise
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk
-from nodewise.engine.ir.graph import Graph, Node, Sample
+from nodewise.engine.ir.graph import Graph, Node
 from nodewise.engine.ir.values import Tensor
 from nodewise.engine.ops.registry import Result, tensor_of
 
@@ -24,7 +24,7 @@ LEAD_BYTES = 32 << 20
 def ideal_run(
     device: Device,
     graph: Graph,
-    sample: Sample,
+    sample: Mapping[str, HostValue | Tensor],
     stand_in: Callable[[str], Tensor | None],
     keep: Callable[[Result], Tensor] = tensor_of,
 ) -> Steps:

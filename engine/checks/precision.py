@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from nodewise.engine.checks.observe import Observation
+from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ops.traits import Trait, traits_of
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.schema import SNR_LIMIT_DB
 from nodewise.engine.report.wording import title
 
-CANCELLING = ("Sub", "Add", "Sum", "MatMul", "Gemm", "Conv", "ReduceSum", "ReduceMean")
-DECIDING = ("Greater", "Less", "Equal", "Arg", "TopK", "Floor", "Ceil", "Round", "Sign", "Quantize", "Hardmax")
 SUDDEN = 0.4  # The share of a type's digits that one node must lose to be named. A slow decline is nobody's doing.
 
 
@@ -23,9 +23,17 @@ def precision_findings(seen: Observation) -> list[Diagnosis]:
             _lost(seen, output) or _snr_db(seen, output) < _full_db(seen, output) / 2
         ):
             continue
-        if not seen.first_upstream(output, "wrong", "ambiguous"):
+        if not any(_departs_by_itself(seen, node) for node in seen.graph.upstream([output])):
             findings += [_overflow(seen, output)] if _lost(seen, output) else _amplifier(seen, output)
     return findings
+
+
+def _departs_by_itself(seen: Observation, node: Node) -> bool:
+    """A wrong node does. One that merely passes on a NaN, for which the specification has no rule, does not."""
+    if seen.judgements[node].status != "ambiguous":
+        return seen.judgements[node].status == "wrong"
+    departs = any(_snr_db(seen, name) < _full_db(seen, name) / 2 for name in node.writes)
+    return departs and not any(_lost(seen, name) for name in node.reads)
 
 
 def _lost(seen: Observation, name: str) -> int:
@@ -67,9 +75,9 @@ def _amplifier(seen: Observation, output: str) -> list[Diagnosis]:
     narrowest = min(_full_db(seen, name) for name in worst)
     if _snr_db(seen, output) >= narrowest / 2 or before - after < SUDDEN * narrowest:
         return []
-    if any(word in node.op for word in DECIDING) or node.op == "Cast":
+    if Trait.DECIDES in traits_of(node):
         cause = "Some of its values lie on a threshold, so the last bit decides them."
-    elif node.op in CANCELLING:
+    elif Trait.CANCELS in traits_of(node):
         cause = "Its terms cancel. Centre the data first, or compute that part in a wider type."
     else:
         cause = "It is very sensitive to its input there. Compute what leads to it in a wider type."

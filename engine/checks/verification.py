@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -10,20 +10,21 @@ import numpy as np
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.as_written import as_written
-from nodewise.engine.checks.budget import breach
+from nodewise.engine.checks.budget import BudgetCheck, Reference, clauses
 from nodewise.engine.checks.conversion import check_conversion, conversion_requirements
+from nodewise.engine.checks.coverage import Coverage
 from nodewise.engine.checks.deployed.evidence import AsDeployed
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
 from nodewise.engine.checks.observe import Observation, observe
 from nodewise.engine.checks.original.comparison import Against
+from nodewise.engine.checks.original.mixed import keeping_advice
+from nodewise.engine.checks.original.outputs import EndToEnd
 from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.checks.precision import precision_findings
-from nodewise.engine.checks.recorded.comparison import check_recording
+from nodewise.engine.checks.recorded.comparison import RecordingCheck
 from nodewise.engine.checks.recorded.unmatched import with_unmatched_placed
 from nodewise.engine.errors import Unsupported
-from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.interpret.run import run_model
-from nodewise.engine.ir.values import Tensor, holds_numbers
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Diagnosis, Evidence, FaultCase, Requirement
 from nodewise.engine.report.remarks import remark
@@ -43,6 +44,8 @@ class Verification:
         self._subject, self._options, self._runtime, self._once = subject, options, runtime, len(plan.trials) == 1
         self._against = Against(plan.feeding, subject) if plan.feeding else None
         self._crashes: set[str] = set()
+        self._advised = False
+        self.coverage = Coverage(subject.graph)
         self._use(device)
 
     def _use(self, device: Device) -> None:
@@ -59,7 +62,10 @@ class Verification:
         if subject.conversion:
             yield from conversion_requirements(subject.conversion).values()
         if self._against:
-            yield from (Requirement("original", name) for name in self._against.feeding.original.graph.outputs)
+            yield from self._against.requirements()
+        if trial.recording:
+            yield Requirement("recorded", trial.recording.file)
+        yield from (Requirement("budget", clause) for clause in clauses(self._options.budget))
 
     def evidence(self, trial: Trial, advance: Callable[[], None]) -> Iterator[Evidence]:
         subject, recording = self._subject, trial.recording
@@ -72,19 +78,16 @@ class Verification:
         if subject.conversion:
             yield from check_conversion(subject.model.graph, subject.graph, subject.conversion, seen.trace)
         yield from precision_findings(seen)
+        self.coverage.add(seen, subject.feeds(trial.sample))
+        delivered, original, recorded = _delivered(seen, outcome), None, None
         if self._against:
-            yield from self._against.check(trial.original, seen)
+            yield from self._against.evidence(original := self._against.compare(trial.original, seen, delivered))
         yield from self._as_deployed.evidence(seen, outcome)
-        delivered = _delivered(seen, outcome)
-        if recording and recording.unmatched:
-            recording = with_unmatched_placed(recording, seen)
         if recording:
-            for found in check_recording(
-                subject, recording, delivered if self._options.budget else seen, self._options
-            ):
-                yield from found
+            recording = with_unmatched_placed(recording, seen) if recording.unmatched else recording
+            yield from (recorded := RecordingCheck(subject, recording, seen, delivered, self._options)).evidence()
         if self._options.budget:
-            yield from self._hold_to_budget(trial, delivered, recording)
+            yield from self._hold_to_budget(trial, delivered, original, recorded)
 
     def _observe(self, trial: Trial, advance: Callable[[], None]) -> tuple[Observation, Outcome]:
         """If a GPU fills up, the trial begins again with a smaller budget, and so in smaller segments."""
@@ -117,32 +120,23 @@ class Verification:
                 "crash", "error", (node.name,) if node else (), headline, f"It says: {crash}", case=FaultCase(feeds)
             )
 
-    def _hold_to_budget(self, trial: Trial, seen: Observation, recording: Recording | None) -> Iterator[Diagnosis]:
+    def _hold_to_budget(
+        self, trial: Trial, delivered: Observation, original: EndToEnd | None, recorded: RecordingCheck | None
+    ) -> Iterator[Evidence]:
         """The right value is the recorded one, else the original's, else that of the model's own float64 run."""
-        subject, device = self._subject, self._device
-        right: dict[str, tuple[Tensor, str]] = {name: (t, "the float64 run") for name, t in seen.ideal_outputs.items()}
-        if self._against:
-            origin = self._against.feeding.original.name
-            right |= {name: (tensor, origin) for name, tensor in self._against.ideal_outputs(trial.original).items()}
-        if recording:
-            right |= {subject.target(name): (device.upload(a), recording.file) for name, a in recording.tensors.items()}
-
-        def breaches(outputs: Mapping[str, Tensor | None]) -> Iterator[Diagnosis]:
-            for name, got in outputs.items():
-                numbers = got and name in right and holds_numbers(got.data)
-                if (
-                    got
-                    and numbers
-                    and (clause := breach(device.xp, self._options.budget, got.data, right[name][0].data))
-                ):
-                    headline = f'"{name}" exceeds the budget'
-                    yield Diagnosis(
-                        "expected", "error", subject.maker(name), headline, f"Against {right[name][1]}, {clause}."
-                    )
-
-        yield from (found := list(breaches({name: seen.trace.tensor(name) for name in subject.graph.outputs})))
-        if found and self._against:
-            yield from self._against.advice(trial.sample, lambda outputs: not any(breaches(outputs)))
+        references: dict[str, Reference | None] = {
+            name: Reference(tensor.data, "the float64 run") for name, tensor in delivered.ideal_outputs.items()
+        }
+        for name, values in original.in_derived_layout().items() if original else ():
+            references[name] = None if values is None or original is None else Reference(values, original.original.name)
+        references |= recorded.references() if recorded else {}
+        budget = BudgetCheck(self._subject, self._options.budget, self._device.xp, references)
+        outputs = {name: delivered.trace.tensor(name) for name in self._subject.graph.outputs}
+        yield from budget.claims(outputs)
+        yield from (breaches := list(budget.breaches(outputs)))
+        if breaches and original and not self._advised:
+            self._advised = True
+            yield from keeping_advice(original.matching, trial.sample, lambda mixed: not any(budget.breaches(mixed)))
 
 
 def _delivered(seen: Observation, outcome: Outcome) -> Observation:

@@ -56,10 +56,10 @@ def compare(
     got = got if isinstance(want, Container) else stacked(xp, got)
     if isinstance(got, Container) or isinstance(want, Container):
         if layout(got) != layout(want):
-            return _unlike(f"it is {layout(got):.200} where {layout(want):.200} is right")
+            return unlike(f"it is {layout(got):.200} where {layout(want):.200} is right")
         got, want = elements(xp, got), elements(xp, want)
     if got.shape != want.shape:
-        return _unlike(f"the shape is {list(got.shape)} where {list(want.shape)} is right")
+        return unlike(f"the shape is {list(got.shape)} where {list(want.shape)} is right")
     if not (holds_numbers(got) and holds_numbers(want)):
         return _compare_strings(on_host(got), on_host(want), False if excused is None else on_host(excused))
     excess = None
@@ -80,7 +80,7 @@ def compare(
     return Comparison(error, f"{off}; the worst, at {list(at)}, is {found} where {right} is right{margin}")
 
 
-def _unlike(detail: str, at: Sequence[int] = ()) -> Comparison:
+def unlike(detail: str, at: Sequence[int] = ()) -> Comparison:
     return Comparison(LocalError(UNBOUNDED, UNBOUNDED, list(at)), detail)
 
 
@@ -90,7 +90,7 @@ def _compare_strings(got: Array, want: Array, excused: Array) -> Comparison:
         return AGREEMENT
     at = [int(index) for index in np.unravel_index(differs.argmax(), got.shape)]
     found, right = (f"{values[tuple(at)]!r:.200}" for values in (got, want))
-    return _unlike(
+    return unlike(
         f"{differs.sum()} of {got.size} values are off; the first, at {at}, is {found} where {right} is right", at
     )
 
@@ -118,6 +118,7 @@ class Departure:
 
     drift: Drift
     lost: int = 0  # The elements that are NaN or infinite only in onnxruntime's.
+    blank: bool = False  # Every finite element of the float64 run is 0.
 
 
 def departure(reducer: Reducer, got: Array, ideal: Array) -> Callable[[], Departure | None]:
@@ -137,4 +138,4 @@ def _departure(gap: Gap) -> Departure:
     with np.errstate(all="ignore"):
         snr_db = float(10 * np.log10(np.float64(gap.signal) / gap.noise))
     snr_db = SNR_LIMIT_DB if not gap.max_abs or math.isnan(snr_db) else max(min(snr_db, SNR_LIMIT_DB), -SNR_LIMIT_DB)
-    return Departure(Drift(min(gap.max_abs, UNBOUNDED), snr_db))
+    return Departure(Drift(min(gap.max_abs, UNBOUNDED), snr_db), blank=not gap.signal)

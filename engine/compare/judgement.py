@@ -8,6 +8,7 @@ import numpy as np
 from nodewise.engine.arrays.device import Device, on_host
 from nodewise.engine.compare.comparison import Comparison, compare, compare_result, nearer
 from nodewise.engine.interpret.walk import Inputs
+from nodewise.engine.ir.bodies import Body
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule, holds_numbers, layout
@@ -21,6 +22,7 @@ class Judgement:
     status: Status
     reason: str | None = None
     error: LocalError | None = None
+    bodies: frozenset[Body] = frozenset()  # Those inside the node that ran.
 
     @property
     def gravity(self) -> tuple[int, float]:

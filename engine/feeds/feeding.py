@@ -13,7 +13,8 @@ from nodewise.engine.feeds.batches import batch_size, fixed_batch, piece, rows_o
 from nodewise.engine.feeds.edges import pair_by_name, unpaired
 from nodewise.engine.formats.model import Model
 from nodewise.engine.interpret.run import run_model
-from nodewise.engine.ir.graph import HostArray, Port, Sample, describe, draws, lengths_key
+from nodewise.engine.ir.graph import HostArray, Port, Sample, describe, lengths_key
+from nodewise.engine.ops.traits import draws
 from nodewise.engine.report.remarks import remark
 
 
@@ -82,7 +83,7 @@ class Feeding:
 
     def _mixes(self, sample: Sample, rows: Sequence[slice]) -> bool:
         """Whether the original's result for some rows depends on the other rows."""
-        if any(draws(node.op) for node in self.original.graph.nodes):
+        if any(map(draws, self.original.graph.nodes)):
             return False
         try:
             whole = run_model(self.original, sample, self.device)

@@ -25,6 +25,8 @@ from nodewise.engine.ops.registry import (
     find_operator,
 )
 
+# Sees each node before it is computed, inside bodies too, and gives the inputs that it is to be computed from.
+Intercept = Callable[[Node, Inputs], Inputs]
 Applier = Callable[[Sequence[Array | None]], list[Result]]
 
 
@@ -42,13 +44,19 @@ def has_body(node: Node) -> bool:
 
 
 def evaluate(
-    device: Device, node: Node, inputs: Inputs, keep: Keep | None = None, *, ideal: bool = True
+    device: Device,
+    node: Node,
+    inputs: Inputs,
+    keep: Keep | None = None,
+    *,
+    ideal: bool = True,
+    intercept: Intercept | None = None,
 ) -> list[Result]:
     """Compute a node in float64. There is one result, with its `dtype` set, for each of the node's outputs.
 
     If the node has a body, each result inside goes through `keep`.
     """
-    operator = _own_operator(node)
+    operator, inputs = _own_operator(node), intercept(node, inputs) if intercept else inputs
     if operator is None and not isinstance(node, FunctionNode):
         # The casts in a standard body only name a precision to compute in, so they round nothing here.
         node, ideal = _standard_call(node, inputs), True
@@ -57,7 +65,9 @@ def evaluate(
             raise Unsupported(f'The engine has no value for its input "{name}".')
     if operator is not None and not operator.routes:
         return _applier(device, operator, node, inputs, ideal)([None if t is None else t.data for t in inputs])
-    return evaluate_nested(device, node, inputs, lambda n, i, k: evaluate(device, n, i, k, ideal=ideal), keep)
+    return evaluate_nested(
+        device, node, inputs, lambda n, i, k: evaluate(device, n, i, k, ideal=ideal, intercept=intercept), keep
+    )
 
 
 def _standard_call(node: Node, inputs: Inputs) -> Node:
@@ -111,7 +121,7 @@ def _complete(device: Device, returned: object, given: Sequence[DType]) -> Resul
     result = returned if isinstance(returned, Result) else Result(returned)
     value = device.place(result.value)  # NumPy gives scalars where CuPy gives arrays.
     dtype = _default_type(value, given) if result.dtype is None else result.dtype
-    return Result(value, result.bound, dtype, result.latitude, result.support)
+    return Result(value, result.bound, dtype, result.latitude, result.support, result.unrounded)
 
 
 def _default_type(value: Array, given: Sequence[DType]) -> DType:

@@ -7,6 +7,7 @@ from functools import cache, cached_property, partial
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import Unsupported
+from nodewise.engine.interpret.choices import left_open, open_elements
 from nodewise.engine.interpret.perturb import Keep, measure_spread
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk
 from nodewise.engine.ir.bodies import Body, FunctionNode
@@ -96,18 +97,29 @@ class _Tolerance:
         self._run(noted)
         return reasons[0] if reasons else None
 
+    @cached_property
+    def _open_elements(self) -> dict[int, Array]:
+        def run(keep: Keep) -> dict[int, Array]:
+            return {index: elements(self._xp, tensor.data) for index, tensor in enumerate(self._run(keep))}
+
+        return open_elements(self._xp, run, partial(left_open, self._xp))
+
     def bound(self, index: int, precision: Precision) -> Array:
         xp = self._xp
         size = abs(elements(xp, self._outputs[index].data).astype(xp.float64))
         return self._spreads[index] + ARITHMETIC * precision.unit * xp.where(xp.isfinite(size), size, 0.0)
 
     def latitudes(self, index: int, drawn: bool) -> list[Latitude]:
-        # Which elements a choice or a draw inside reaches is not known, so it may be any.
+        found = []
         if reason := "Its body draws at random." if drawn else self._open_choice:
-            return [Latitude(self._xp.asarray(True), reason)]
+            where, shape = self._open_elements[index], elements(self._xp, self._outputs[index].data).shape
+            found.append(Latitude(where if where.shape == shape else self._xp.asarray(True), reason))
         if is_float(self._outputs[index].dtype) or index not in self._spreads:
-            return []
-        return [Latitude(self._spreads[index] > 0, "A rounding inside its body can tip this value.", quiet=True)]
+            return found
+        return [
+            *found,
+            Latitude(self._spreads[index] > 0, "A rounding inside its body can tip this value.", quiet=True),
+        ]
 
 
 def evaluate_nested(device: Device, node: Node, inputs: Inputs, evaluate: Evaluate, keep: Keep | None) -> list[Result]:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from nodewise.engine.ir.graph import Graph, Node, draws
+from nodewise.engine.ir.graph import Graph, Node
+from nodewise.engine.ops.traits import Trait, draws, traits_of
 
 
 class Wiring:
@@ -17,9 +18,9 @@ class Wiring:
         for node in graph.nodes:
             for name in dict.fromkeys(node.reads):
                 self.readers[name].append(node)
-            if draws(node.op) or not self.varying.isdisjoint(node.reads):
+            if draws(node) or not self.varying.isdisjoint(node.reads):
                 live = self.varying.intersection(node.reads)
-                if node.op in ("Shape", "Size") or (not draws(node.op) and live <= self.sizes):
+                if not draws(node) and (Trait.READS_SHAPE in traits_of(node) or live <= self.sizes):
                     self.sizes.update(node.writes)
                 self.varying.update(node.writes)
 

@@ -76,11 +76,6 @@ class Graph:
         return [node for node in self.nodes if node in found]
 
 
-def draws(op: str) -> bool:
-    """Whether an operator's result is a random draw, whatever its inputs and attributes."""
-    return "Random" in op or op in ("Bernoulli", "Multinomial")
-
-
 def producers_first(nodes: Sequence[Node]) -> tuple[Node, ...]:
     """Order nodes for evaluation. An order that is already right is kept, and a cycle is cut where it closes."""
     producers = {name: node for node in nodes for name in node.writes}

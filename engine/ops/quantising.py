@@ -11,7 +11,7 @@ from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT
 from nodewise.engine.ops.narrow import has_nan, integer_limits, round_to
-from nodewise.engine.ops.registry import Latitude, Result
+from nodewise.engine.ops.registry import Latitude, Result, Saturation
 
 FLOAT32, UINT8 = np.dtype(np.float32), np.dtype(np.uint8)
 # Quantised kernels apply their scales in float32, whatever the types of their inputs.
@@ -26,6 +26,11 @@ def centred(xp: ArrayModule, codes: Array, zero: Array | None) -> Array:
     """Codes less their zero point. float64 holds them, and sums of their products, exactly."""
     wide = codes.astype(xp.float64)
     return wide if zero is None else wide - zero
+
+
+def accumulated(xp: ArrayModule, sums: Array) -> Result:
+    """Sums of products of codes, in the int32 that kernels add them in."""
+    return Result(sums.astype(xp.int64).astype(xp.int32), unrounded=lambda _: sums)
 
 
 def as_float32(xp: ArrayModule, x: Array) -> Array:
@@ -56,7 +61,18 @@ def quantised(
             return near
         return [*near, Latitude(xp.isnan(steps), f"The specification does not say what NaN becomes in {dtype}.")]
 
-    return Result(codes, dtype=dtype, latitude=latitude)
+    def unrounded(saturation: Saturation) -> Array:
+        offset = 0.0 if zero is None else zero.astype(xp.float64)
+        if saturation == "nowhere":
+            return steps + offset
+        low, high = (
+            (-precision_of(dtype).largest, precision_of(dtype).largest) if is_float(dtype) else integer_limits(dtype)
+        )
+        if saturation == "at zero":
+            return xp.where((steps < 0) & (offset == low), float(low), steps + offset)
+        return xp.clip(steps + offset, low, high)
+
+    return Result(codes, dtype=dtype, latitude=latitude, unrounded=unrounded)
 
 
 def as_alternative(other: Result, codes: Array, choice: Latitude) -> list[Latitude]:

@@ -19,7 +19,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from nodewise.engine.ir.precision import Precision
 from nodewise.engine.ir.values import Array, Tensor
 
 Bound = Callable[[Precision], Array]
+Saturation = Literal["nowhere", "at zero", "at both ends"]  # Where values beyond a quantiser's range are cut off.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The newest opset whose changes have been read. A later one may give a known operator another meaning.
@@ -82,6 +83,8 @@ class Result:
     # Set by random operators: `value` is one draw, and any other lies within these limits. Where more is known of
     # the possible draws, a `latitude` says so, and is checked instead of the limits.
     support: tuple[float, float] | None = None
+    # Set by quantised operators: the result had nothing been rounded to a step. Codes are then floats.
+    unrounded: Callable[[Saturation], Array] | None = None
 
     def latitudes(self) -> list[Latitude]:
         """Those that hold for some element."""

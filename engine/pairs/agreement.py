@@ -17,16 +17,7 @@ from nodewise.engine.ir.values import Array, ArrayModule, Tensor
 from nodewise.engine.ops.bounds import ARITHMETIC
 from nodewise.engine.pairs.probing import probed_spread
 from nodewise.engine.pairs.replay import Loss, Replay
-
-# The pushed runs move each rounding by its whole bound, but a few draws can fall short of the worst case.
-MARGIN = 2
-# Quantisation noise is judged by its power, and not element by element. The pushed runs are already three times
-# as noisy as rounding to the nearest step; this margin is for scales that were not taken from the largest value.
-NOISE_MARGIN = 3
-# No pushed run is needed to know that noise this far below the signal is within what 8 bits cost.
-PLAINLY_QUANTISATION_DB = 30
-QUICK_RUNS = 2
-LARGE = 1 << 14  # From this many elements on, a pushed run is worth sparing.
+from nodewise.engine.pairs.thresholds import LARGE, MARGIN, QUICK_RUNS
 
 
 def snr_db(device: Device, got: Array, want: Array) -> float:
@@ -56,8 +47,6 @@ def agreement(
 
     if not excess_of(xp, got, right, bound if precision or steps else None, overflow=precision, until_failure=True).off:
         return AGREEMENT
-    if loss.step and snr_db(device, got, right) > PLAINLY_QUANTISATION_DB:
-        return AGREEMENT
     # Without each element's own spread the bound is only tighter, and a large tensor rarely needs that part.
     if not loss and right.size > LARGE and (probed := probed_spread(device, replay, name, right)):
         tighter = partial(bound, absolute=probed[0], relative=probed[1])
@@ -66,8 +55,6 @@ def agreement(
     spread, unstable, comparison = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool), None
     for other in itertools.islice(replay.pushed_values(name, loss), QUICK_RUNS if quick else None):
         any_unstable = _widen(xp, spread, unstable, other, right) or bool(comparison and unstable.any())
-        if loss.step and _within_noise(device, got, right, spread + _sizes(xp, right).max() * loss.step):
-            return AGREEMENT
         absolute, relative = typical(xp, spread, right)
         measured = partial(bound, spread=spread, absolute=absolute, relative=relative)
         comparison = compare(xp, got, right, measured, excused=unstable if any_unstable else None, overflow=precision)
@@ -95,8 +82,3 @@ def _widen(xp: ArrayModule, spread: Array, unstable: Array, other: Array, right:
                 distance, found = finite(xp, distance), True
             spread[box] = xp.maximum(spread[box], distance)
     return found
-
-
-def _within_noise(device: Device, got: Array, want: Array, noise: Array) -> bool:
-    error = got.astype(np.float64) - want
-    return bool((error * error).sum() <= NOISE_MARGIN**2 * (noise * noise).sum())

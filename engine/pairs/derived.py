@@ -2,42 +2,56 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from nodewise.engine.arrays.blocks import blocks_of
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Graph, HostArray, Node, Shape
 from nodewise.engine.ir.precision import is_float, precision_of
-from nodewise.engine.ir.values import Tensor, is_numbers
+from nodewise.engine.ir.values import Array, Tensor, is_numbers
+from nodewise.engine.ops.traits import BLOCKED_DOMAIN, draws, nodes_inside, operator_of
 from nodewise.engine.pairs.layouts import AS_IT_IS, BLOCK_SIZES, View
+from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import EXACT, Loss, numeric
 from nodewise.engine.runtimes.trace import Trace
 
-BLOCKED_DOMAIN = "com.microsoft.nchwc"
-PRODUCTS = ("Conv", "MatMul", "Gemm", "Attention", "Einsum", "LSTM", "GRU", "RNN", "Times", "Recurrence")
-QUANTISED = ("uantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
+Grid = tuple[float, float]  # A scale and a zero point.
+GRID_AXES = (("axis", 1), ("block_size", 0))
 COPIES = ("Cast", "Transpose", "ReorderOutput")
 KEPT_VIEWS, KEPT_VIEW_BYTES = 4, 16 << 20
-BYTE_STEP, NIBBLE_STEP = 1 / 254, 1 / 14
-
-
-def is_product(node: Node) -> bool:
-    return any(word in node.op for word in PRODUCTS) and node.op != "ElementTimes"
-
-
-def is_quantised(node: Node) -> bool:
-    return any(word in node.op for word in QUANTISED)
 
 
 class Derived:
-    def __init__(self, graph: Graph, trace: Trace, feeds: Iterable[str], doubted: Container[str] = ()) -> None:
-        """`doubted` tensors come from another run than the trace, so that they are always compared by value."""
-        self.graph, self.trace, self.doubted = graph, trace, doubted
+    def __init__(
+        self,
+        graph: Graph,
+        trace: Trace,
+        feeds: Iterable[str],
+        doubted: Container[str] = (),
+        grids: Mapping[str, Grid] | None = None,
+    ) -> None:
+        """`doubted` tensors are always compared by value. Those with `grids` count as the numbers that they encode."""
+        self.graph, self.doubted, self._stored, self._grids = graph, doubted, trace, grids or {}
+        real = {name: self.as_real(name, trace.on_host(name).astype(np.float32)) for name in self._grids}
+        self.trace = replace(trace, arrays={**trace.arrays, **real}) if real else trace
         self.wiring = Wiring(graph, feeds)
         self._seen: dict[tuple[str, View], Tensor] = {}
+
+    def as_real(self, name: str, values: Array) -> Array:
+        if name not in self._grids:
+            return values
+        scale, zero = self._grids[name]
+        with np.errstate(all="ignore"):  # A quantised attention mask can have an infinite scale.
+            return ((values if values.dtype.kind == "f" else values.astype(np.float64)) - zero) * scale
+
+    def stored(self, name: str) -> Tensor | None:
+        """As the runtime holds it, which for a tensor with a grid is as codes."""
+        return self._stored.tensor(name)
 
     def tensor(self, name: str) -> Tensor | None:
         return self.trace.tensor(name)
@@ -57,6 +71,10 @@ class Derived:
     def shape(self, name: str) -> Shape | None:
         """None unless it is an array of numbers."""
         return self.trace.arrays[name].shape if is_numbers(self.trace.arrays.get(name)) else None
+
+    @cached_property
+    def draws(self) -> list[Node]:
+        return list(filter(draws, self.graph.nodes))
 
     @cached_property
     def blocked(self) -> set[str]:
@@ -93,7 +111,7 @@ class Derived:
         """
 
         def reached(read: str) -> bool:
-            copies = (node.outputs[0] for node in self.wiring.readers.get(read, ()) if node.op in COPIES)
+            copies = (node.outputs[0] for node in self.wiring.readers.get(read, ()) if operator_of(node) in COPIES)
             return read in boundary or any(copy in boundary and copy != name for copy in copies)
 
         return self.wiring.before(name, lambda read: read in self.wiring.varying and reached(read))
@@ -101,32 +119,38 @@ class Derived:
     def weight(self, name: str) -> HostArray | None:
         return None if name in self.wiring.varying or self.shape(name) is None else self.trace.on_host(name)
 
-    def requantised(self, name: str) -> str:
-        """What the model reads in this tensor's place: its quantised copy, if nothing else reads the tensor itself."""
-        readers = self.wiring.readers.get(name, [])
-        if readers and all(node.op == "QuantizeLinear" and node.inputs[0] == name for node in readers):
-            for node in self.wiring.readers.get(readers[0].outputs[0], []):
-                if node.op == "DequantizeLinear" and self.shape(node.outputs[0]) == self.shape(name):
-                    return node.outputs[0]
-        return name
+    def as_region(self, name: str, boundary: Container[str]) -> Region:
+        return Region(self.trace.device, self.region(name, boundary), name, self.stored, self.wiring.varying)
 
-    def quantisation(self, nodes: Iterable[Node]) -> Loss:
-        """How coarse the quantised nodes among these are."""
-        quantised = list(filter(is_quantised, nodes))
-        if not quantised:
-            return EXACT
-        types = {self.trace.arrays[n].dtype.name for node in quantised for n in node.reads if self.shape(n) is not None}
-        bits = min(
-            [node.attributes.get("bits", 8) for node in quantised]
-            + [b for b in (4, 2) if types & {f"int{b}", f"uint{b}"}]
+    def requantised(self, name: str) -> tuple[str, ...]:
+        """The quantised copy that the model reads in this tensor's place, and its codes, if it has just one."""
+        packs = self.wiring.readers.get(name, [])
+        if not packs or any(operator_of(node) != "QuantizeLinear" or node.inputs[0] != name for node in packs):
+            return ()
+        readers = (node for pack in packs for node in self.wiring.readers.get(pack.outputs[0], []))
+        unpacks = [node for node in readers if operator_of(node) == "DequantizeLinear"]
+        if not unpacks or not all(self._same_grid(packs[0], node) for node in (*packs, *unpacks)):
+            return ()
+        return unpacks[0].outputs[0], *(pack.outputs[0] for pack in packs)
+
+    def _same_grid(self, a: Node, b: Node) -> bool:
+        grids = [[self.trace.on_host(name) for name in node.inputs[1:] if name] for node in (a, b)]
+        for grid in grids:
+            grid += [np.zeros(())] * (2 - len(grid))
+        same_axis = grids[0][0].size == 1 or all(a.attributes.get(k, d) == b.attributes.get(k, d) for k, d in GRID_AXES)
+        return same_axis and all(
+            (x.size == y.size or 1 in (x.size, y.size))
+            and bool((x.astype(float).ravel() == y.astype(float).ravel()).all())
+            for x, y in zip(*grids, strict=True)
         )
-        coarse = any(name.startswith(("float8", "float4")) for name in types)
-        return Loss(step=NIBBLE_STEP if coarse else BYTE_STEP, weight_step=max(1 / (2**bits - 2), coarse * NIBBLE_STEP))
 
-    def narrowing(self, nodes: Iterable[Node], original: Tensor) -> Loss:
+    def narrowing(self, nodes: Sequence[Node], original: Tensor) -> Loss:
         """Whether these nodes compute in a narrower float than the original does."""
         names = (n for node in nodes for n in (*node.reads, *node.writes) if self.shape(n) is not None)
-        types = {dtype for name in names if is_float(dtype := self.trace.arrays[name].dtype) and dtype.itemsize > 1}
+        types = {self.trace.arrays[name].dtype for name in names}
+        inner = (inner for node in nodes for inner in nodes_inside(node) if operator_of(inner) == "Cast")
+        types |= {tensor_dtype_to_np_dtype(cast.attributes["to"]) for cast in inner}
+        types = {dtype for dtype in types if is_float(dtype) and dtype.itemsize > 1}
         widest = precision_of(original.dtype if is_float(original.dtype) else np.dtype(np.float32))
         narrow = max(map(precision_of, types), key=lambda precision: precision.unit, default=widest)
         # Converters to float16 raise tiny weights to about twice its smallest number, to keep them from vanishing.
@@ -143,7 +167,3 @@ def energy(trace: Trace, tensor: Tensor) -> float:
             values = values - 128 if tensor.dtype == np.uint8 else values
             total += xp.dot(values, values).item()
     return total
-
-
-# Given the derived region, the original region and the original's value, says what may be lost there on purpose.
-Allowance = Callable[[Derived, list[Node], list[Node], Tensor], Loss]

@@ -14,18 +14,14 @@ from typing import Literal
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ops.traits import only_copies, operator_of
 from nodewise.engine.pairs import layouts
-from nodewise.engine.pairs.matching import MOVERS, UNMEASURED, Match, Matching, Pair
+from nodewise.engine.pairs.derived import Derived
+from nodewise.engine.pairs.matching import UNMEASURED, Matching
+from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.replay import numeric
+from nodewise.engine.pairs.thresholds import GAIN_DB, MAX_DEPTH, MAX_PINS, MAX_TRIALS, TRIAL_NODES
 from nodewise.engine.pairs.twins import differences
-
-# Past these limits the search stops, and a difference is reported at the output that it reaches.
-MAX_PINS, MAX_TRIALS = 40, 2000
-MAX_DEPTH = 24  # Nodes from the last agreeing tensors, on either side.
-TRIAL_NODES = 16
-# A pin is needed if the tensors that close its region agree at least four times as well with it.
-GAIN_DB = 12.0
-HELPERS = {*MOVERS, "Cast", "Identity", "ReorderInput", "ReorderOutput", "QuantizeLinear", "DequantizeLinear"}
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,7 @@ def match_pair(pair: Pair) -> Matching:
         matching.add(name, matching.as_read(name, match))
     matching.walk(pair.nodes)
     for name in pair.outputs.keys() - pair.original.producers.keys():  # An output that is an input or a weight.
-        if (match := matching.output(name)).failure:
+        if (match := matching.output(name)).failure or name not in matching.matches:
             matching.add(name, match)
     tried: set[tuple[str, str]] = set()
     harmless: set[str] = set()
@@ -60,6 +56,9 @@ def match_pair(pair: Pair) -> Matching:
             matching = without
     for name in [name for name, match in matching.matches.items() if match.failure is UNMEASURED]:
         matching.add(name, matching.output(name, measure=True))
+    for name, match in matching.matches.items():
+        if match.unreached:
+            matching.matches[name] = replace(match, failure=match.unreached)
     return matching
 
 
@@ -126,7 +125,7 @@ def _possible_partners(matching: Matching, name: str, node: Node) -> list[str]:
         for step in [step for step in behind if step in between and derived.wiring.carries_values(step)][:MAX_DEPTH]
         for target in step.writes
         if target not in matching.boundary and derived.shape(target) is not None
-        if step.op not in HELPERS or step.op == node.op or target == name
+        if not only_copies(step) or step.op == node.op or target == name
     ]
     return [item[2] for item in sorted(free, key=lambda item: item[:2])]
 
@@ -157,7 +156,7 @@ def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Matc
 
 def _agrees(matching: Matching, name: str) -> bool:
     match = matching.matches.get(name)
-    return match is not None and not match.failure and not match.unjudged
+    return match is not None and not match.failure and not match.doubt
 
 
 def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
@@ -169,7 +168,7 @@ def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
         return dtype is not None and (is_float(dtype) or dtype.itemsize == 1)
 
     new = [key for key in trial.matches if key in pair.wiring.varying and not _agrees(before, key)]
-    trusted = [key for key in new if key not in before.matches and trial.matches[key].unjudged]
+    trusted = [key for key in new if key not in before.matches and trial.matches[key].doubt]
     if any(trial.replay.value(key) is None for key in trusted):
         return False
     behind = {key for node in pair.wiring.after(trusted) for key in node.writes}
@@ -204,18 +203,23 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     closing = _closing(unpinned, name)
     agreeing = [later for later in closing if _agrees(unpinned, later)]
     judged = all(
-        later in pinned.matches and not pinned.matches[later].unjudged
+        later in pinned.matches and not pinned.matches[later].doubt
         for later in closing
         if unpinned.matches[later].failure
     )
     if not judged or not all(_agrees(pinned, later) for later in agreeing):
         return False
-    mended = (unpinned.matches[n].failure or (unpinned.matches[n].unjudged and _agrees(pinned, n)) for n in closing)
+    mended = (unpinned.matches[n].failure or (unpinned.matches[n].doubt and _agrees(pinned, n)) for n in closing)
     return any(mended) or any(_fit_db(pinned, later) > _fit_db(unpinned, later) + GAIN_DB for later in agreeing)
 
 
 def working(nodes: Sequence[Node], wiring: Wiring) -> list[Node]:
     return list(filter(wiring.carries_values, nodes)) or list(nodes[-1:])
+
+
+def _casts_floats(derived: Derived, node: Node) -> bool:
+    types = (getattr(derived.trace.arrays.get(name), "dtype", None) for name in (*node.reads, *node.writes))
+    return operator_of(node) == "Cast" and all(dtype is not None and is_float(dtype) for dtype in types)
 
 
 def _first_reshaped(matching: Matching, name: str) -> str:
@@ -241,6 +245,8 @@ def faults_of(matching: Matching) -> list[Fault]:
             ours = working(matching.replay.region(origin), pair.wiring)
             theirs = derived.region(matching.matches[origin].target, matching.boundary)
             theirs = working(theirs, derived.wiring)
+            if pair.is_export and not any(operator_of(node) == "Cast" for node in ours):
+                theirs = [node for node in theirs if not _casts_floats(derived, node)] or theirs
             causes = differences(
                 ours, theirs, lambda n: None if n in pair.wiring.varying else matching.weight(n), derived.weight
             )

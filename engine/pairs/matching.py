@@ -2,32 +2,31 @@
 
 import math
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Literal
+from functools import partial
 
 import numpy as np
 
 from nodewise.engine.arrays.blocks import blocks_of
-from nodewise.engine.arrays.device import Device
 from nodewise.engine.arrays.sequences import filled
-from nodewise.engine.compare.comparison import Comparison, compare_result
-from nodewise.engine.interpret.wiring import Wiring
-from nodewise.engine.ir.graph import CNTK_DOMAIN, DType, Graph, HostArray, Node, draws
-from nodewise.engine.ir.precision import is_float
+from nodewise.engine.compare.comparison import Comparison, compare, compare_result
+from nodewise.engine.ir.graph import CNTK_DOMAIN, HostArray, Node
+from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule, Container, Tensor
-from nodewise.engine.ops.registry import Result
-from nodewise.engine.pairs.agreement import LARGE, agreement, snr_db
-from nodewise.engine.pairs.candidates import Candidates
-from nodewise.engine.pairs.derived import Allowance, Derived, is_product, is_quantised
+from nodewise.engine.ops.registry import Result, tensor_of
+from nodewise.engine.ops.traits import Trait, bodies_of, draws, is_product, is_quantised, traits_of
+from nodewise.engine.pairs.agreement import snr_db
+from nodewise.engine.pairs.derived import Derived
+from nodewise.engine.pairs.draws import draw_difference
+from nodewise.engine.pairs.judging import RegionPair
 from nodewise.engine.pairs.layouts import AS_IT_IS, View, long_axes, views
+from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.replay import Replay, numeric
+from nodewise.engine.pairs.thresholds import FAR, LARGE, LIKENESS_DB, LOSSY_LIKENESS_DB, PLAINLY_SAME_DB, TELLING_SIZE
 from nodewise.engine.pairs.twins import same_operation, same_values
 from nodewise.engine.report.schema import UNBOUNDED, LocalError
 
-# Tensors with other names are taken for the same only if they agree this well, and hold enough to rule out chance.
-LIKENESS_DB, LOSSY_LIKENESS_DB, TELLING_SIZE = 40.0, 10.0, 4
 # What a fused kernel may have taken in after the node that it is named for, with little change to the values.
 SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"} | {
     "Plus",
@@ -36,66 +35,22 @@ SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"}
     "ReLU",
 }
 EIGHT_BIT = {np.dtype(np.int8), np.dtype(np.uint8)}
-MOVERS = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-# Behind a fault nothing agrees, and measuring a tolerance for each tensor there would take a run of the whole tail.
-# So this many nodes behind the last match, only a tensor that is all but equal is judged.
-FAR, PLAINLY_SAME_DB = 32, 80.0
 UNMEASURED = Comparison(LocalError(UNBOUNDED, UNBOUNDED, []))  # Stands for a far output's failure until it is measured.
+
+
+def _unless_copied(derived: Derived, drawn: Tensor, target: str) -> Comparison | None:
+    """A draw that is an output of the original may reach the derived model's through a cast."""
+    got = derived.tensor(target)
+    assert got is not None
+    bound = precision_of(got.dtype).unit * abs(drawn.data.astype(np.float64)) if is_float(got.dtype) else None
+    laid = got.data.reshape(drawn.data.shape) if got.data.size == drawn.data.size else got.data
+    comparison = compare(derived.trace.device.xp, laid, drawn.data, bound)
+    return comparison if comparison.failed else None
 
 
 def _is_uniform(xp: ArrayModule, data: Array) -> bool:
     first = data[(0,) * data.ndim]
     return all((data[box] == first).all() for box in blocks_of(xp, data.shape))
-
-
-@dataclass(frozen=True)
-class Match:
-    target: str
-    how: Literal["name", "structure", "value"]
-    view: View = AS_IT_IS
-    dtype: DType | None = None  # The original's float type, in which it goes on from here.
-    read_as: str = ""  # The quantised copy that the derived model reads in the target's place, if any.
-    failure: Comparison | None = None
-    unjudged: bool = False  # Its region holds a node with no one right result that the engine knows.
-    loss_db: float | None = None  # Its signal to noise, if its region loses precision on purpose.
-
-
-@dataclass(frozen=True)
-class Pair:
-    device: Device
-    original: Graph
-    feeds: Mapping[str, HostArray]
-    derived: Derived
-    inputs: Mapping[str, Match]
-    outputs: Mapping[str, str]
-    allowance: Allowance
-    lossy: bool = False
-    wrong: frozenset[str] = frozenset()  # The original's nodes that onnxruntime miscomputes.
-
-    def is_wrong(self, node: Node) -> bool:
-        return node.name in self.wrong
-
-    @cached_property
-    def wiring(self) -> Wiring:
-        return Wiring(self.original, self.feeds)
-
-    @cached_property
-    def candidates(self) -> Candidates:
-        return Candidates(self.derived)
-
-    @cached_property
-    def node_set(self) -> set[Node]:
-        return set(self.nodes)
-
-    @cached_property
-    def nodes(self) -> list[Node]:
-        """Those that are worth matching. Weights are compared where they are used."""
-        needed = self.original.upstream(self.outputs)
-        return [
-            n
-            for n in needed
-            if not self.wiring.varying.isdisjoint(n.writes) or not self.outputs.keys().isdisjoint(n.writes)
-        ]
 
 
 @dataclass
@@ -110,21 +65,21 @@ class Matching:
     def __post_init__(self) -> None:
         pair = self.pair
         self.taken = {match.target for match in self.matches.values()}
-        self.boundary = self.taken | {match.read_as for match in self.matches.values()}
+        self.boundary = self.taken | {name for match in self.matches.values() for name in match.copies}
         own = weakref.proxy(self)  # In a cycle, the tensors would stay until Python next looks for garbage.
-        self.replay = Replay(pair.device, pair.wiring, pair.feeds, lambda n: own.is_cut(n), lambda n: own._cut(n))
+        self.replay = Replay(pair.device, pair.wiring, pair.feeds, lambda n: own.is_cut(n), lambda n: own.cut(n))
 
     def add(self, name: str, match: Match) -> None:
         self.matches[name] = match
         self.taken.add(match.target)
-        self.boundary.update((match.target, match.read_as))
+        self.boundary.update((match.target, *match.copies))
         if self.is_cut(name):
             self.replay.forget_after(name)
 
     def is_cut(self, name: str) -> bool:
         return name in self.matches and name in self.pair.wiring.varying
 
-    def _cut(self, name: str) -> Tensor | None:
+    def cut(self, name: str) -> Tensor | None:
         match = self.matches[name]
         if name in self.pair.feeds and not match.read_as:
             return self.pair.device.upload(self.pair.feeds[name])
@@ -134,7 +89,7 @@ class Matching:
     def walk(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
             open_names = [name for name in node.writes if name not in self.matches]
-            if open_names and not self._match_twin(node):
+            if open_names and not self._match_twin(node) and not self._match_draw(node):
                 depth = 1 + max((self.depths.get(n, 0) for n in node.reads if n not in self.matches), default=0)
                 if any(name in self.spoilt and name not in self.matches for name in node.reads):
                     self.spoilt.update(open_names)
@@ -187,7 +142,7 @@ class Matching:
     def weight(self, name: str) -> HostArray | None:
         if name in self.pair.original.constants and name not in self.pair.feeds:
             return self.pair.original.constants[name]
-        tensor = self._cut(name) if self.is_cut(name) else self.replay.value(name)
+        tensor = self.cut(name) if self.is_cut(name) else self.replay.value(name)
         return (
             self.pair.device.download(tensor) if tensor is not None and not isinstance(tensor.data, Container) else None
         )
@@ -197,8 +152,7 @@ class Matching:
         pair = self.pair
         if not pair.lossy or any(map(is_quantised, pair.wiring.readers.get(name, ()))):
             return match
-        copy = pair.derived.requantised(match.target)
-        return match if copy == match.target else replace(match, read_as=copy)
+        return replace(match, copies=pair.derived.requantised(match.target))
 
     def views_of(self, target: str, want: Tensor) -> Iterator[View]:
         derived = self.pair.derived
@@ -206,19 +160,20 @@ class Matching:
             swapped = {derived.trace.arrays[target].dtype, want.dtype} == EIGHT_BIT
             yield from views(shape, want.data.shape, target in derived.blocked, want.dtype if swapped else None)
 
-    def _arrays(self, name: str, target: str, view: View, want: Tensor) -> tuple[Array, Array]:
+    def without_gaps(self, name: str, got: Array, want: Array) -> Array:
+        """Whatever stands in a sequence's gaps is right."""
+        holder, xp = self.pair.original.lengths.get(name), self.pair.device.xp
+        if holder and got.shape == want.shape and (lengths := self.replay.value(holder)):
+            return xp.where(filled(xp, xp.ones(got.shape, dtype=bool), lengths.data), got, want)
+        return got
+
+    def _laid_out(self, name: str, target: str, view: View, want: Tensor) -> Array:
         got = self.pair.derived.seen(target, view)
         assert got is not None
-        holder = self.pair.original.lengths.get(name)
-        if holder and got.data.shape == want.data.shape and (lengths := self.replay.value(holder)):
-            xp = self.pair.device.xp  # Whatever stands in a sequence's gaps is right.
-            return xp.where(
-                filled(xp, xp.ones(got.data.shape, dtype=bool), lengths.data), got.data, want.data
-            ), want.data
-        return got.data, want.data
+        return self.without_gaps(name, got.data, want.data)
 
     def likeness(self, name: str, target: str, view: View, want: Tensor) -> float:
-        return snr_db(self.pair.device, *self._arrays(name, target, view, want))
+        return snr_db(self.pair.device, self._laid_out(name, target, view, want), want.data)
 
     def _best_view(self, name: str, target: str, want: Tensor, options: Iterable[View]) -> tuple[float, View] | None:
         best = None
@@ -230,33 +185,96 @@ class Matching:
         return best
 
     def judge(self, name: str, match: Match, want: Tensor, quick: bool = False) -> Match:
-        pair = self.pair
         match = replace(match, dtype=want.dtype) if is_float(want.dtype) else match
-        ours, theirs = self.replay.region(name), pair.derived.region(match.target, self.boundary)
-        loss = pair.allowance(pair.derived, theirs, ours, want)
-        got, _ = self._arrays(name, match.target, match.view, want)
-        # A quantised kernel may round differently on its way, and so land on the next step.
-        steps = int(bool(ours) and is_quantised(ours[-1]) and want.dtype.itemsize <= 2)
-        comparison = agreement(pair.device, self.replay, name, got, want, loss, steps, quick)
-        if comparison.failed and any(pair.is_wrong(node) or self.replay.is_open(node) for node in ours):
-            return replace(match, unjudged=True)
-        match = self.as_read(name, replace(match, failure=comparison if comparison.failed else None))
-        return replace(match, loss_db=self.likeness(name, match.target, match.view, want)) if loss else match
+        theirs, gapless = self.pair.derived.as_region(match.target, self.boundary), partial(self.without_gaps, name)
+        regions = RegionPair(self.pair, self.replay, match, theirs, want, name, gapless, self._is_same_input, quick)
+        match = self.as_read(name, regions.judged(self._laid_out(name, match.target, match.view, want)))
+        lossy = self.pair.is_export and (regions.loss or regions.is_quantised)
+        return replace(match, loss_db=self.likeness(name, match.target, match.view, want)) if lossy else match
 
-    def _plainly_agrees(self, name: str, target: str) -> bool:
+    def _is_same_input(self, ours: str, theirs: str) -> bool:
+        match = self.matches.get(ours)
+        return match is not None and match.view == AS_IT_IS and theirs in (match.target, *match.copies)
+
+    def _plainly_judged(self, name: str, match: Match) -> Match:
         """Strings and containers have no measured tolerance, so they are held to the last node's bound alone."""
-        got, want = self.pair.derived.tensor(target), self.replay.value(name)
+        got, want = self.pair.derived.tensor(match.target), self.replay.value(name)
         if got is None or want is None:
-            return False
+            return replace(match, doubt="unsupported")
         result = self.replay.result(name) or Result(want.data, dtype=want.dtype)
-        return not compare_result(self.pair.device.xp, got.data, result).failed
+        comparison = compare_result(self.pair.device.xp, got.data, result)
+        if not comparison.failed:
+            return match
+        region = self.replay.region(name)
+        if any(node.name in self.pair.wrong for node in region):
+            return replace(match, doubt="wrong")
+        if any(map(self.replay.is_open, region)):
+            return replace(match, doubt="open")
+        # Only the floats in a container can be off by rounding.
+        rounds = is_float(want.dtype) and comparison.error.max_abs < UNBOUNDED
+        close = rounds and snr_db(self.pair.device, got.data, want.data) > LIKENESS_DB
+        return replace(match, doubt="unsupported") if close else replace(match, failure=comparison)
+
+    def _match_draw(self, node: Node) -> bool:
+        """The original goes on from the derived model's draw, if that is one which the original could have made."""
+        pair = self.pair
+        results = self.replay.results(node) if draws(node) and not bodies_of(node) else []
+        if not results or results[0].support is None:
+            return False
+        name, size = node.outputs[0], results[0].value.size
+        free = [
+            other
+            for other in (
+                pair.derived.region(pair.outputs[name], self.boundary) if name in pair.outputs else pair.derived.draws
+            )
+            if draws(other) and not bodies_of(other) and other.outputs[0] not in self.taken
+            if math.prod(pair.derived.shape(other.outputs[0]) or ()) == size
+        ]
+        verdicts = [(other, draw_difference(pair.derived, node, results, other)) for other in free]
+
+        def rank(item: tuple[Node, Comparison]) -> tuple[bool, ...]:
+            other, comparison = item
+            same_input = bool(node.inputs and other.inputs) and self._is_same_input(node.inputs[0], other.inputs[0])
+            return other.outputs[0] == name, same_input and not comparison.failed, not comparison.failed, same_input
+
+        if not verdicts:
+            return False
+        other, comparison = max(verdicts, key=rank)
+        if comparison.failed and other.op != node.op and name not in (other.outputs[0], *pair.outputs):
+            return False  # It may be the first step of the same distribution, written another way.
+        if Trait.READS_SHAPE not in traits_of(node) and node.inputs and other.inputs:
+            self._hold(node.inputs[0], other.inputs[0])
+        for ours, theirs, result in zip(node.outputs, other.outputs, results, strict=False):
+            if ours and theirs:
+                shape, dtype = result.value.shape, tensor_of(result).dtype
+                view = AS_IT_IS if pair.derived.shape(theirs) == shape else View(shape)
+                match = Match(
+                    theirs, "name" if ours == theirs else "structure", view, dtype if is_float(dtype) else None
+                )
+                if (target := pair.outputs.get(ours, theirs)) != theirs and not comparison.failed:
+                    drawn = pair.derived.seen(theirs, view)
+                    assert drawn is not None
+                    match = replace(match, target=target, failure=_unless_copied(pair.derived, drawn, target))
+                self.add(ours, replace(match, failure=comparison) if comparison.failed else self.as_read(ours, match))
+        return True
+
+    def _hold(self, name: str, target: str) -> None:
+        """The probabilities of a draw show in no later tensor, so they are judged as an output is."""
+        want = self.replay.value(name)
+        if (
+            not self._is_same_input(name, target)
+            and want
+            and numeric(want)
+            and self.pair.derived.shape(target) is not None
+        ):
+            self.add(name, self.judge(name, Match(target, "structure"), want))
 
     def output(self, name: str, measure: bool = False) -> Match:
         """An output's partner is known, so a difference there is a fault."""
         target, want = self.pair.outputs[name], self.replay.value(name)
         match, shape = Match(target, "name" if name == target else "structure"), self.pair.derived.shape(target)
         if want is None or not numeric(want) or shape is None:
-            return replace(match, unjudged=not self._plainly_agrees(name, target))
+            return self._plainly_judged(name, match)
         if name in self.pair.original.dynamic_ranks:  # CNTK's exporter adds axes of size 1, and puts time first.
             sizes = want.data.shape
             time_first = name in self.pair.original.lengths and 1 not in sizes[:2]
@@ -271,33 +289,18 @@ class Matching:
         if self._is_far(name) and self.likeness(name, target, match.view, want) < PLAINLY_SAME_DB:
             if not measure:
                 return replace(match, failure=UNMEASURED)
-            if any(map(self.pair.is_wrong, self.replay.region(name))):  # That explains any difference.
-                return replace(match, unjudged=True)
+            if not self.pair.is_export and any(node.name in self.pair.wrong for node in self.replay.region(name)):
+                return replace(match, doubt="wrong")  # That explains any difference.
         return self.judge(name, match, want)
-
-    def unproven(self) -> list[str]:
-        """The tensors that were taken on trust for more than a draw or a choice that the specification leaves open."""
-
-        def explained(name: str) -> bool:
-            region = self.replay.region(name)
-            want, doers = (
-                self.replay.value(name),
-                [node for node in filter(self.pair.wiring.carries_values, region) if node.op not in {*MOVERS, "Block"}],
-            )
-            drawn = any(draws(node.op) for node in region)
-            return want is not None and any(map(self.replay.is_open, region)) and (not drawn or len(doers) == 1)
-
-        trusted = (name for name, match in self.matches.items() if match.unjudged)
-        sound = (name for name in trusted if not any(map(self.pair.is_wrong, self.replay.region(name))))
-        return [name for name in sound if not explained(name)]
 
     def _by_value(self, name: str) -> Match | None:
         derived, want = self.pair.derived, self.replay.value(name)
         namesake = name in derived.graph.producers and name not in self.taken
         if want is None:
-            return Match(name, "name", unjudged=True) if namesake else None
+            return Match(name, "name", doubt="unsupported") if namesake else None
         if not numeric(want):
-            return Match(name, "name") if namesake and self._plainly_agrees(name, name) else None
+            match = self._plainly_judged(name, Match(name, "name")) if namesake else None
+            return match if match and not (match.failure or match.doubt) else None
         best = self._best_view(name, name, want, self.views_of(name, want)) if namesake else None
         quick = want.data.size > LARGE and (self.on_trial or name in self.spoilt)
         needed = self._needed_likeness(name) if quick or self._is_far(name) else -math.inf
@@ -305,13 +308,15 @@ class Matching:
             match = self.judge(name, Match(name, "name", best[1]), want, quick)
             if match.failure:
                 self.spoilt.add(name)
-            elif match.unjudged or best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0]):
+            elif match.doubt == "tolerance":  # A later tensor may be easier to judge.
+                return None
+            elif match.doubt or best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0]):
                 return match
         if found := self._lookalike(name, want):
             likeness, match = found
             if not self._next_fits_better(name, match, want, likeness):
                 match = self.judge(name, match, want, quick)
-                return None if match.failure or match.unjudged else match
+                return None if match.failure or match.doubt else match
         return None
 
     def _needed_likeness(self, name: str) -> float:
@@ -328,7 +333,9 @@ class Matching:
         needed, found = self._needed_likeness(name), []
         for target in self.pair.candidates.like(want, needed, self.taken, self._starts(name)):
             options = self.views_of(target, want)
-            if self.pair.original.producers[name].op in MOVERS:  # Its values are its input's, so the layout must fit.
+            if Trait.MOVES in traits_of(
+                self.pair.original.producers[name]
+            ):  # Its values are its input's, so the layout must fit.
                 options = (view for view in options if view.shape is None or view.block)
             best = self._best_view(name, target, want, options)
             if best and best[0] >= needed and (best[0] > PLAINLY_SAME_DB or self._could_be(name, target)):

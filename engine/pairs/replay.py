@@ -6,19 +6,21 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.blockwise import Blockwise
-from nodewise.engine.interpret.evaluate import evaluate
-from nodewise.engine.interpret.perturb import finite, moved, pushed, rounds
+from nodewise.engine.interpret.evaluate import Intercept, evaluate, has_body
+from nodewise.engine.interpret.perturb import Keep, finite, moved, pushed, rounds
 from nodewise.engine.interpret.walk import Inputs, Misfit
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import HostArray, Node, Shape
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers
 from nodewise.engine.ops.registry import Result, WhereNotFinite, tensor_of
+from nodewise.engine.pairs.region import Region, in_turn
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.
 DRAWS = (1, -1, 2, -2, 3, -3)
@@ -28,13 +30,10 @@ KEPT_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Loss:
-    """What the derived model gives up on purpose in a region."""
+    """The narrower float that a derived region computes in."""
 
-    unit: float = 0.0  # The unit roundoff of a narrower type that it computes in.
+    unit: float = 0.0  # Its unit roundoff.
     floor: float = 0.0
-    # Half a quantisation step, as a share of the tensor's largest value.
-    step: float = 0.0
-    weight_step: float = 0.0
 
     def __bool__(self) -> bool:
         return self != EXACT
@@ -51,6 +50,13 @@ def numeric(tensor: Tensor | None) -> bool:
 def _chance(name: str, draw: int) -> tuple[np.random.Generator, int]:
     """A tensor is pushed the same way whenever it is computed for the same draw."""
     return np.random.default_rng([abs(draw), zlib.crc32(name.encode())]), 1 if draw > 0 else -1
+
+
+def _narrowed(xp: ArrayModule, chance: tuple[np.random.Generator, int], tensor: Tensor, loss: Loss) -> Tensor:
+    if not rounds(xp, tensor):
+        return tensor
+    size = abs(finite(xp, tensor.data.astype(np.float64)))
+    return moved(xp, *chance, tensor, size * loss.unit + (size > 0) * loss.floor)
 
 
 def _is_settled(xp: ArrayModule, result: Result) -> bool:
@@ -71,9 +77,10 @@ class Replay:
         feeds: Mapping[str, HostArray],
         is_cut: Callable[[str], bool],
         cut: Callable[[str], Tensor | None],
+        intercept: Intercept | None = None,
     ) -> None:
         self._device, self.wiring, self._graph = device, wiring, wiring.graph
-        self._is_cut, self._cut = is_cut, cut
+        self._is_cut, self._cut, self._feeds, self._intercept = is_cut, cut, feeds, intercept
         self._given = {**wiring.graph.constants, **feeds}
         self._results: dict[Node, list[Result]] = {}  # Of the exact run, for the nodes that it computed whole.
         self._runs: dict[tuple[Loss, int], dict[Node, Outputs]] = {}
@@ -119,6 +126,17 @@ class Replay:
     def region(self, name: str) -> list[Node]:
         """The nodes between the cuts and this tensor, producers first."""
         return self.wiring.before(name, self._is_cut)
+
+    def as_region(self, name: str) -> Region:
+        leaf = partial(self._leaf, loss=EXACT, draw=0)
+        return Region(self._device, self.region(name), name, leaf, self.wiring.varying, self._intercept)
+
+    def with_intercept(self, intercept: Intercept) -> "Replay":
+        return Replay(self._device, self.wiring, self._feeds, self._is_cut, self._cut, intercept)
+
+    def results(self, node: Node) -> list[Result]:
+        """Empty if the engine cannot compute it."""
+        return self._whole(node) if self.value(node.writes[0]) else []
 
     def result(self, name: str) -> Result | None:
         """The same as `value`, with the bound of the last node alone."""
@@ -175,12 +193,7 @@ class Replay:
         tensor = self._cut(name) if self._is_cut(name) else None
         if tensor is None and name in self._given:
             tensor = self._device.upload(self._given[name])
-        xp = self._device.xp
-        if tensor is None or not loss or not rounds(xp, tensor):
-            return tensor
-        size = abs(finite(xp, tensor.data.astype(np.float64)))
-        step = (loss.weight_step if size.ndim > 1 else 0.0) if name in self._graph.constants else loss.step
-        return moved(xp, *_chance(name, draw), tensor, size * loss.unit + (size > 0) * loss.floor + size.max() * step)
+        return _narrowed(self._device.xp, _chance(name, draw), tensor, loss) if tensor and loss else tensor
 
     def _step(self, node: Node, loss: Loss, draw: int) -> Outputs:
         run, xp = self._runs[loss, draw], self._device.xp
@@ -205,7 +218,9 @@ class Replay:
             outputs = keep(results)
         else:
             inputs = [self._read(n, run) if n in sources else self._leaf(n, loss, draw) for n in node.inputs]
-            if cut := Blockwise.of(self._device, node, inputs):
+            if loss and has_body(node):
+                outputs = self._in_a_narrower_float(node, inputs, loss, draw)
+            elif cut := Blockwise.of(self._device, node, inputs):
                 try:
                     outputs = cut.tensors(keep)
                 except (Unsupported, Misfit):
@@ -223,9 +238,21 @@ class Replay:
         self._held += size
         return outputs
 
-    def _evaluated(self, node: Node, inputs: Inputs) -> list[Result]:
+    def _in_a_narrower_float(self, node: Node, inputs: Inputs, loss: Loss, draw: int) -> list[Tensor]:
+        """A pushed run of a body, in which every node reads and gives that float."""
+        xp, chance = self._device.xp, _chance(node.outputs[0], draw)
+
+        def rounded(_: Node, given: Inputs) -> Inputs:
+            return [tensor and _narrowed(xp, chance, tensor, loss) for tensor in given]
+
+        keep = partial(pushed, xp, *chance, sum_share=WHOLE_BOUND, unit=loss.unit)
+        return list(map(tensor_of, self._evaluated(node, inputs, keep, rounded)))
+
+    def _evaluated(
+        self, node: Node, inputs: Inputs, keep: Keep | None = None, intercept: Intercept | None = None
+    ) -> list[Result]:
         try:
-            return evaluate(self._device, node, inputs)
+            return evaluate(self._device, node, inputs, keep, intercept=in_turn(self._intercept, intercept))
         except (Unsupported, Misfit):
             return []
 

@@ -3,15 +3,23 @@
 import difflib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx.helper import tensor_dtype_to_np_dtype
 
 from nodewise.engine.arrays.blocks import blocks_of
 from nodewise.engine.arrays.mapped import count_read
-from nodewise.engine.ir.graph import HostArray, Node, describe
+from nodewise.engine.compare.comparison import compare
+from nodewise.engine.ir.bodies import Body, FunctionNode
+from nodewise.engine.ir.graph import Graph, HostArray, Node, describe
+from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ir.values import Array
+from nodewise.engine.ops.traits import bodies_of, operator_of
+from nodewise.engine.pairs.region import Region
 
 
 @cache
@@ -34,6 +42,8 @@ def _attributes(node: Node) -> dict[str, Any]:
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
         return same_values(np.asarray(a), np.asarray(b))
+    if isinstance(a, Body) or isinstance(b, Body):
+        return True  # Bodies are compared with their node, since they read its captures.
     return bool(a == b)
 
 
@@ -53,9 +63,82 @@ def changed_attributes(original: Node, derived: Node) -> dict[str, tuple[Any, An
 
 
 def same_operation(original: Node, derived: Node) -> bool:
-    shape = [(n.domain, n.op, len(n.inputs), _schema(n.domain, n.op, n.opset)[0]) for n in (original, derived)]
-    # A subgraph reads outer tensors by name, so its node is compared by value.
-    return shape[0] == shape[1] and not original.captures and not changed_attributes(original, derived)
+    """Given the same inputs. The count of outputs matters too: it tells a Split where to cut."""
+    bodies = bodies_of(original), bodies_of(derived)
+    kinds = [
+        (len(n.inputs), len(n.outputs), len(n.captures), len(own))
+        + (() if isinstance(n, FunctionNode) and own else (n.domain, n.op, _schema(n.domain, n.op, n.opset)[0]))
+        for n, own in zip((original, derived), bodies, strict=True)
+    ]
+    if kinds[0] != kinds[1] or changed_attributes(original, derived):
+        return False
+    captured = dict(zip(original.captures, derived.captures, strict=True))
+    return all(_same_body(a.graph, b.graph, captured) for a, b in zip(*bodies, strict=True))
+
+
+def _same_body(ours: Graph, theirs: Graph, captured: Mapping[str, str]) -> bool:
+    """Node for node, whatever their names."""
+    if (len(ours.nodes), len(ours.inputs), len(ours.outputs)) != (
+        len(theirs.nodes),
+        len(theirs.inputs),
+        len(theirs.outputs),
+    ):
+        return False
+    partners = {"": "", **captured, **{a.name: b.name for a, b in zip(ours.inputs, theirs.inputs, strict=True)}}
+
+    def same(a: str, b: str) -> bool:
+        if a in ours.constants or b in theirs.constants:
+            return a in ours.constants and b in theirs.constants and same_values(ours.constants[a], theirs.constants[b])
+        return partners.get(a) == b
+
+    for a, b in zip(ours.nodes, theirs.nodes, strict=True):
+        if not same_operation(a, b) or not all(map(same, a.inputs, b.inputs)):
+            return False
+        partners |= {name: other for name, other in zip(a.outputs, b.outputs, strict=True) if name}
+    return all(map(same, ours.outputs, theirs.outputs))
+
+
+def same_structure(ours: Region, theirs: Region, unit: float, is_same_input: Callable[[str, str], bool]) -> bool:
+    """Whether two regions are the same nodes with the same weights, but for casts between floats of roundoff `unit`."""
+
+    def is_rounding(node: Node) -> bool:
+        to = node.attributes.get("to") if operator_of(node) == "Cast" else None
+        return operator_of(node) == "Identity" or (to is not None and is_float(tensor_dtype_to_np_dtype(to)))
+
+    def sources(region: Region, name: str) -> list[str]:
+        maker = next((node for node in region.nodes if name in node.writes and is_rounding(node)), None)
+        return [name, *(sources(region, maker.inputs[0]) if maker else ())]
+
+    def weight(region: Region, name: str) -> Array | None:
+        made = any(name in node.writes for node in region.nodes)
+        makers = [node for node in region.nodes if not any(n in region.varying for n in node.writes)] if made else []
+        return replace(region, nodes=makers, name=name).run() if not any(name in n.reads for n in makers) else None
+
+    def same(a: str, b: str) -> bool:
+        if not a or not b:
+            return a == b
+        if a in ours.varying:
+            return any(
+                partners.get(x) == y or is_same_input(x, y) for x in sources(ours, a) for y in sources(theirs, b)
+            )
+        x, y = weight(ours, a), None if b in theirs.varying else weight(theirs, b)
+        if x is None or y is None or x.shape != y.shape:
+            return False
+        bound = 2 * unit * abs(x.astype(np.float64)) if x.dtype.kind == "f" else None
+        return not compare(ours.device.xp, y, x, bound, 2.0**-23 * (unit > 0)).failed
+
+    working = [
+        [node for node in region.nodes if not is_rounding(node) and any(n in region.varying for n in node.writes)]
+        for region in (ours, theirs)
+    ]
+    partners: dict[str, str] = {}
+    if len(working[0]) != len(working[1]):
+        return False
+    for a, b in zip(*working, strict=True):
+        if not same_operation(a, b) or not all(map(same, a.inputs, b.inputs)):
+            return False
+        partners |= dict(zip(a.outputs, b.outputs, strict=True))
+    return same(ours.name, theirs.name)
 
 
 def _weight_change(name: str, ours: HostArray, theirs: HostArray) -> str:
@@ -74,6 +157,11 @@ def _tally(ops: Mapping[str, int]) -> str:
     return ", ".join(op if count == 1 else f"{count} {op}" for op, count in ops.items())
 
 
+def _constants(graph: Graph) -> Callable[[str], HostArray | None]:
+    stored = {node.outputs[0]: node.attributes.get("value") for node in graph.nodes if node.op == "Constant"}
+    return (stored | dict(graph.constants)).get
+
+
 def differences(
     original: Sequence[Node],
     derived: Sequence[Node],
@@ -87,16 +175,26 @@ def differences(
     aligned = [(a, b) for a, b in aligned if a.domain == b.domain]
     clauses = []
     for a, b in aligned:
-        for key, (was, now) in changed_attributes(a, b).items():
+        for key, (was, now) in changed_attributes(a, b).items() if a.op != "Constant" else ():
             shown = [f"{v:.7g}" if isinstance(v, float) else "none" if v is None else str(v)[:80] for v in (now, was)]
             clauses.append(f"{b.name} has {key} = {shown[0]} where the original has {shown[1]}")
+        for ours_body, body in zip(bodies_of(a), bodies_of(b), strict=False):
+            inner = differences(
+                ours_body.graph.nodes, body.graph.nodes, *(_constants(x.graph) for x in (ours_body, body))
+            )
+            clauses += [f"in a body of {b.name}, {clause}" for clause in inner]
     if ops[0] != ops[1]:  # Weights then differ by design, since nodes were folded into them.
         ours, theirs = map(Counter, ops)
         if not clauses and theirs < ours:
             return [f"the original's {_tally(ours - theirs)} is missing, or folded into weights that are wrong"]
-        return clauses or ([f"the original has no {_tally(theirs - ours)} here"] if ours < theirs else [])
-    for ours_name, name in (names for a, b in aligned for names in zip(a.inputs, b.inputs, strict=False)):
+        if not clauses and ours < theirs:
+            return [f"the original has no {_tally(theirs - ours)} here"]
+        swapped = [(a, b) for a, b in zip(original, derived, strict=False) if a.op != b.op]
+        if len(original) == len(derived) and len(swapped) == 1 and swapped[0][0].domain == swapped[0][1].domain:
+            return [*clauses, *(f"{b.name} is {b.op} where the original has {a.op}" for a, b in swapped)]
+        return clauses
+    for reader, ours_name, name in ((b, *names) for a, b in aligned for names in zip(a.inputs, b.inputs, strict=False)):
         before, after = our_weight(ours_name), their_weight(name)
         if before is not None and after is not None and not same_values(before.astype(after.dtype), after):
-            clauses.append(_weight_change(name, before, after))
+            clauses.append(f"at {reader.name}, {_weight_change(name, before, after)}")
     return clauses

@@ -5,8 +5,9 @@ import pytest
 
 from nodewise.engine.arrays.device import CPU
 from nodewise.engine.ir.graph import Graph, Node
+from nodewise.engine.ops.traits import BLOCKED_DOMAIN
 from nodewise.engine.pairs.candidates import NEAREST, Candidates
-from nodewise.engine.pairs.derived import BLOCKED_DOMAIN, Derived
+from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.runtimes.trace import Trace
 
 DECIBELS = 40.0  # Norms within a hundredth.

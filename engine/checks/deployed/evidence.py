@@ -7,9 +7,9 @@ from nodewise.engine.checks.deployed.findings import CureSearch
 from nodewise.engine.checks.deployed.run import Deployed, Outcome
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.pairs.doubts import REASONS
 from nodewise.engine.report.evidence import Claim, Evidence, OptimisedGraph, Requirement
-from nodewise.engine.report.remarks import remark
-from nodewise.engine.report.wording import listed
+from nodewise.engine.report.schema import Limit
 
 
 @dataclass
@@ -35,12 +35,16 @@ class AsDeployed:
         yield from map(Claim, self.requirements())
         if outcome.nodes:
             yield OptimisedGraph(outcome.nodes)
-        why = "It is right as written, but what the optimiser made of it could not be checked."
-        for name in outcome.unproven:
-            if not seen.first_upstream(name, "unchecked"):
-                yield Claim(Requirement("deployed", name, self.subject.maker(name)), why)
-        if outcome.unjudged:
-            remark(
-                f"As deployed, {listed(outcome.unjudged)} could not be judged: the optimiser rewrote a part that is "
-                "random, ambiguous, wrong or unchecked."
+        for place in outcome.unproven:
+            why = f"What the optimiser made of it could not be checked: {REASONS[place.doubt]}."
+            if place.doubt in ("wrong", "not_finite"):  # The first has its finding, and the second is up to the inputs.
+                yield Limit("open" if place.doubt == "wrong" else "not_finite", list(place.original), why)
+            else:
+                yield Claim(Requirement("deployed", place.tensor, place.original), why)
+        if nodes := [node for name in outcome.partly_open for node in self.subject.maker(name)]:
+            yield Limit(
+                "open", nodes, "As deployed, some elements depend on an open answer, and only the others were held."
             )
+        if outcome.outputs_only:
+            why = "onnxruntime cannot load its optimised graph again, so as deployed only the outputs were compared."
+            yield Limit("fallback", [], why)

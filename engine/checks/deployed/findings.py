@@ -11,7 +11,7 @@ from nodewise.engine.checks.deployed.run import Deployed, Outcome
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.ir.graph import HostArray, Node
-from nodewise.engine.pairs.derived import is_quantised
+from nodewise.engine.ops.traits import is_quantised
 from nodewise.engine.pairs.faults import Fault
 from nodewise.engine.report.evidence import Diagnosis, FaultCase
 from nodewise.engine.report.wording import listed, title

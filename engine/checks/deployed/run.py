@@ -17,12 +17,13 @@ from nodewise.engine.formats.folder import DiskFolder
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.onnx_functions import nested_nodes
 from nodewise.engine.formats.onnx_weights import Place, load_weights
-from nodewise.engine.ir.graph import Graph, HostArray, Node, draws
-from nodewise.engine.ir.values import Tensor
-from nodewise.engine.pairs.derived import Derived, is_product
+from nodewise.engine.ir.graph import Graph, HostArray, Node
+from nodewise.engine.ops.traits import draws, is_product
+from nodewise.engine.pairs.derived import Derived
+from nodewise.engine.pairs.doubts import Unproven, partly_open, unproven
 from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
-from nodewise.engine.pairs.matching import Match, Pair
-from nodewise.engine.pairs.replay import EXACT, Loss
+from nodewise.engine.pairs.inlining import with_draws_inlined
+from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.twins import same_values
 from nodewise.engine.runtimes.protocol import Crash, Runtime, Saving, Session
 from nodewise.engine.runtimes.segments import HEAVY_BYTES, Segment, weight_bytes
@@ -35,8 +36,9 @@ Written = Callable[[], Trace]  # Gives the trace of the model as written, which 
 class Outcome:
     crash: Crash | None = None
     faults: list[Fault] = field(default_factory=list)
-    unjudged: list[str] = field(default_factory=list)  # Outputs.
-    unproven: list[str] = field(default_factory=list)  # Tensors that the engine could not hold to anything.
+    unproven: list[Unproven] = field(default_factory=list)
+    partly_open: list[str] = field(default_factory=list)  # Tensors.
+    outputs_only: bool = False  # The outputs were compared with no inner tensor to go on from.
     outputs: Mapping[str, HostArray] = field(default_factory=dict)  # What the user gets.
     nodes: int = 0  # Of the optimised graph.
 
@@ -47,9 +49,9 @@ class Outcome:
 
 def _unseeded(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
     nodes = nested_nodes(node for holder in (proto.graph, *proto.functions) for node in holder.node)
-    random = (node for node in nodes if draws(node.op_type) or (node.op_type == "Dropout" and len(node.input) > 2))
-    standard = (node for node in random if node.domain in ("", "ai.onnx"))
-    return [node for node in standard if all(attribute.name != "seed" for attribute in node.attribute)]
+    standard = (node for node in nodes if node.domain in ("", "ai.onnx"))
+    random = (node for node in standard if draws(Node(node.name, node.op_type, tuple(node.input), ())))
+    return [node for node in random if all(attribute.name != "seed" for attribute in node.attribute)]
 
 
 def seeded(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -102,12 +104,6 @@ class Deployed:
         self._session = session if keep else None
         return outputs if keep else copy.deepcopy(outputs)  # They would keep the session's memory.
 
-    def _allowance(self, derived: Derived, theirs: list[Node], ours: list[Node], want: Tensor) -> Loss:
-        # This kernel's accuracy level, which onnxruntime documents, has it quantise its input too.
-        if loss := derived.quantisation(node for node in theirs if node.op == "MatMulNBits"):
-            return Loss(step=loss.step)
-        return Loss(self.runtime.arithmetic(self.deployment).product_unit) if any(map(is_product, theirs)) else EXACT
-
     def check(self, feeds: Mapping[str, HostArray], written: Trace, wrong: frozenset[str]) -> Outcome:
         """`wrong` names the nodes that onnxruntime miscomputes as they are written."""
         return self.run(feeds, wrong)(lambda: written)
@@ -144,22 +140,47 @@ class Deployed:
         # The trace gives the deployed outputs bit for bit, as a rule. Where it does not, it is these that count.
         doubted = [name for name, value in outputs.items() if not _identical(traced.on_host(name), value)]
 
+        arithmetic = self.runtime.arithmetic(self.deployment)
+        # Under another arithmetic, a product that the optimiser left alone has still not been checked.
+        products = (
+            [] if arithmetic.as_written else [n for node in filter(is_product, optimised.nodes) for n in node.writes]
+        )
+
         def judged(trace: Trace, shown: Mapping[str, HostValue], doubted: Collection[str]) -> Outcome:
             # With no inner tensor to go on from, a node that the optimiser left alone has to be computed too.
-            doubted = optimised.producers.keys() if trace is outputs_only else doubted
+            doubted = optimised.producers.keys() if trace is outputs_only else {*doubted, *products}
             derived = Derived(optimised, replace(trace, arrays={**trace.arrays, **shown}), fed, doubted)
             inputs, ends = {name: Match(name, "name") for name in fed}, {name: name for name in self.graph.outputs}
-            pair = Pair(self.device, self.graph, feeds, derived, inputs, ends, self._allowance, False, wrong)
+            original = with_draws_inlined(self.graph, {node.op for node in optimised.nodes})
+            pair = Pair(
+                self.device,
+                original,
+                feeds,
+                derived,
+                inputs,
+                ends,
+                False,
+                arithmetic.product_unit,
+                wrong,
+                lambda name: written().tensor(name),
+            )
             matching = match_pair(pair)
-            unjudged = [name for name in ends if name in matching.matches and matching.matches[name].unjudged]
-            return Outcome(None, faults_of(matching), unjudged, matching.unproven(), outputs, len(optimised.nodes))
+            return Outcome(
+                None,
+                faults_of(matching),
+                unproven(matching),
+                partly_open(matching),
+                trace is outputs_only,
+                outputs,
+                len(optimised.nodes),
+            )
 
-        if self.runtime.arithmetic(self.deployment).repeatable or not doubted or traced is outputs_only:
+        if arithmetic.repeatable or not doubted or traced is outputs_only:
             return judged(traced, outputs, doubted)
-        # Two runs can differ from the first layer on.
-        # The trace is then judged by itself, and the deployed outputs by the tolerance of the whole model.
+        # Two runs can differ from the first layer on. The trace is then judged by itself, and the deployed outputs by
+        # the tolerance of the whole model. Where that is too wide to tell, the trace carries the proof.
         inner = judged(traced, {}, ())
-        return inner if inner.faults else replace(judged(outputs_only, outputs, doubted), unproven=inner.unproven)
+        return inner if inner.faults else replace(inner, faults=judged(outputs_only, outputs, doubted).faults)
 
 
 def _identical(a: Any, b: Any) -> bool:

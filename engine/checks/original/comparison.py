@@ -1,36 +1,33 @@
 """One sample through the original's regions, and what the report says of it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from nodewise.engine.checks.observe import Observation
-from nodewise.engine.checks.original.codes import with_real_values
+from nodewise.engine.checks.original.codes import grids_of
 from nodewise.engine.checks.original.loss import loss_note, ranked_losses
-from nodewise.engine.checks.original.mixed import keeping_advice
+from nodewise.engine.checks.original.outputs import EndToEnd
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.feeds.edges import pair_by_name, unpaired
 from nodewise.engine.feeds.feeding import Feeding
 from nodewise.engine.interpret.run import run_model
-from nodewise.engine.ir.graph import HostArray, Node, Sample
+from nodewise.engine.ir.graph import HostArray, Sample
 from nodewise.engine.ir.values import Tensor, holds_numbers
 from nodewise.engine.models.subject import Subject
-from nodewise.engine.pairs.derived import Derived, is_quantised
+from nodewise.engine.ops.traits import is_quantised
+from nodewise.engine.pairs.derived import Derived
+from nodewise.engine.pairs.doubts import REASONS, partly_open, unproven
 from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
+from nodewise.engine.pairs.inlining import with_draws_inlined
 from nodewise.engine.pairs.layouts import long_axes
-from nodewise.engine.pairs.matching import Match, Matching, Pair
-from nodewise.engine.pairs.replay import EXACT, Loss
+from nodewise.engine.pairs.matching import Matching
+from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
-from nodewise.engine.report.schema import Name
+from nodewise.engine.report.schema import Limit, Name
 from nodewise.engine.report.wording import listed, title
-
-
-def _allowance(derived: Derived, theirs: list[Node], ours: list[Node], want: Tensor) -> Loss:
-    narrow = derived.narrowing(theirs, want)
-    coarse = EXACT if any(map(is_quantised, ours)) else derived.quantisation(theirs)
-    return Loss(narrow.unit, narrow.floor, coarse.step, coarse.weight_step)
 
 
 def _right(matching: Matching, fault: Fault) -> dict[str, HostArray]:
@@ -52,40 +49,53 @@ class Against:
     feeding: Feeding
     subject: Subject
     _outputs: dict[str, str] | None = None
-    _latest: Matching | None = None
 
-    def check(self, sample: Sample, seen: Observation) -> Iterator[Evidence]:
-        """`sample` is the original's, and `seen` is the derived model's run on the same data."""
-        original, graph = self.feeding.original.graph, self.subject.graph
-        trace = seen.trace.rounded or seen.trace
+    def requirements(self) -> list[Requirement]:
+        return [Requirement("original", name) for name in self.feeding.original.graph.outputs]
+
+    def compare(self, sample: Sample, seen: Observation, delivered: Observation) -> EndToEnd:
+        """`sample` is the original's. `seen` is the derived model's run on the same data, as written."""
+        graph, trace = self.subject.graph, seen.trace.rounded or seen.trace
+        original = with_draws_inlined(self.feeding.original.graph, {node.op for node in graph.nodes})
         as_floats = not any(map(is_quantised, original.nodes))
-        derived = Derived(graph, with_real_values(graph, trace) if as_floats else trace, seen.sample)
+        derived = Derived(graph, trace, seen.sample, grids=grids_of(graph, trace) if as_floats else None)
         if self._outputs is None:
             self._outputs = self._pair_outputs(sample, derived)
         inputs = {
-            name: Match(target, "name" if name == target else "structure")
+            name: Match(target, "name" if name == target else "structure", dtype=sample[name].dtype)
             for name, target in self.feeding.inputs.items()
         }
-        inputs = {name: Match(m.target, m.how, dtype=sample[name].dtype) for name, m in inputs.items()}
-        quantised = sum(map(is_quantised, graph.nodes)) > sum(map(is_quantised, original.nodes))
-        matching = match_pair(
-            Pair(seen.trace.device, original, sample, derived, inputs, self._outputs, _allowance, quantised)
-        )
-        self._latest = matching
-        wrong = {node for node, judgement in seen.judgements.items() if judgement.status == "wrong"}
-        # A region with a wrong kernel differs because of that kernel, which has its own finding.
-        faults = [fault for fault in faults_of(matching) if wrong.isdisjoint(fault.derived)]
+        pair = Pair(trace.device, original, sample, derived, inputs, self._outputs, is_export=True, wrong=seen.wrong)
+        matching = match_pair(pair)
+        return EndToEnd(self.subject, self.feeding.original, matching, delivered, ranked_losses(matching))
+
+    def evidence(self, compared: EndToEnd) -> Iterator[Evidence]:
+        matching, seen, original = compared.matching, compared.seen, self.feeding.original
+        faults, doubts = faults_of(matching), unproven(matching)
         for fault in faults:
             yield self._diagnosis(fault, FaultCase(seen.sample, right=_right(matching, fault)))
-        for name in original.outputs:
-            yield Claim(Requirement("original", name))
-            if name not in self._outputs:
-                lacking = f"{self._called(name)} of {self.feeding.original.name}"
+        for about in self.requirements():
+            yield Claim(about)
+            if about.name not in matching.pair.outputs:
+                lacking = f"{self._called(about.name)} of {original.name}"
                 yield Diagnosis("conversion", "error", (), f"{self.subject.model.name} has no output for {lacking}")
-        for name in matching.unproven():
-            about = Requirement("original", name, self.subject.maker(matching.matches[name].target))
-            yield Claim(about, f"The engine cannot reproduce its original, {self._called(name)}.")
-        yield from loss_note(ranked_losses(matching))
+        for place in doubts:
+            why = f"It could not be held to {self._called(place.tensor)} in {original.name}: {REASONS[place.doubt]}."
+            yield Claim(Requirement("original", place.tensor, place.derived), why)
+        if nodes := [
+            node for name in partly_open(matching) for node in self.subject.maker(matching.matches[name].target)
+        ]:
+            yield Limit(
+                "open", nodes, f"Some elements depend on an open answer. Only the others were held to {original.name}."
+            )
+        wrong = (name for node in seen.graph.nodes if node.name in seen.wrong for name in node.writes)
+        places = (
+            *(fault.target for fault in faults),
+            *(matching.matches[place.tensor].target for place in doubts),
+            *wrong,
+        )
+        yield from compared.evidence(set(places))
+        yield from loss_note(compared.losses)
         yield from self._names(matching)
 
     def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:
@@ -120,23 +130,6 @@ class Against:
         explanation = f'{causes}In "{fault.target}", {fault.detail}. Correct that part, or export it again.'
         nodes = tuple(node.name for node in fault.derived)
         return Diagnosis("conversion", "error", nodes, headline, explanation, case=case)
-
-    def ideal_outputs(self, sample: Sample) -> dict[str, Tensor]:
-        """The original's outputs from the engine's own run, under the derived model's names and in its layout."""
-        assert self._latest is not None
-        assert self._outputs is not None
-        derived, device = self._latest.pair.derived, self.feeding.device
-        results, ideal = run_model(self.feeding.original, sample, device), {}
-        for name, target in self._outputs.items():
-            match, array, shape = self._latest.matches.get(name), results[name], derived.shape(target)
-            if match and shape is not None and math.prod(shape) == array.size:
-                ideal[target] = device.upload((array.swapaxes(0, 1) if match.view.order else array).reshape(shape))
-        return ideal
-
-    def advice(self, feeds: Sample, meets: Callable[[Mapping[str, Tensor]], bool]) -> list[Diagnosis]:
-        """For the sample that was checked last."""
-        assert self._latest is not None
-        return keeping_advice(self._latest, feeds, meets)
 
     def _names(self, matching: Matching) -> list[Name]:
         graph = self.feeding.original.graph

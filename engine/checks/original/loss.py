@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 from nodewise.engine.ir.graph import Node
+from nodewise.engine.ops.traits import is_product, operator_of
 from nodewise.engine.pairs.agreement import snr_db
-from nodewise.engine.pairs.derived import is_product
 from nodewise.engine.pairs.faults import working
-from nodewise.engine.pairs.matching import Match, Matching
+from nodewise.engine.pairs.matching import Matching
+from nodewise.engine.pairs.pair import Match
+from nodewise.engine.pairs.thresholds import FEW_VALUES
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.schema import SNR_LIMIT_DB
 from nodewise.engine.report.wording import counted, title
@@ -20,6 +22,8 @@ class Lossy:
     tensor: str  # Of the original.
     node: Node  # The one that the derived region is known by.
     noise: float  # Its power, as a share of the signal's.
+    is_telling: bool  # It has enough values for that share to mean something.
+    nodes: tuple[Node, ...]  # `node`, and the quantisers of its result.
 
 
 def _requantising_db(matching: Matching, name: str, match: Match) -> float:
@@ -43,7 +47,11 @@ def ranked_losses(matching: Matching) -> list[Lossy]:
         region = working(derived.region(end, matching.boundary), derived.wiring)
         if region and -math.inf < min(parts) < SNR_LIMIT_DB:
             main = next(filter(is_product, region), region[-1])
-            losses.append(Lossy(name, main, sum(10 ** (-part / 10) for part in parts)))
+            quantisers = [derived.graph.producers[codes] for codes in match.copies[1:]] or [
+                node for node in region if operator_of(node) == "QuantizeLinear"
+            ]
+            noise, size = sum(10 ** (-part / 10) for part in parts), math.prod(derived.shape(match.target) or ())
+            losses.append(Lossy(name, main, noise, size >= FEW_VALUES, tuple(dict.fromkeys([*quantisers, main]))))
     return sorted(losses, key=lambda loss: loss.noise, reverse=True)
 
 

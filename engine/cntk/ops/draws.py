@@ -12,10 +12,11 @@ from nodewise.engine.ir.graph import Shape
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops import kernels
 from nodewise.engine.ops.bounds import QUOTIENT, summed
+from nodewise.engine.ops.onnx.creation import NORMAL_REACH
 from nodewise.engine.ops.registry import Call, Result
 
 # No generator's draw lies this many scales from its centre.
-FAR = 100
+GUMBEL_REACH = 100
 BY_SIMULATION = "Without duplicates, CNTK estimates these frequencies by a random trial that no one else can repeat."
 
 
@@ -41,7 +42,8 @@ def random_distribution(
             draw, support = random.uniform(first, second, shape), (first, second)
         case "normal" | "gumbel":
             draw = getattr(random, randomDistributionType)(first, second, shape)
-            support = first - FAR * second, first + FAR * second
+            reach = NORMAL_REACH if randomDistributionType == "normal" else GUMBEL_REACH
+            support = first - reach * second, first + reach * second
         case "bernoulli":
             draw, support = np.asarray(random.random(shape) < first, float), (math.floor(first), math.ceil(first))
         case _:

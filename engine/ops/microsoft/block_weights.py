@@ -78,6 +78,29 @@ def _or_through_int8(xp: ArrayModule, exact: Result, a: Array, weights: Array, b
     return Result(exact.value, bound, latitude=latitude)
 
 
+def n_bits_weights(
+    xp: ArrayModule,
+    b: Array,
+    scales: Array,
+    zeros: Array | None = None,
+    g_idx: Array | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int,
+) -> tuple[Array, Callable[[], Array]]:
+    """The dequantised [N, K] matrix, and the size of each weight's terms: kernels may sum the zero points apart."""
+    block = xp.arange(K) // block_size if g_idx is None else g_idx[:K]
+    codes, scale = fields(xp, b.reshape(N, -1), bits)[:, :K], scales.reshape(N, -1)[:, block]
+    if zeros is None:
+        zero = 2.0 ** (bits - 1)
+    else:
+        zeros = zeros.reshape(N, -1)
+        zero = (zeros if zeros.dtype.kind == "f" else fields(xp, zeros, bits).astype(xp.float64))[:, block]
+    return centred(xp, codes, zero) * scale, lambda: (codes.astype(xp.float64) + abs(zero)) * scale
+
+
 @op("MatMulNBits", domain=DOMAIN)
 def matmul_n_bits(
     xp: ArrayModule,
@@ -99,18 +122,18 @@ def matmul_n_bits(
         raise Unsupported("The engine cannot read weights that are prepacked for one provider.")
     if not b.size:  # An omitted projection.
         return Result(xp.zeros((*a.shape[:-1], N)) + (0.0 if bias is None else bias))
-    block = xp.arange(K) // block_size if g_idx is None else g_idx[:K]
-    codes, scale = fields(xp, b.reshape(N, -1), bits)[:, :K], scales.reshape(N, -1)[:, block]
-    if zeros is None:
-        zero = 2.0 ** (bits - 1)
-    else:
-        zeros = zeros.reshape(N, -1)
-        zero = (zeros if zeros.dtype.kind == "f" else fields(xp, zeros, bits).astype(xp.float64))[:, block]
-    weights = centred(xp, codes, zero) * scale
+    weights, sizes = n_bits_weights(xp, b, scales, zeros, g_idx, K=K, N=N, block_size=block_size, bits=bits)
     narrow_unit = precision_of(NARROW_LEVELS[accuracy_level]).unit if accuracy_level in NARROW_LEVELS else 0
-    # Kernels may sum the codes' products and the zero points' apart.
-    result = _product(xp, a, weights, bias, lambda: (codes.astype(xp.float64) + abs(zero)) * scale, narrow_unit)
+    result = _product(xp, a, weights, bias, sizes, narrow_unit)
     return _or_through_int8(xp, result, a, weights, block_size) if accuracy_level == INT8_LEVEL else result
+
+
+def bnb4_weights(
+    xp: ArrayModule, b: Array, absmax: Array, *, K: int, N: int, block_size: int, quant_type: int
+) -> Array:
+    codes = xp.stack([b >> 4, b & 15], axis=-1).ravel()[: N * K]
+    values = xp.asarray((FLOAT4, NORMAL4)[quant_type])[codes]
+    return (values * absmax.ravel()[xp.arange(N * K) // block_size]).reshape(N, K)
 
 
 @op("MatMulBnb4", domain=DOMAIN)
@@ -127,9 +150,7 @@ def matmul_bnb4(
     training_mode: int = 0,
     transB: int = 1,
 ) -> Result:
-    codes = xp.stack([b >> 4, b & 15], axis=-1).ravel()[: N * K]
-    values = xp.asarray((FLOAT4, NORMAL4)[quant_type])[codes]
-    weights = (values * absmax.ravel()[xp.arange(N * K) // block_size]).reshape(N, K)
+    weights = bnb4_weights(xp, b, absmax, K=K, N=N, block_size=block_size, quant_type=quant_type)
     weights = weights if transB else weights.T
     return _product(xp, a, weights, None, lambda: weights)
 

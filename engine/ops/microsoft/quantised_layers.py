@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nodewise.engine.ir.values import Array, ArrayModule
@@ -12,7 +13,7 @@ from nodewise.engine.ops.onnx import recurrent
 from nodewise.engine.ops.onnx.quantisers import dynamic_quantize_linear
 from nodewise.engine.ops.quantising import centred, dequantised
 from nodewise.engine.ops.recurrence import PUSH_UNIT, Activation, Arithmetic, Cell, State, Weights
-from nodewise.engine.ops.registry import Call, Latitude, Result, op
+from nodewise.engine.ops.registry import Call, Latitude, Result, Saturation, op
 
 DOMAIN = "com.microsoft"
 # Rounding to steps errs by 0.29 steps in the root mean square, and a push by 1.4 times its magnitude.
@@ -84,17 +85,22 @@ def dynamic_quantize_lstm(
     bias, lengths, initial_h, initial_c, peepholes, w_scale, w_zero, r_scale, r_zero = inputs
     longest = len(x) if lengths is None else lengths.max().item()
     codes, scale, zero = (part.value for part in dynamic_quantize_linear(xp, x[:longest]))
-    x = xp.concatenate([dequantised(xp, codes, scale, zero), x[longest:]])
+    matrices = _matrices(xp, w, w_scale, w_zero), _matrices(xp, r, r_scale, r_zero)
 
     def cell(direction: int, matrix: Array, offsets: Array, activations: Sequence[Activation]) -> Cell:
         seen = None if peepholes is None else peepholes[direction].reshape(3, -1)
         exact = recurrence.lstm_cell(Weights(xp, matrix, offsets), seen, activations, bool(input_forget))
         return _with_quantised_state(xp, exact)
 
-    tensors = x, _matrices(xp, w, w_scale, w_zero), _matrices(xp, r, r_scale, r_zero), bias, lengths
-    defaults = ["Sigmoid", "Tanh", "Tanh"]
-    results = recurrent.layer(xp, tensors, [initial_h, initial_c], cell, defaults, call=call, **attributes)
-    return [_within_noise(xp, result) for result in results]
+    def layer(x: Array) -> list[Result]:
+        tensors, defaults = (x, *matrices, bias, lengths), ["Sigmoid", "Tanh", "Tanh"]
+        return list(recurrent.layer(xp, tensors, [initial_h, initial_c], cell, defaults, call=call, **attributes))
+
+    def unrounded(output: int, _: Saturation) -> Array:
+        return layer(x)[output].value
+
+    results = layer(xp.concatenate([dequantised(xp, codes, scale, zero), x[longest:]]))
+    return [replace(_within_noise(xp, y), unrounded=partial(unrounded, output)) for output, y in enumerate(results)]
 
 
 def _within_noise(xp: ArrayModule, result: Result) -> Result:

@@ -9,7 +9,7 @@ from nodewise.engine.ops.onnx.linear import matmul
 from nodewise.engine.ops.onnx.quantised_products import per_column, scaled_product
 from nodewise.engine.ops.onnx.quantisers import dynamic_quantize_linear
 from nodewise.engine.ops.quantising import RESCALING, centred, requantised
-from nodewise.engine.ops.registry import Call, Result, op
+from nodewise.engine.ops.registry import Call, Result, Saturation, op
 
 DOMAIN = "com.microsoft"
 
@@ -47,8 +47,11 @@ def dynamic_quantize_matmul(
         moves = matmul(xp, sum(movable, xp.zeros(a.shape)), abs(centred(xp, b, per_column(b_zero)))).value
         return result.bound(p) + moves * abs(scale.value * per_column(b_scale))
 
+    def unrounded(_: Saturation) -> Array:
+        return matmul_integer_to_float(xp, a, b, xp.ones(()), b_scale, None, b_zero, bias).value
+
     # The scale has a latitude only when A's range is not finite, and then so has the product.
-    return replace(result, bound=bound, latitude=scale.latitude)
+    return replace(result, bound=bound, latitude=scale.latitude, unrounded=unrounded)
 
 
 @op("QGemm", domain=DOMAIN)

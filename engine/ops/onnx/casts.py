@@ -54,7 +54,7 @@ def _to_small_float(xp: ArrayModule, x: Array, target: DType, saturate: bool, ro
             found.append(Latitude(xp.isinf(x), reason, xp.full(x.shape, math.nan)))
         return found
 
-    return Result(y, dtype=target, latitude=latitudes)
+    return Result(y, dtype=target, latitude=latitudes, unrounded=lambda _: x)
 
 
 def _to_integer(xp: ArrayModule, x: Array, target: DType) -> Result:

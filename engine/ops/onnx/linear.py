@@ -6,6 +6,7 @@ from nodewise.engine.ir.precision import Precision
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops import kernels
 from nodewise.engine.ops.bounds import ARITHMETIC, as_integers, dot_bound, unless_overflow, within_float64
+from nodewise.engine.ops.quantising import accumulated
 from nodewise.engine.ops.registry import Latitude, Result, op
 
 
@@ -77,14 +78,14 @@ def gemm(
 @op("MatMulInteger", since=10)
 def matmul_integer(
     xp: ArrayModule, a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None
-) -> Array:
+) -> Result:
     # Products of 8-bit numbers add up exactly in float64, which has a fast matrix product where integers do not.
     a, b = a.astype(xp.float64), b.astype(xp.float64)
     if a_zero is not None:
         a = a - (a_zero[:, None] if a_zero.ndim == 1 and a.ndim > 1 else a_zero)
     if b_zero is not None:
         b = b - b_zero
-    return matmul(xp, a, b).value.astype(xp.int64).astype(xp.int32)
+    return accumulated(xp, matmul(xp, a, b).value)
 
 
 @op("GroupedMatMul", since=29)

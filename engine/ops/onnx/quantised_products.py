@@ -5,7 +5,7 @@ from typing import Any
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops.onnx.linear import matmul
 from nodewise.engine.ops.onnx.windows import conv
-from nodewise.engine.ops.quantising import centred, requantised
+from nodewise.engine.ops.quantising import accumulated, centred, requantised
 from nodewise.engine.ops.registry import Call, Result, op
 
 
@@ -41,8 +41,8 @@ def _convolved(xp: ArrayModule, x: Array, x_zero: Array | None, w: Array, w_zero
 @op("ConvInteger", since=10)
 def conv_integer(
     xp: ArrayModule, x: Array, w: Array, x_zero: Array | None = None, w_zero: Array | None = None, **window: Any
-) -> Array:
-    return _convolved(xp, x, x_zero, w, w_zero, **window).astype(xp.int64).astype(xp.int32)
+) -> Result:
+    return accumulated(xp, _convolved(xp, x, x_zero, w, w_zero, **window))
 
 
 @op("QLinearConv", since=10)

@@ -69,7 +69,7 @@ def quantize_linear(
     narrow = round_to(xp, round_to(xp, x, division) / round_to(xp, scale, division), division)
     codes = nearest_code(xp, narrow, zero, dtype, bool(saturate))
     better = Latitude(xp.ones((), bool), f"A kernel may divide in float32 instead of {division}.", quiet=True)
-    return Result(codes, dtype=dtype, latitude=lambda: [*as_alternative(wide, codes, better), *wide.latitudes()])
+    return replace(wide, value=codes, latitude=lambda: [*as_alternative(wide, codes, better), *wide.latitudes()])
 
 
 @op("DequantizeLinear", since=10)

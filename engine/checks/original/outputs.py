@@ -1,0 +1,195 @@
+"""The outputs have the last word: whatever the regions say, the two models are also compared end to end."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from nodewise.engine.arrays.device import storage_type
+from nodewise.engine.checks.drift import ideal_run
+from nodewise.engine.checks.observe import Observation
+from nodewise.engine.checks.original.loss import Lossy
+from nodewise.engine.compare.comparison import departure
+from nodewise.engine.compare.reducer import reducer_for
+from nodewise.engine.formats.model import Model
+from nodewise.engine.interpret.perturb import Keep, pushed
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ir.values import Array, Tensor, holds_numbers, stacked
+from nodewise.engine.models.subject import Subject
+from nodewise.engine.ops.registry import tensor_of
+from nodewise.engine.ops.traits import Trait, draws, traits_of
+from nodewise.engine.pairs import thresholds
+from nodewise.engine.pairs.agreement import snr_db
+from nodewise.engine.pairs.layouts import AS_IT_IS
+from nodewise.engine.pairs.matching import Matching
+from nodewise.engine.pairs.replay import numeric
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
+from nodewise.engine.report.schema import Distance, Limit, OutputReport
+from nodewise.engine.report.wording import listed, title
+
+KINDS = {"f": "floats", "i": "integers", "u": "integers", "b": "Booleans"}
+
+
+def _kind(dtype: DType) -> str:
+    return "floats" if is_float(dtype) else KINDS.get(storage_type(dtype).kind, "strings")
+
+
+@dataclass
+class EndToEnd:
+    """`seen` is the derived model's run, with the outputs that it gives as deployed."""
+
+    subject: Subject
+    original: Model
+    matching: Matching
+    seen: Observation
+    losses: list[Lossy]
+
+    @cached_property
+    def right(self) -> dict[str, Tensor]:
+        """The original's outputs in float64, from the derived model's draws, where the engine can give them."""
+        return self._run(tensor_of)
+
+    def _run(self, keep: Keep) -> dict[str, Tensor]:
+        pair, matches = self.matching.pair, self.matching.matches
+
+        def drawn(name: str) -> Tensor | None:
+            known = name in matches and draws(pair.original.producers[name]) and not matches[name].doubt
+            return self.matching.cut(name) if known else None
+
+        steps = ideal_run(pair.device, pair.original, dict(pair.feeds), drawn, keep)
+        given = {**pair.original.constants, **pair.feeds}
+        made = {name: tensor for _, made in steps for name, tensor in made.items() if name in pair.outputs}
+        return made | {name: pair.device.upload(given[name]) for name in pair.outputs if name in given}
+
+    def in_derived_layout(self) -> dict[str, Array | None]:
+        """By the derived model's names."""
+        pair, laid = self.matching.pair, dict[str, Array | None]()
+        for name, target in pair.outputs.items():
+            match, right, shape = self.matching.matches.get(name), self.right.get(name), pair.derived.shape(target)
+            if right is None or match is None:
+                laid[target] = None
+            elif match.view == AS_IT_IS or shape is None or math.prod(shape) != right.data.size:
+                laid[target] = stacked(pair.device.xp, right.data)
+            else:
+                laid[target] = (right.data.swapaxes(0, 1) if match.view.order else right.data).reshape(shape)
+        return laid
+
+    def evidence(self, faulty: Collection[str]) -> Iterator[Evidence]:
+        """`faulty` has the derived tensors whose difference is explained already."""
+        for name, target in self.matching.pair.outputs.items():
+            got, right = self.seen.trace.tensor(target), self.right.get(name)
+            if got is None or right is None:
+                continue
+            behind = {written for node in self.subject.graph.upstream([target]) for written in node.writes}
+            explained = not behind.isdisjoint(faulty)
+            if self.original.proto and not explained and _kind(got.dtype) != _kind(right.dtype):
+                headline = f'"{target}" holds {_kind(got.dtype)}, where {self.original.name} gives {_kind(right.dtype)}'
+                yield Diagnosis("conversion", "error", self.subject.maker(target), headline, "Give it that type.")
+            values = self._laid_out(name, got.data, right.data)
+            found = departure(reducer_for(self.matching.pair.device.xp), values, right.data)()
+            if found:
+                yield OutputReport(target, None, Distance(found.drift.max_abs, found.drift.snr_db, self.original.name))
+            if explained or not holds_numbers(values) or not holds_numbers(right.data):
+                continue
+            if found is None:
+                shapes = f"{list(values.shape)}, and {list(right.data.shape)} in {self.original.name}"
+                why = f'"{target}" has the shape {shapes}. It depends on the values, so only the regions were compared.'
+                yield Limit("outputs", list(self.subject.maker(target)), why)
+            elif found.lost:
+                yield from self._not_finite(target, found.lost)
+            elif found.drift.snr_db < thresholds.CLOSE_DB:
+                yield from self._far(name, target, values, right)
+
+    def _laid_out(self, name: str, got: Array, right: Array) -> Array:
+        match, derived = self.matching.matches.get(name), self.matching.pair.derived
+        if match is None or not holds_numbers(got) or got.shape != derived.shape(match.target):
+            return got
+        return self.matching.without_gaps(name, match.view(derived.trace.device.xp, got), right)
+
+    def _not_finite(self, target: str, count: int) -> Iterator[Diagnosis]:
+        if (own := self.seen.departures.get(target)) and own.lost:  # The model's own precision finding says so.
+            return
+        graph, xp = self.subject.graph, self.matching.pair.device.xp
+
+        def is_spoilt(name: str) -> bool:
+            tensor = self.seen.trace.tensor(name) if name in self.matching.pair.derived.wiring.varying else None
+            return name in graph.producers and numeric(tensor) and not bool(xp.isfinite(tensor.data).all())  # type: ignore[union-attr]
+
+        origin = graph.producers.get(target)
+        while origin and (earlier := next(filter(is_spoilt, origin.reads), None)):
+            origin = graph.producers[earlier]
+        headline = f'"{target}" has {count} NaN or infinite values where {self.original.name} has none'
+        where = f"They arise at {title(origin)}. Look at its constants, or keep it in a wider type." if origin else ""
+        yield Diagnosis("conversion", "error", (origin.name,) if origin else (), headline, where)
+
+    def _far(self, name: str, target: str, got: Array, right: Tensor) -> Iterator[Evidence]:
+        device, maker = self.matching.pair.device, self.subject.maker(target)
+        both = device.xp.isfinite(got) & device.xp.isfinite(right.data)
+        got, values = (device.xp.where(both, x.astype(np.float64), 0.0) for x in (got, right.data))
+        distance = snr_db(device, got, values)
+        losses = [loss for loss in self.losses if loss.tensor in self._behind(name)]
+        own = self.seen.departures.get(target)
+        if distance >= (
+            thresholds.NOTHING_KEPT_DB
+            if losses
+            else min(own.drift.snr_db - thresholds.UNEXPLAINED_DB if own else math.inf, thresholds.CLOSE_DB)
+        ):
+            return
+        stable = self._stability_db(name)
+        figure = f'"{target}" agrees with {self.original.name} to only {distance:.1f} dB'
+        if stable < thresholds.CHAOTIC_DB if losses else distance >= stable - thresholds.UNEXPLAINED_DB:
+            if distance < thresholds.CHAOTIC_DB:
+                why = f"{figure}, but its own rounding moves the original as far. The regions carry the proof."
+                yield Limit("outputs", list(maker), why)
+            return
+        decided = not is_float(right.dtype) or self._follows_a_decision(name)
+        if not losses:
+            why = f"{figure}, which rounding does not explain, though each region agrees."
+            yield Limit("outputs", list(maker), why) if decided else Claim(Requirement("original", name, maker), why)
+            return
+        wiping = [loss for loss in losses if loss.noise > 10 ** (-thresholds.NOTHING_KEPT_DB / 10) and loss.is_telling]
+        telling = int((values != 0).sum().item()) >= thresholds.FEW_VALUES
+        flat = (
+            got.size > 1 and bool((got == got.reshape(-1)[0]).all()) and bool((values != values.reshape(-1)[0]).any())
+        )
+        if wiping or (not decided and (telling or flat)):
+            worst = (wiping or losses)[0]
+            place = listed([title(node) for node in worst.nodes])
+            explanation = f"The largest loss is at {place}. Keep that in the original's precision, or quantise it anew."
+            headline = f'"{target}" keeps nothing of {self.original.name}: the two agree to {distance:.1f} dB'
+            yield Diagnosis("conversion", "error", tuple(node.name for node in worst.nodes), headline, explanation)
+        elif is_float(right.dtype):
+            why = "It follows a choice among near values" if decided else "It has too few values to judge that by"
+            yield Limit("outputs", list(maker), f"{figure}. {why}, so set a budget.")
+
+    def _behind(self, name: str) -> set[str]:
+        nodes = self.matching.pair.original.upstream([name])
+        return {name, *(tensor for node in nodes for tensor in node.reads)}
+
+    def _follows_a_decision(self, name: str) -> bool:
+        """An index that is chosen by value, as TopK's is, can select something else altogether after any loss."""
+        pair, arrays = self.matching.pair, self.seen.trace.arrays
+
+        def dtype_of(tensor: str) -> DType:
+            return np.dtype(getattr(arrays.get(tensor), "dtype", bool))
+
+        return any(
+            Trait.DECIDES in traits_of(node)
+            and pair.derived.wiring.carries_values(node)
+            and is_float(dtype_of(node.inputs[0]))
+            and any(dtype_of(tensor) in (np.int32, np.int64) for tensor in node.writes)
+            for node in self.subject.graph.upstream([pair.outputs[name]])
+        )
+
+    @cached_property
+    def _pushed_runs(self) -> list[dict[str, Tensor]]:
+        xp = self.matching.pair.device.xp
+        return [self._run(partial(pushed, xp, np.random.default_rng(0), sign)) for sign in (1, -1)]
+
+    def _stability_db(self, name: str) -> float:
+        """How well the original agrees with itself when each of its roundings is pushed."""
+        device, right = self.matching.pair.device, self.right[name].data
+        return min(snr_db(device, run[name].data, right) if name in run else -math.inf for run in self._pushed_runs)

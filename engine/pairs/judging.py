@@ -1,0 +1,293 @@
+"""Whether one region of the derived model computes what its region of the original does, and whether that is proof."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from nodewise.engine.compare.comparison import AGREEMENT, Comparison, nearer, told_apart
+from nodewise.engine.compare.judgement import judge
+from nodewise.engine.compare.reducer import reducer_for
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.interpret.choices import left_open, open_elements, second_answer
+from nodewise.engine.interpret.evaluate import Intercept, evaluate, has_body
+from nodewise.engine.interpret.perturb import Keep, finite
+from nodewise.engine.interpret.walk import Misfit
+from nodewise.engine.interpret.wiring import Wiring
+from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule, Tensor
+from nodewise.engine.ops.readings import nearest_whole
+from nodewise.engine.ops.registry import Latitude, Result, tensor_of
+from nodewise.engine.ops.traits import (
+    Trait,
+    bodies_of,
+    draws,
+    is_product,
+    is_quantised,
+    nodes_inside,
+    operator_of,
+    traits_of,
+)
+from nodewise.engine.pairs import thresholds
+from nodewise.engine.pairs.agreement import agreement
+from nodewise.engine.pairs.branches import compare_unreached, is_choice
+from nodewise.engine.pairs.pair import Doubt, Match, Pair
+from nodewise.engine.pairs.quantisation import QuantisedRegion
+from nodewise.engine.pairs.region import Region
+from nodewise.engine.pairs.replay import EXACT, Loss, Replay, numeric
+from nodewise.engine.pairs.twins import same_structure
+from nodewise.engine.pairs.weights import Relation, Weight, relate, weights_of
+from nodewise.engine.report.schema import UNBOUNDED, LocalError
+
+
+@dataclass(frozen=True)
+class Judged:
+    comparison: Comparison
+    doubt: Doubt | None = None
+    open_elements: int = 0
+
+
+@dataclass
+class RegionPair:
+    pair: Pair
+    replay: Replay
+    match: Match
+    theirs: Region
+    want: Tensor
+    name: str
+    without_gaps: Callable[[Array, Array], Array]  # Takes the second's values wherever a sequence has ended.
+    is_same_input: Callable[[str, str], bool]  # Whether a tensor of the original was matched with a derived one.
+    quick: bool = False  # Gives up early, so it may fail wrongly.
+
+    @cached_property
+    def ours(self) -> Region:
+        return self.replay.as_region(self.name)
+
+    @cached_property
+    def loss(self) -> Loss:
+        """The narrower float in which the derived region may compute."""
+        pair = self.pair
+        narrowed = pair.derived.narrowing(self.theirs.nodes, self.want) if pair.is_export else EXACT
+        unit = pair.product_unit if any(map(is_product, self.theirs.nodes)) else 0.0
+        return replace(narrowed, unit=max(narrowed.unit, unit))
+
+    @cached_property
+    def is_quantised(self) -> bool:
+        """On purpose, where the original is not. If that rounds activations too, the two must round alike."""
+        rounds_already = any(
+            is_quantised(node) and 0 not in places and not bodies_of(node) and Trait.ROUNDS_INPUT not in traits_of(node)
+            for node, places in self.ours.weight_places.items()
+        )
+        return self.pair.is_export and not rounds_already and any(map(is_quantised, self.theirs.nodes))
+
+    @cached_property
+    def _weights(self) -> tuple[list[Relation], list[Weight]]:
+        theirs = weights_of(self.theirs, self.loss.unit)
+        return relate(self._xp, weights_of(self.ours) if theirs else [], theirs)
+
+    @property
+    def _xp(self) -> ArrayModule:
+        return self.pair.device.xp
+
+    def judged(self, got: Array) -> Match:
+        """`got` is the derived tensor, in the original's layout."""
+        if self.pair.is_export and any(node.name in self.pair.wrong for node in self.theirs.nodes):
+            # A wrong kernel has its own finding. What the model means is then the engine's run of it.
+            got = self._laid_out(self.theirs.run())
+        if got is None:
+            return replace(self.match, doubt="wrong")
+        found = self._compare(got)
+        if found.comparison.failed:
+            return replace(self.match, failure=found.comparison)
+        match = replace(self.match, doubt=found.doubt, open_elements=found.open_elements)
+        if match.doubt and match.doubt != "wrong" and self._same_structure():
+            match = replace(match, doubt=None)
+        return self._beyond_the_inputs(match) if self.pair.is_export else match
+
+    def _laid_out(self, values: Array | None) -> Array | None:
+        derived, match = self.pair.derived, self.match
+        if values is None or values.shape not in (derived.shape(match.target), self.want.data.shape):
+            return None
+        real = derived.as_real(match.target, values)
+        laid = match.view(self._xp, real) if real.shape == derived.shape(match.target) else real
+        return self.without_gaps(laid, self.want.data) if laid.shape == self.want.data.shape else None
+
+    def _agreement(self, got: Array) -> Comparison:
+        # A quantised kernel may round differently on its way, and so land on the next step.
+        last = self.ours.nodes[-1:]
+        steps = int(any(map(is_quantised, last)) and self.want.dtype.itemsize <= 2)
+        return agreement(self.pair.device, self.replay, self.name, got, self.want, self.loss, steps, self.quick)
+
+    def _compare(self, got: Array) -> Judged:
+        right, is_open = self.want.data, None
+        tainted = not self.pair.is_export and any(node.name in self.pair.wrong for node in self.ours.nodes)
+        if got.shape != right.shape:
+            return Judged(AGREEMENT, "wrong") if tainted else Judged(self._agreement(got))
+        if self.is_quantised and is_float(self.want.dtype):
+            got = QuantisedRegion(self.ours, self.theirs, self._laid_out, *self._weights).unexplained(got, right)
+        comparison = self._agreement(got)
+        if comparison.failed and (exact := self._without_the_kernels_rounding()) is not None:
+            comparison = self._agreement(got := exact)
+        if comparison.failed and (tainted or any(map(self.replay.is_open, self.ours.nodes))):
+            got, is_open = self._without_choices(got)
+            comparison = self._agreement(got)
+        if comparison.failed:
+            more = "beyond what quantisation explains, " * self.is_quantised
+            return Judged(replace(comparison, detail=more + comparison.detail))
+        count = 0 if is_open is None else int(is_open.sum().item())
+        if is_open is not None and count and (is_open | (right != right)).all():
+            return Judged(comparison, "wrong" if tainted else "open", count)
+        return Judged(comparison, self._doubt(got), count)
+
+    def _without_the_kernels_rounding(self) -> Array | None:
+        """A kernel may be told to quantise its own input. If it does that rightly, its exact result counts."""
+        derived, nodes = self.pair.derived, self.theirs.nodes
+        if not any(Trait.ROUNDS_INPUT in traits_of(node) for node in nodes):
+            return None
+        for node in nodes:
+            inputs, outputs = ([derived.stored(name) for name in names] for names in (node.inputs, node.outputs))
+            try:
+                if judge(self.pair.device, node, outputs, evaluate(self.pair.device, node, inputs)).status == "wrong":
+                    return None
+            except (Unsupported, Misfit):
+                return None
+        return self._laid_out(self.theirs.run())
+
+    def _without_choices(self, got: Array) -> tuple[Array, Array | None]:
+        """`got` with the original's values at its open elements, and those elements."""
+        xp, right = self._xp, self.want.data
+        other = self.ours.run(partial(second_answer, xp), None if self.pair.is_export else self._as_written)
+        if other is not None and other.shape == right.shape:
+            # The optimiser must keep to the answer that the runtime gives as written. An exporter may take either.
+            taken = nearer(xp, got, right, other) if self.pair.is_export else other != right
+            with np.errstate(all="ignore"):
+                moved = got - other + right if right.dtype.kind == "f" else other
+            got = xp.where(taken, xp.where(got == other, right, moved), got)
+        # A draw that the derived model does not make at all is a fault.
+        may_draw = any(map(draws, self.theirs.nodes))
+        wrong = [] if self.pair.is_export else [node for node in self.ours.nodes if node.name in self.pair.wrong]
+
+        def where_open(result: Result) -> Array | None:
+            return left_open(xp, result, second_answers=False) if may_draw or result.support is None else None
+
+        def run(keep: Keep) -> dict[str, Array]:
+            def keep_of(node: Node, name: str) -> Keep:
+                if node in wrong:
+                    return lambda result: keep(replace(result, support=None, latitude=_everywhere(xp)))
+                return tensor_of if has_body(node) else keep
+
+            found = self.ours.run(keep, keep_of)
+            return {} if found is None else {self.name: found}
+
+        is_open = open_elements(xp, run, where_open).get(self.name)
+        if is_open is None or is_open.shape != right.shape:
+            is_open = xp.ones(right.shape, dtype=bool)
+        return xp.where(is_open, right, got), is_open
+
+    def _as_written(self, node: Node, name: str) -> Keep:
+        """Of two allowed answers, the one that the runtime gave in the model as written."""
+        xp, shown = self._xp, self.pair.as_written(name)
+
+        def keep(result: Result) -> Tensor:
+            first, second = tensor_of(result), second_answer(xp, result)
+            if shown is None or second.data is first.data or shown.data.shape != first.data.shape:
+                return first
+            return Tensor(nearest_whole(xp, shown.data, (first.data, second.data)), first.dtype)
+
+        return keep
+
+    def _doubt(self, got: Array) -> Doubt | None:
+        """An agreement is no evidence if there was no number to compare, or if nothing at all would have agreed too."""
+        xp, right = self._xp, self.want.data
+        if not is_float(self.want.dtype) or not right.size:
+            return None
+        gap = reducer_for(xp).gap(got, right)()
+        if not gap.signal and (right != right).all():
+            return "not_finite"
+        if gap.noise <= gap.signal * 10 ** (-thresholds.CONCLUSIVE_DB / 10):
+            return None
+        precision, inputs = precision_of(self.want.dtype), [t.data for t in self.ours.inputs() if t.data.size]
+        largest = max((abs(finite(xp, x.astype(xp.float64))).max().item() for x in inputs), default=0.0)
+        rounding = max(precision.unit, self.loss.unit) * largest + precision.floor + self.loss.floor
+        if gap.max_abs <= thresholds.CANCELLED_UNITS * rounding:
+            return None
+        return None if self._agreement(xp.where(xp.isfinite(right), 0.0, right)).failed else "tolerance"
+
+    def _same_structure(self) -> bool:
+        return same_structure(self.ours, self.theirs, self.loss.unit, self.is_same_input)
+
+    def _beyond_the_inputs(self, match: Match) -> Match:
+        """What the values cannot show: weights and branches that these inputs did not reach."""
+        relations, unrelated = self._weights
+        if flawed := next((relation for relation in relations if relation.outliers), None):
+            return replace(match, unreached=_outliers(flawed))
+        if unrelated and not match.doubt and any(self._hides(unrelated)):
+            match = replace(match, doubt="weights")
+        if not any(bodies_of(node) for region in (self.ours, self.theirs) for node in region.nodes):
+            return match
+        if not any(map(self._may_idle, (self.ours, self.theirs), (self.pair.wiring, self.pair.derived.wiring))):
+            return match
+        found = compare_unreached(self.ours, self.theirs, self._forced)
+        if found.difference and self._conditions_are_inputs():
+            detail = f"with the other branch taken, {found.difference.detail}"
+            return replace(match, unreached=replace(found.difference, detail=detail))
+        if (found.difference or found.uncompared) and not self._same_structure():
+            return replace(match, doubt="branch")
+        return match
+
+    def _hides(self, unrelated: list[Weight]) -> Iterator[bool]:
+        """Other weights of the same shape give the same result if nothing reaches them."""
+        shapes = {tuple(sorted(weight.values.shape)) for weight in weights_of(self.ours)}
+        alike = [weight for weight in unrelated if tuple(sorted(weight.values.shape)) in shapes]
+        yield any(weight.is_table for weight in alike)
+        floats = [self.want.data, *(tensor.data for tensor in self.ours.inputs() if is_float(tensor.dtype))]
+        yield bool(alike) and any(x.size and not finite(self._xp, x).any() for x in floats)
+
+    @staticmethod
+    def _may_idle(region: Region, wiring: Wiring) -> bool:
+        """A branch that only the inputs' shapes decide is for other shapes, which a check never speaks for."""
+        flow = [node for node in region.weight_places if bodies_of(node) and operator_of(node)]
+        return any(not (operator_of(node) == "If" and node.inputs[0] in wiring.sizes) for node in flow)
+
+    def _conditions_are_inputs(self) -> bool:
+        """Then any data can come with either branch. Otherwise two branches may differ only where they never run."""
+        graph, feeds = self.pair.original, self.pair.feeds
+        for node in self.ours.nodes:
+            if bodies_of(node):
+                inner = [n for n in nodes_inside(node) if is_choice(self.ours, n)]
+                sources = {n.inputs[0] for n in inner if n.inputs[0] in node.captures}
+                if len(sources) < len({n.inputs[0] for n in inner}):
+                    return False
+                sources |= {node.inputs[0]} if operator_of(node) == "If" else set()
+                behind = {*sources, *(name for n in graph.upstream(sources) for name in n.reads)}
+                if any(name in feeds and feeds[name].size > 1 for name in behind):
+                    return False
+        return True
+
+    def _forced(self, ours: Intercept, theirs: Intercept) -> Comparison | None:
+        replay = self.replay.with_intercept(ours)
+        if not numeric(want := replay.value(self.name)) or want is None:
+            return None
+        forced = replace(self, replay=replay, theirs=self.theirs.with_intercept(theirs), want=want)
+        if (got := forced._laid_out(forced.theirs.run())) is None:
+            return None
+        found = forced._compare(got)
+        if flawed := next((relation for relation in forced._weights[0] if relation.outliers), None):
+            return _outliers(flawed)
+        return None if found.doubt else found.comparison
+
+
+def _everywhere(xp: ArrayModule) -> Callable[[], Latitude]:
+    return lambda: Latitude(xp.asarray(True), "The runtime computes it wrongly.")
+
+
+def _outliers(relation: Relation) -> Comparison:
+    ours, at = relation.ours.values, relation.worst
+    found, right = told_apart(relation.theirs.values[at].item(), ours[at].item())
+    detail = (
+        f'these inputs hardly show it, but {relation.outliers} of the {ours.size} weights in "{relation.theirs.name}" '
+        f"are not the original's; the worst, at {list(at)}, is {found} where the original has {right}"
+    )
+    return Comparison(LocalError(UNBOUNDED, UNBOUNDED, list(at)), detail)

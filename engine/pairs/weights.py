@@ -1,0 +1,284 @@
+"""Holding a derived region's weights to the original's directly, so that no input needs to reach them.
+
+Exporters transpose weights, fold a normalisation into them, and move scales between layers. So two weights are related
+if one is the other times a gain for each row and column. Whether that gain is right shows in the region's values.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nodewise.engine.arrays.device import Device
+from nodewise.engine.interpret.evaluate import Intercept, evaluate
+from nodewise.engine.interpret.perturb import finite
+from nodewise.engine.interpret.walk import Inputs
+from nodewise.engine.ir.graph import Node, Shape
+from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers
+from nodewise.engine.ops.microsoft.block_weights import bnb4_weights, n_bits_weights
+from nodewise.engine.ops.registry import tensor_of
+from nodewise.engine.ops.traits import CODES, Trait, bodies_of, is_quantised, operator_of, traits_of
+from nodewise.engine.pairs import thresholds
+from nodewise.engine.pairs.layouts import long_axes
+from nodewise.engine.pairs.region import Region
+
+Key = tuple[Node, int, float]  # A function's node reads other weights in each call, so their sum is part of it.
+Axes = tuple[int | None, ...]  # Along which the gain may vary. None stands for one gain in all.
+
+RELATIONS: tuple[Axes, ...] = ((), (None,), (1,), (0,), (0, 1), (1, 0))
+PACKED = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
+SAMPLE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Weight:
+    key: Key
+    values: Array  # Real numbers, or codes if the scale is applied by a later node.
+    step: Array  # Of its quantisation, or else of its float type.
+    quantised: bool
+
+    @property
+    def node(self) -> Node:
+        return self.key[0]
+
+    @property
+    def name(self) -> str:
+        return self.node.inputs[self.key[1]]
+
+    @property
+    def is_table(self) -> bool:
+        return Trait.LOOKUP in traits_of(self.node)
+
+
+@dataclass(frozen=True)
+class Relation:
+    """The arrays are laid out as the original's weight."""
+
+    ours: Weight
+    theirs: Weight
+    restored: Array  # The derived weight without its gain, and the original's where it is an outlier.
+    clipped: Array
+    outliers: int
+    worst: tuple[int, ...]
+    spread: float  # Nine in ten lie within this many steps.
+
+
+def moving_codes(region: Region, random: np.random.Generator | None = None) -> Intercept:
+    """Moves the code of each quantised weight by one step, or of a random half of them."""
+    xp = region.device.xp
+
+    def moved(node: Node, tensor: Tensor) -> Tensor:
+        codes = tensor.data
+        if is_float(tensor.dtype):
+            signs = xp.asarray((random or np.random.default_rng(0)).choice([-1.0, 1.0], codes.shape))
+            return Tensor(codes * (1 + precision_of(tensor.dtype).unit * signs), tensor.dtype)
+        packed = operator_of(node) in PACKED and tensor.dtype == np.uint8
+        lowest_bits = {2: 0x55, 4: 0x11}.get(node.attributes.get("bits", 4), 1) if packed else 1
+        flips = (
+            lowest_bits if random is None else xp.asarray(random.integers(0, 256, codes.shape, np.uint8) & lowest_bits)
+        )
+        return Tensor(codes ^ xp.asarray(flips).astype(codes.dtype), tensor.dtype)
+
+    def intercept(node: Node, inputs: Inputs) -> Inputs:
+        places = set(CODES.get(operator_of(node), ())).intersection(region.weight_places.get(node, ()))
+        return [
+            moved(node, t) if t and place in places and _are_codes(node, t) else t for place, t in enumerate(inputs)
+        ]
+
+    return intercept
+
+
+def _are_codes(node: Node, tensor: Tensor) -> bool:
+    if not holds_numbers(tensor.data) or tensor.dtype.kind == "b":
+        return False
+    if is_float(tensor.dtype):
+        return tensor.dtype.itemsize == 1
+    return tensor.data.dtype.kind != "f" and (tensor.dtype.itemsize == 1 or is_quantised(node))
+
+
+def _matrices(region: Region) -> dict[Key, Tensor]:
+    """The weights of its products and lookups, in the order of their use."""
+    found: dict[Key, Tensor] = {}
+
+    def intercept(node: Node, inputs: Inputs) -> Inputs:
+        if bodies_of(node) or not traits_of(node) & (Trait.PRODUCT | Trait.LOOKUP):
+            return inputs
+        places = region.weight_places.get(node, ())
+        if len(places) == len(node.reads):  # It only makes another weight.
+            return inputs
+        for place in places:
+            tensor = inputs[place]
+            if tensor and holds_numbers(tensor.data) and (not is_quantised(node) or place in CODES.get(node.op, ())):
+                tensor = _unpacked(region.device, node, inputs) if operator_of(node) in PACKED else tensor
+                if tensor.data.ndim > 1 and tensor.data.size > 1:
+                    found[_key(node, place, tensor)] = tensor
+        return inputs
+
+    region.with_intercept(intercept).meet_weights()
+    return found
+
+
+def _key(node: Node, place: int, tensor: Tensor) -> Key:
+    with np.errstate(all="ignore"):
+        total = tensor.data.reshape(-1)[:: tensor.data.size // 4096 | 1].astype(np.float64).sum().item()
+    return node, place, total if math.isfinite(total) else 0.0
+
+
+def _unpacked(device: Device, node: Node, inputs: Inputs) -> Tensor:
+    xp = device.xp
+    arrays: list[Array] = [tensor.data if tensor else None for tensor in inputs]
+    if node.op == "GatherBlockQuantized":
+        rows = Tensor(xp.arange(arrays[0].shape[node.attributes.get("gather_axis", 0)]), np.dtype(np.int64))
+        return tensor_of(evaluate(device, node, [inputs[0], rows, *inputs[2:]])[0])
+    sizes = {key: node.attributes[key] for key in ("K", "N", "block_size")}
+    if node.op == "MatMulBnb4":
+        return Tensor(bnb4_weights(xp, *arrays[1:3], quant_type=node.attributes["quant_type"], **sizes), FLOAT32)
+    return Tensor(n_bits_weights(xp, *arrays[1:5], bits=node.attributes.get("bits", 4), **sizes)[0], FLOAT32)
+
+
+def weights_of(region: Region, unit: float = 0.0) -> list[Weight]:
+    """`unit` is the roundoff of a narrower float that they may have passed through."""
+    xp, plain = region.device.xp, _matrices(region)
+    quantised = any(map(is_quantised, region.nodes))
+    moved = list(_matrices(region.with_intercept(moving_codes(region))).values()) if quantised else []
+    weights = []
+    for number, (key, tensor) in enumerate(plain.items()):
+        values = tensor.data.astype(xp.float64)
+        with np.errstate(all="ignore"):
+            step = abs(moved[number].data - values) if len(moved) == len(plain) else xp.zeros(())
+            own = precision_of(tensor.dtype if is_float(tensor.dtype) else FLOAT32)
+            # Folding rounds a few times. Converters to float16 raise tiny weights to twice its smallest number.
+            rounding = 8 * max(own.unit, unit) * abs(values) + 4 * max(own.floor, HALF.floor * (unit >= HALF.unit))
+        weights.append(Weight(key, values, step + rounding, bool(step.any())))
+    return weights
+
+
+FLOAT32 = np.dtype(np.float32)
+HALF = precision_of(np.dtype(np.float16))
+
+
+def relate(xp: ArrayModule, ours: Sequence[Weight], theirs: Sequence[Weight]) -> tuple[list[Relation], list[Weight]]:
+    """The relations that were found, and the derived weights that have none."""
+    relations, unrelated = [], []
+    with np.errstate(all="ignore"):
+        for weight in theirs:
+            laid = [(own, other) for own in ours for other in _layouts(weight, own.values.shape)]
+            likest = max(laid, key=lambda pair: _correlation(xp, pair[0].values, pair[1].values), default=None)
+            if likest and (relation := _plainest_relation(xp, *likest)):
+                relations.append(relation)
+            else:
+                unrelated.append(weight)
+    return relations, unrelated
+
+
+def _layouts(weight: Weight, shape: Shape) -> Iterator[Weight]:
+    sizes = long_axes(weight.values.shape)
+    if sizes == long_axes(shape):
+        yield replace(weight, values=weight.values.reshape(shape), step=weight.step.reshape(shape))
+    if len(sizes) == 2 and sizes[::-1] == long_axes(shape):
+        values, step = (array.reshape(sizes).T.reshape(shape) for array in (weight.values, weight.step))
+        yield replace(weight, values=values, step=step)
+
+
+def _sample(array: Array) -> Array:
+    return array.ravel()[:: array.size // SAMPLE | 1]
+
+
+def _correlation(xp: ArrayModule, a: Array, b: Array) -> float:
+    """Of sizes, which a gain of either sign leaves in order, and of values, which a zero point does."""
+    a, b = finite(xp, _sample(a)), finite(xp, _sample(b))
+
+    def between(x: Array, y: Array) -> float:
+        x, y = x - x.mean(), y - y.mean()
+        found: float = (xp.dot(x, y) / xp.sqrt(xp.dot(x, x) * xp.dot(y, y))).item()
+        return abs(found) if math.isfinite(found) else 0.0
+
+    return max(between(a, b), between(abs(a), abs(b)))
+
+
+def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None:
+    # No input shows the gain of a row that is never read.
+    free_rows = not theirs.is_table or not bool((theirs.values != xp.rint(theirs.values)).any())
+    best = None
+    for axes in (axes for axes in RELATIONS if free_rows or 0 not in axes):
+        found = _relation(xp, ours, theirs, axes)
+        if found and (best is None or (found.outliers > 0, found.spread * 1.25) < (best.outliers > 0, best.spread)):
+            best = found
+        if best and not best.outliers and best.spread <= 0.5:
+            break
+    return best
+
+
+def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes) -> Relation | None:
+    shape, sizes = ours.values.shape, (*long_axes(ours.values.shape), 1)
+    w, v, step = (array.reshape(*sizes[:2], -1) for array in (ours.values, theirs.values, theirs.step))
+    gain, shift = _fit(xp, w, v, step, axes, theirs.quantised) if axes else (xp.ones(()), xp.zeros(()))
+    stored, wanted = v - shift, w * gain
+    steps = (
+        xp.where((v == w) | ((v != v) & (w != w)), 0.0, abs(stored - wanted) / step)
+        if not axes
+        else abs(stored - wanted) / step
+    )
+    steps = xp.where(steps == steps, steps, math.inf)
+    spread = _q90(xp, steps)
+    if spread > thresholds.RELATED_STEPS:
+        same_rows = not axes and theirs.is_table and ((steps <= 1).all(axis=(1, 2)) & (w != 0).any(axis=(1, 2))).any()
+        if not same_rows:
+            return None
+        spread = thresholds.ROUNDING_Q90
+    beyond = steps > 1
+    clipped = xp.zeros(beyond.shape, dtype=bool)
+    if theirs.quantised and beyond.any():
+        codes = abs(stored) / step
+        clipped = beyond & (wanted * stored > stored * stored) & (codes >= thresholds.CLIPPED_CODE * codes.max())
+        clipped &= clipped.mean() <= thresholds.CLIPPED_SHARE
+    most = thresholds.OUTLIER_STEPS + thresholds.OUTLIER_GROWTH * max(spread - thresholds.ROUNDING_Q90, 0.0)
+    outliers = (steps > most) & ~clipped
+    restored = stored / gain
+    # A gain of zero has lost the weights, and that is for the values to show.
+    restored = xp.where(outliers | ~xp.isfinite(restored) | (abs(wanted).sum() == 0) | (gain == 0), w, restored)
+    worst = np.unravel_index(xp.where(outliers, steps, 0.0).argmax().item(), shape)
+    count = int(outliers.sum().item())
+    return Relation(
+        ours, theirs, restored.reshape(shape), clipped.reshape(shape), count, tuple(map(int, worst)), spread
+    )
+
+
+def _q90(xp: ArrayModule, steps: Array) -> float:
+    some = xp.sort(_sample(steps))
+    return float(some[(9 * some.size - 1) // 10].item())
+
+
+def _fit(xp: ArrayModule, w: Array, v: Array, step: Array, axes: Axes, zero_point: bool) -> tuple[Array, Array]:
+    """The gain and shift with which `w` gives `v`. Outliers lose their say after the first round."""
+    gain, shift = xp.ones((1, 1, 1)), xp.zeros((1, 1, 1))
+    w, v = finite(xp, w), finite(xp, v)
+    trust = xp.ones(w.shape)
+    for _ in range(2 * len(axes)):
+        for axis in axes:
+            over = tuple(other for other in range(3) if other != axis)
+            x, shifts = w * gain, zero_point and axis == axes[-1]
+            count = xp.maximum(trust.sum(over, keepdims=True), 1.0)
+            mean_x, mean_v = ((trust * y).sum(over, keepdims=True) / count for y in (x, v)) if shifts else (0.0, shift)
+            weighted = trust * (x - mean_x)
+            slope = (weighted * (v - mean_v)).sum(over, keepdims=True) / (weighted * (x - mean_x)).sum(
+                over, keepdims=True
+            )
+            slope = xp.where(xp.isfinite(slope), slope, 1.0)
+            gain, shift = gain * slope, mean_v - slope * mean_x if shifts else shift
+        steps = abs(v - w * gain - shift) / step
+        trust = (steps <= max(3 * _q90(xp, steps), 1.0)).astype(xp.float64)
+    return gain, shift
+
+
+def substituting(replacements: dict[Key, Array]) -> Intercept:
+    places = {key[:2] for key in replacements}
+
+    def replaced(node: Node, place: int, tensor: Tensor | None) -> Tensor | None:
+        if tensor is None or (node, place) not in places:
+            return tensor
+        return Tensor(replacements.get(_key(node, place, tensor), tensor.data), tensor.dtype)
+
+    return lambda node, inputs: [replaced(node, place, tensor) for place, tensor in enumerate(inputs)]
