@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from nodewise.engine.report.schema import Finding, NodeReport, Report
+from nodewise.engine.report.schema import Finding, NodeReport, OutputReport, Report
+from nodewise.engine.report.wording import listed
 from nodewise.service.figures import agreement, figure
 
 WORST_NODES = 5
@@ -45,8 +46,19 @@ def unchecked_lines(report: Report) -> list[str]:
     ]
 
 
+def _distances(output: OutputReport) -> list[str]:
+    deployed = (
+        [f"as deployed against {output.against.reference}, {agreement(output.against)}"] if output.against else []
+    )
+    return deployed + ([f"as written against float64, {agreement(output.drift)}"] if output.drift else [])
+
+
 def output_lines(report: Report) -> list[str]:
-    return [f"{output.name}: against float64, {agreement(output.drift)}" for output in report.outputs if output.drift]
+    return [f"{output.name}: {'; '.join(found)}" for output in report.outputs if (found := _distances(output))]
+
+
+def coverage_lines(report: Report) -> list[str]:
+    return [f"{listed(limit.nodes)}. {limit.message}" if limit.nodes else limit.message for limit in report.coverage]
 
 
 def recorded_lines(report: Report) -> list[str]:

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from nodewise.engine.report.schema import Finding, NodeReport, Report
-from nodewise.service.digest import printable, standing
+from nodewise.service.digest import coverage_lines, printable, standing
 
 Result = Literal["failure", "error", "skipped"]
 # CI systems show a run with skipped cases as green, so a verdict of `incomplete` is an error of its own.
@@ -73,6 +73,8 @@ def junit_xml(report: Report) -> str:
         SubElement(properties, "property", name=name, value=printable(str(value)))
     for case in cases:
         _add(suite, case)
-    SubElement(suite, "system-out").text = "\n".join(map(printable, [report.summary, *report.remarks]))
+    SubElement(suite, "system-out").text = "\n".join(
+        map(printable, [report.summary, *coverage_lines(report), *report.remarks])
+    )
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

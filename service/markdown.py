@@ -54,6 +54,7 @@ def markdown(report: Report) -> str:
         _worst(report),
         _items([("output", line) for line in digest.output_lines(report)])
         + _items([("recorded tensors", line) for line in digest.recorded_lines(report)])
+        + _items([("not covered", line) for line in digest.coverage_lines(report)])
         + _items([("remark", remark) for remark in report.remarks]),
         [f"Checked by nodewise {_text(f'{report.environment.nodewise}: {digest.environment_line(report)}')}."],
     ]

@@ -77,6 +77,7 @@ def print_report(report: Report, pointers: Sequence[str]) -> None:
         [
             *_some([f"output {line}" for line in digest.output_lines(report)]),
             *(f"recorded tensors: {line}" for line in digest.recorded_lines(report)),
+            *_some([f"not covered: {line}" for line in digest.coverage_lines(report)]),
             *(f"remark: {remark}" for remark in report.remarks),
             digest.environment_line(report),
             *pointers,

@@ -12,6 +12,7 @@ from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers, stacked
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Claim, Diagnosis, Requirement
+from nodewise.engine.report.schema import Limit
 from nodewise.engine.request import Budget
 
 Clause = Literal["rtol and atol", "min-snr", "top-k"]
@@ -85,14 +86,14 @@ class BudgetCheck:
                 headline, explanation = f'"{name}" exceeds the budget', f"Against {right.source}, {words}."
                 yield Diagnosis("expected", "error", self.subject.maker(name), headline, explanation)
 
-    def claims(self, outputs: Mapping[str, Tensor | None]) -> Iterator[Claim]:
+    def claims(self, outputs: Mapping[str, Tensor | None]) -> Iterator[Claim | Limit]:
         applied = {clause for _, _, right in self._pairs(outputs) for clause in clauses_for(self.budget, right.values)}
         for clause in clauses(self.budget):
             why = "no output has more classes along its last axis" if clause == "top-k" else "no output holds a number"
-            yield Claim(
-                Requirement("budget", clause),
-                None if clause in applied else f"The budget {clause} judged nothing: {why}.",
-            )
+            idle = f"The budget's {clause} judged nothing: {why}."
+            yield Claim(Requirement("budget", clause), None if applied else idle)
+            if applied and clause not in applied:
+                yield Limit("outputs", [], idle)
         for name in (name for name, right in self.references.items() if right is None):
             about = Requirement("budget", name, self.subject.maker(name))
             yield Claim(about, "The budget could not be applied: the engine cannot compute the original's output.")

@@ -78,3 +78,27 @@ def _never_ran(node: Node, ran: Collection[Node]) -> bool:
     """A loop with no iteration. A branch that a constant rules out is no part of the model."""
     bodies = bodies_of(node) if operator_of(node) != "If" else []
     return any(body.graph.nodes and body.graph.nodes[0] not in ran for body in bodies)
+
+
+def is_loop(node: Node) -> bool:
+    return operator_of(node) == "Loop" or (operator_of(node) == "Scan" and node.opset > 8)
+
+
+def first_iterations(node: Node, inputs: Inputs) -> Inputs:
+    """An intercept that ends each loop early."""
+    count = thresholds.FIRST_ITERATIONS
+    if not is_loop(node):
+        return inputs
+    if node.op == "Loop":
+        trips = inputs[0]
+        return [trips and Tensor(trips.data.clip(0, count), trips.dtype), *inputs[1:]]
+    end = len(inputs) - len(node.captures)
+    start, shortened = end - node.attributes["num_scan_inputs"], list(inputs)
+    for place, axis in zip(
+        range(start, end), node.attributes.get("scan_input_axes") or [0] * (end - start), strict=True
+    ):
+        if tensor := inputs[place]:
+            shortened[place] = Tensor(
+                tensor.data[(*[slice(None)] * (axis % tensor.data.ndim), slice(count))], tensor.dtype
+            )
+    return shortened

@@ -32,7 +32,7 @@ from nodewise.engine.ops.traits import (
 )
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import agreement
-from nodewise.engine.pairs.branches import compare_unreached, is_choice
+from nodewise.engine.pairs.branches import compare_unreached, first_iterations, is_choice, is_loop
 from nodewise.engine.pairs.pair import Doubt, Match, Pair
 from nodewise.engine.pairs.quantisation import QuantisedRegion
 from nodewise.engine.pairs.region import Region
@@ -104,6 +104,10 @@ class RegionPair:
         match = replace(self.match, doubt=found.doubt, open_elements=found.open_elements)
         if match.doubt and match.doubt != "wrong" and self._same_structure():
             match = replace(match, doubt=None)
+        # A chaotic loop cannot be followed to its end. Its first iterations show whether the bodies are alike.
+        chaotic = match.doubt == "tolerance" and any(map(is_loop, self.ours.weight_places))
+        if chaotic and (first := self._forced(first_iterations, first_iterations)):
+            match = replace(match, doubt=None, failure=first if first.failed else None)
         return self._beyond_the_inputs(match) if self.pair.is_export else match
 
     def _laid_out(self, values: Array | None) -> Array | None:
@@ -138,8 +142,13 @@ class RegionPair:
             return Judged(replace(comparison, detail=more + comparison.detail))
         count = 0 if is_open is None else int(is_open.sum().item())
         if is_open is not None and count and (is_open | (right != right)).all():
-            return Judged(comparison, "wrong" if tainted else "open", count)
+            return Judged(comparison, "wrong" if tainted else None if self._is_expanded_draw() else "open", count)
         return Judged(comparison, self._doubt(got), count)
+
+    def _is_expanded_draw(self) -> bool:
+        """The runtime has no kernel for some draws, and runs the standard's function body, as it does as written."""
+        working = list(filter(self.pair.wiring.carries_values, self.ours.nodes))
+        return not self.pair.is_export and len(working) == 1 and draws(working[0]) and not bodies_of(working[0])
 
     def _without_the_kernels_rounding(self) -> Array | None:
         """A kernel may be told to quantise its own input. If it does that rightly, its exact result counts."""

@@ -46,6 +46,8 @@ CLIPPED_CODE, CLIPPED_SHARE = 0.4, 0.05
 # Branches.
 
 MAX_FORCED_RUNS = 16
+# Enough for a loop's state to come round, and too few for chaos to grow.
+FIRST_ITERATIONS = 3
 
 # Outputs.
 

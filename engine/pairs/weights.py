@@ -29,7 +29,8 @@ Axes = tuple[int | None, ...]  # Along which the gain may vary. None stands for 
 
 RELATIONS: tuple[Axes, ...] = ((), (None,), (1,), (0,), (0, 1), (1, 0))
 PACKED = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
-SAMPLE = 1 << 16
+ROUNDS = 2
+SAMPLE, THINNED = 1 << 14, 64
 
 
 @dataclass(frozen=True)
@@ -201,14 +202,23 @@ def _correlation(xp: ArrayModule, a: Array, b: Array) -> float:
 def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None:
     # No input shows the gain of a row that is never read.
     free_rows = not theirs.is_table or not bool((theirs.values != xp.rint(theirs.values)).any())
-    best = None
+    best, parts = None, (_thinned(ours), _thinned(theirs)) if ours.values.size > SAMPLE else None
     for axes in (axes for axes in RELATIONS if free_rows or 0 not in axes):
+        # Some rows and columns rule most relations out at little cost. Only a table can be wrong in most rows.
+        if parts and not theirs.is_table and _relation(xp, *parts, axes) is None:
+            continue
         found = _relation(xp, ours, theirs, axes)
         if found and (best is None or (found.outliers > 0, found.spread * 1.25) < (best.outliers > 0, best.spread)):
             best = found
         if best and not best.outliers and best.spread <= 0.5:
             break
     return best
+
+
+def _thinned(weight: Weight) -> Weight:
+    sizes = long_axes(weight.values.shape)
+    box = tuple(slice(None, None, -(-size // THINNED)) for size in sizes[:2])
+    return replace(weight, values=weight.values.reshape(sizes)[box], step=weight.step.reshape(sizes)[box])
 
 
 def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes) -> Relation | None:
@@ -256,7 +266,7 @@ def _fit(xp: ArrayModule, w: Array, v: Array, step: Array, axes: Axes, zero_poin
     gain, shift = xp.ones((1, 1, 1)), xp.zeros((1, 1, 1))
     w, v = finite(xp, w), finite(xp, v)
     trust = xp.ones(w.shape)
-    for _ in range(2 * len(axes)):
+    for _ in range(ROUNDS * len(axes)):
         for axis in axes:
             over = tuple(other for other in range(3) if other != axis)
             x, shifts = w * gain, zero_point and axis == axes[-1]
@@ -269,6 +279,8 @@ def _fit(xp: ArrayModule, w: Array, v: Array, step: Array, axes: Axes, zero_poin
             slope = xp.where(xp.isfinite(slope), slope, 1.0)
             gain, shift = gain * slope, mean_v - slope * mean_x if shifts else shift
         steps = abs(v - w * gain - shift) / step
+        if len(axes) == 1 and steps.max() <= 1:
+            break
         trust = (steps <= max(3 * _q90(xp, steps), 1.0)).astype(xp.float64)
     return gain, shift
 
