@@ -10,15 +10,14 @@ import numpy as np
 
 from nodewise.engine.arrays.blocks import blocks_of
 from nodewise.engine.arrays.sequences import filled
-from nodewise.engine.compare.comparison import Comparison, compare, compare_result
+from nodewise.engine.compare.comparison import Comparison, compare_result
 from nodewise.engine.ir.graph import CNTK_DOMAIN, HostArray, Node
-from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, ArrayModule, Container, Tensor
-from nodewise.engine.ops.registry import Result, tensor_of
+from nodewise.engine.ops.registry import Result
 from nodewise.engine.ops.traits import Trait, bodies_of, draws, is_product, is_quantised, traits_of
 from nodewise.engine.pairs.agreement import snr_db
-from nodewise.engine.pairs.derived import Derived
-from nodewise.engine.pairs.draws import draw_difference
+from nodewise.engine.pairs.draws import partner_of_draw
 from nodewise.engine.pairs.judging import RegionPair
 from nodewise.engine.pairs.layouts import AS_IT_IS, View, long_axes, views
 from nodewise.engine.pairs.pair import Match, Pair
@@ -36,16 +35,6 @@ SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"}
 }
 EIGHT_BIT = {np.dtype(np.int8), np.dtype(np.uint8)}
 UNMEASURED = Comparison(LocalError(UNBOUNDED, UNBOUNDED, []))  # Stands for a far output's failure until it is measured.
-
-
-def _unless_copied(derived: Derived, drawn: Tensor, target: str) -> Comparison | None:
-    """A draw that is an output of the original may reach the derived model's through a cast."""
-    got = derived.tensor(target)
-    assert got is not None
-    bound = precision_of(got.dtype).unit * abs(drawn.data.astype(np.float64)) if is_float(got.dtype) else None
-    laid = got.data.reshape(drawn.data.shape) if got.data.size == drawn.data.size else got.data
-    comparison = compare(derived.trace.device.xp, laid, drawn.data, bound)
-    return comparison if comparison.failed else None
 
 
 def _is_uniform(xp: ArrayModule, data: Array) -> bool:
@@ -221,41 +210,16 @@ class Matching:
         results = self.replay.results(node) if draws(node) and not bodies_of(node) else []
         if not results or results[0].support is None:
             return False
-        name, size = node.outputs[0], results[0].value.size
-        free = [
-            other
-            for other in (
-                pair.derived.region(pair.outputs[name], self.boundary) if name in pair.outputs else pair.derived.draws
-            )
-            if draws(other) and not bodies_of(other) and other.outputs[0] not in self.taken
-            if math.prod(pair.derived.shape(other.outputs[0]) or ()) == size
-        ]
-        verdicts = [(other, draw_difference(pair.derived, node, results, other)) for other in free]
-
-        def rank(item: tuple[Node, Comparison]) -> tuple[bool, ...]:
-            other, comparison = item
-            same_input = bool(node.inputs and other.inputs) and self._is_same_input(node.inputs[0], other.inputs[0])
-            return other.outputs[0] == name, same_input and not comparison.failed, not comparison.failed, same_input
-
-        if not verdicts:
+        output = pair.outputs.get(node.outputs[0])
+        nearby = pair.derived.region(output, self.boundary) if output else pair.derived.draws
+        free = [other for other in nearby if self.taken.isdisjoint(other.writes)]
+        if (found := partner_of_draw(pair, node, results, free, self._is_same_input)) is None:
             return False
-        other, comparison = max(verdicts, key=rank)
-        if comparison.failed and other.op != node.op and name not in (other.outputs[0], *pair.outputs):
-            return False  # It may be the first step of the same distribution, written another way.
+        other, matches = found
         if Trait.READS_SHAPE not in traits_of(node) and node.inputs and other.inputs:
             self._hold(node.inputs[0], other.inputs[0])
-        for ours, theirs, result in zip(node.outputs, other.outputs, results, strict=False):
-            if ours and theirs:
-                shape, dtype = result.value.shape, tensor_of(result).dtype
-                view = AS_IT_IS if pair.derived.shape(theirs) == shape else View(shape)
-                match = Match(
-                    theirs, "name" if ours == theirs else "structure", view, dtype if is_float(dtype) else None
-                )
-                if (target := pair.outputs.get(ours, theirs)) != theirs and not comparison.failed:
-                    drawn = pair.derived.seen(theirs, view)
-                    assert drawn is not None
-                    match = replace(match, target=target, failure=_unless_copied(pair.derived, drawn, target))
-                self.add(ours, replace(match, failure=comparison) if comparison.failed else self.as_read(ours, match))
+        for name, match in matches.items():
+            self.add(name, match if match.failure else self.as_read(name, match))
         return True
 
     def _hold(self, name: str, target: str) -> None:
@@ -310,7 +274,12 @@ class Matching:
                 self.spoilt.add(name)
             elif match.doubt == "tolerance":  # A later tensor may be easier to judge.
                 return None
-            elif match.doubt or best[0] > PLAINLY_SAME_DB or not self._next_fits_better(name, match, want, best[0]):
+            elif (
+                match.doubt
+                or match.open_elements
+                or best[0] > PLAINLY_SAME_DB
+                or not self._next_fits_better(name, match, want, best[0])
+            ):
                 return match
         if found := self._lookalike(name, want):
             likeness, match = found

@@ -20,6 +20,7 @@ from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import HostArray, Node, Shape
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers
 from nodewise.engine.ops.registry import Result, WhereNotFinite, tensor_of
+from nodewise.engine.ops.traits import draws
 from nodewise.engine.pairs.region import Region, in_turn
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.
@@ -197,6 +198,8 @@ class Replay:
 
     def _step(self, node: Node, loss: Loss, draw: int) -> Outputs:
         run, xp = self._runs[loss, draw], self._device.xp
+        if draw and draws(node) and node in self._exact:  # Another draw would pass for the spread of rounding.
+            return self._exact[node]
         sources = {name: self._graph.producers[name] for name in node.reads if self._is_computed(name)}
         undisturbed = not loss and all(run.get(source) is self._exact.get(source) for source in sources.values())
         results = self._results.get(node) if draw and undisturbed else None

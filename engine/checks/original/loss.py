@@ -25,6 +25,10 @@ class Lossy:
     is_telling: bool  # It has enough values for that share to mean something.
     nodes: tuple[Node, ...]  # `node`, and the quantisers of its result.
 
+    @property
+    def snr_db(self) -> float:
+        return -10 * math.log10(self.noise)
+
 
 def _requantising_db(matching: Matching, name: str, match: Match) -> float:
     derived, device = matching.pair.derived, matching.pair.device
@@ -57,7 +61,7 @@ def ranked_losses(matching: Matching) -> list[Lossy]:
 
 def loss_note(losses: list[Lossy]) -> list[Diagnosis]:
     total, largest = sum(loss.noise for loss in losses), losses[:RANKED]
-    shares = [f"{title(x.node)} at {-10 * math.log10(x.noise):.1f} dB ({x.noise / total:.0%})" for x in largest]
+    shares = [f"{title(x.node)} at {x.snr_db:.1f} dB ({x.noise / total:.0%})" for x in largest]
     headline = f"{counted(len(losses), 'region gives', 'regions give')} up precision on purpose"
     explanation = f"By the noise that each adds to its own result, the largest losses are: {'; '.join(shares)}."
     nodes = tuple(dict.fromkeys(loss.node.name for loss in largest))

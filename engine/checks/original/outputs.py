@@ -37,6 +37,12 @@ def _kind(dtype: DType) -> str:
     return "floats" if is_float(dtype) else KINDS.get(storage_type(dtype).kind, "strings")
 
 
+def _is_telling(got: Array, right: Array) -> bool:
+    """Whether a low signal-to-noise ratio can be no accident: there are enough values, or they have become one."""
+    flat = [bool((values == values.reshape(-1)[0]).all()) for values in (got, right)]
+    return int((right != 0).sum().item()) >= thresholds.FEW_VALUES or flat == [True, False]
+
+
 @dataclass
 class EndToEnd:
     """`seen` is the derived model's run, with the outputs that it gives as deployed."""
@@ -129,18 +135,12 @@ class EndToEnd:
         device, maker = self.matching.pair.device, self.subject.maker(target)
         both = device.xp.isfinite(got) & device.xp.isfinite(right.data)
         got, values = (device.xp.where(both, x.astype(np.float64), 0.0) for x in (got, right.data))
-        distance = snr_db(device, got, values)
-        losses = [loss for loss in self.losses if loss.tensor in self._behind(name)]
-        own = self.seen.departures.get(target)
-        if distance >= (
-            thresholds.NOTHING_KEPT_DB
-            if losses
-            else min(own.drift.snr_db - thresholds.UNEXPLAINED_DB if own else math.inf, thresholds.CLOSE_DB)
-        ):
+        distance, behind = snr_db(device, got, values), self._behind(name)
+        losses = [loss for loss in self.losses if loss.tensor in behind]
+        if losses and distance >= thresholds.NOTHING_KEPT_DB:
             return
-        stable = self._stability_db(name)
         figure = f'"{target}" agrees with {self.original.name} to only {distance:.1f} dB'
-        if stable < thresholds.CHAOTIC_DB if losses else distance >= stable - thresholds.UNEXPLAINED_DB:
+        if self._stability_db(name) < thresholds.CHAOTIC_DB if losses else self._is_rounding(name, target, distance):
             if distance < thresholds.CHAOTIC_DB:
                 why = f"{figure}, but its own rounding moves the original as far. The regions carry the proof."
                 yield Limit("outputs", list(maker), why)
@@ -150,20 +150,20 @@ class EndToEnd:
             why = f"{figure}, which rounding does not explain, though each region agrees."
             yield Limit("outputs", list(maker), why) if decided else Claim(Requirement("original", name, maker), why)
             return
-        wiping = [loss for loss in losses if loss.noise > 10 ** (-thresholds.NOTHING_KEPT_DB / 10) and loss.is_telling]
-        telling = int((values != 0).sum().item()) >= thresholds.FEW_VALUES
-        flat = (
-            got.size > 1 and bool((got == got.reshape(-1)[0]).all()) and bool((values != values.reshape(-1)[0]).any())
-        )
-        if wiping or (not decided and (telling or flat)):
-            worst = (wiping or losses)[0]
-            place = listed([title(node) for node in worst.nodes])
-            explanation = f"The largest loss is at {place}. Keep that in the original's precision, or quantise it anew."
+        wiping = [loss for loss in losses if loss.is_telling and loss.snr_db < thresholds.NOTHING_KEPT_DB]
+        if wiping or (not decided and _is_telling(got, values)):
+            nodes = (wiping or losses)[0].nodes
             headline = f'"{target}" keeps nothing of {self.original.name}: the two agree to {distance:.1f} dB'
-            yield Diagnosis("conversion", "error", tuple(node.name for node in worst.nodes), headline, explanation)
-        elif is_float(right.dtype):
+            advice = f"Most is lost at {listed(list(map(title, nodes)))}. Keep that in the original's precision."
+            yield Diagnosis("conversion", "error", tuple(node.name for node in nodes), headline, advice)
+        else:
             why = "It follows a choice among near values" if decided else "It has too few values to judge that by"
             yield Limit("outputs", list(maker), f"{figure}. {why}, so set a budget.")
+
+    def _is_rounding(self, name: str, target: str, distance: float) -> bool:
+        """As the derived model's drift shows it, or else as pushed runs of the original do."""
+        own, least = self.seen.departures.get(target), distance + thresholds.UNEXPLAINED_DB
+        return bool(own and own.drift.snr_db <= least) or self._stability_db(name) <= least
 
     def _behind(self, name: str) -> set[str]:
         nodes = self.matching.pair.original.upstream([name])
