@@ -49,7 +49,8 @@ def partner_of_draw(
         if ours and theirs:
             view = AS_IT_IS if derived.shape(theirs) == result.data.shape else View(result.data.shape)
             target, drawn = pair.outputs.get(ours, theirs), derived.seen(theirs, view)
-            failure = comparison if comparison.failed else drawn and _unless_copied(derived, drawn, target)
+            assert drawn is not None
+            failure = comparison if comparison.failed else _unless_copied(derived, drawn, target)
             dtype = result.dtype if is_float(result.dtype) else None
             matches[ours] = Match(target, "name" if ours == target else "structure", view, dtype, failure=failure)
     return other, matches

@@ -134,7 +134,11 @@ class RegionPair:
         comparison = self._agreement(got)
         if comparison.failed and (exact := self._without_the_kernels_rounding()) is not None:
             comparison = self._agreement(got := exact)
-        if comparison.failed and (tainted or any(map(self.replay.is_open, self.ours.nodes))):
+        if (
+            comparison.failed
+            and (tainted or any(map(self.replay.is_open, self.ours.nodes)))
+            and not self._lacks_a_draw()
+        ):
             got, is_open = self._without_choices(got)
             comparison = self._agreement(got)
         if comparison.failed:
@@ -144,6 +148,10 @@ class RegionPair:
         if is_open is not None and count and (is_open | (right != right)).all():
             return Judged(comparison, "wrong" if tainted else None if self._is_expanded_draw() else "open", count)
         return Judged(comparison, self._doubt(got), count)
+
+    def _lacks_a_draw(self) -> bool:
+        results = (result for node in filter(draws, self.ours.nodes) for result in self.replay.results(node))
+        return not any(map(draws, self.theirs.nodes)) and any(result.support for result in results)
 
     def _is_expanded_draw(self) -> bool:
         """The runtime has no kernel for some draws, and runs the standard's function body, as it does as written."""
@@ -174,12 +182,7 @@ class RegionPair:
             with np.errstate(all="ignore"):
                 moved = got - other + right if right.dtype.kind == "f" else other
             got = xp.where(taken, xp.where(got == other, right, moved), got)
-        # A draw that the derived model does not make at all is a fault.
-        may_draw = any(map(draws, self.theirs.nodes))
         wrong = [] if self.pair.is_export else [node for node in self.ours.nodes if node.name in self.pair.wrong]
-
-        def where_open(result: Result) -> Array | None:
-            return left_open(xp, result, second_answers=False) if may_draw or result.support is None else None
 
         def run(keep: Keep) -> dict[str, Array]:
             def keep_of(node: Node, name: str) -> Keep:
@@ -190,7 +193,7 @@ class RegionPair:
             found = self.ours.run(keep, keep_of)
             return {} if found is None else {self.name: found}
 
-        is_open = open_elements(xp, run, where_open).get(self.name)
+        is_open = open_elements(xp, run, partial(left_open, xp, second_answers=False)).get(self.name)
         if is_open is None or is_open.shape != right.shape:
             is_open = xp.ones(right.shape, dtype=bool)
         return xp.where(is_open, right, got), is_open
