@@ -13,7 +13,7 @@ from nodewise.engine.cntk.convert.model import Conversion
 from nodewise.engine.compare.comparison import Comparison, compare, compare_result
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate, has_body
-from nodewise.engine.interpret.walk import Misfit
+from nodewise.engine.interpret.walk import Inputs, Misfit, walk_nodes
 from nodewise.engine.ir.graph import Graph, Node
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.ops.registry import Result, tensor_of
@@ -43,12 +43,11 @@ def check_conversion(original: Graph, converted: Graph, conversion: Conversion, 
 
 
 def _run_region(nodes: Sequence[Node], trace: Trace) -> dict[str, Tensor]:
-    made: dict[str, Tensor] = {}
-    for node in nodes:
-        inputs = [made.get(name) or trace.tensor(name) for name in node.inputs]
+    def step(node: Node, inputs: Inputs) -> list[Tensor]:
         results = evaluate(trace.device, node, inputs, tensor_of if has_body(node) else None)
-        made.update((name, _as_chosen(trace, name, r)) for name, r in zip(node.outputs, results, strict=False))
-    return made
+        return [_as_chosen(trace, name, result) for name, result in zip(node.outputs, results, strict=False)]
+
+    return {name: tensor for _, made in walk_nodes(nodes, trace.tensor, step) for name, tensor in made.items()}
 
 
 def _as_chosen(trace: Trace, name: str, result: Result) -> Tensor:

@@ -27,25 +27,31 @@ def _described(tensor: Tensor) -> str:
     return layout(tensor.data) if isinstance(tensor.data, Container) else describe(tensor.dtype, tensor.data.shape)
 
 
+def walk_nodes(
+    nodes: Sequence[Node], given: Callable[[str], Tensor | None], step: Step
+) -> Iterator[tuple[Node, dict[str, Tensor]]]:
+    """Take `step` at each node in turn, and yield what it made. A tensor is dropped after its last use."""
+    last_reader = {name: node for node in nodes for name in node.inputs}
+    values: dict[str, Tensor | None] = {"": None}
+    for node in nodes:
+        values.update({name: given(name) for name in node.reads if name not in values})
+        outputs = step(node, [values[name] for name in node.inputs])
+        made = {name: t for name, t in zip(node.outputs, outputs, strict=False) if name and t is not None}
+        values.update((name, made.get(name)) for name in node.writes if name in last_reader)
+        for name in node.reads:
+            if last_reader.get(name) is node:
+                values.pop(name, None)
+        yield node, made
+
+
 def walk(
     device: Device, graph: Graph, feeds: Mapping[str, HostValue | Tensor], step: Step
 ) -> Iterator[tuple[Node, dict[str, Tensor]]]:
-    """Take `step` at each node in turn, and yield what it made. A tensor is dropped after its last use."""
-    given = {**graph.constants, **feeds}
-    last_reader = {name: node for node in graph.nodes for name in node.inputs}
-    values: dict[str, Tensor] = {}
+    values = {**graph.constants, **feeds}
 
-    def fetch(name: str) -> Tensor | None:
-        if name not in values and name in given:
-            value = given[name]
-            values[name] = value if isinstance(value, Tensor) else device.upload(value)
-        return values.get(name)
+    def given(name: str) -> Tensor | None:
+        if name not in values:
+            return None
+        return value if isinstance(value := values[name], Tensor) else device.upload(value)
 
-    for node in graph.nodes:
-        outputs = step(node, [fetch(name) for name in node.inputs])
-        made = {name: t for name, t in zip(node.outputs, outputs, strict=False) if name and t is not None}
-        values.update((name, tensor) for name, tensor in made.items() if name in last_reader)
-        for name in node.inputs:
-            if last_reader[name] is node:
-                values.pop(name, None)
-        yield node, made
+    return walk_nodes(graph.nodes, given, step)

@@ -13,6 +13,10 @@ from nodewise.engine.ops.registry import Latitude, Result, WhereNotFinite
 
 Axes = tuple[int, ...]
 
+# From this many terms on, a bound that holds in any order lets an error of 1/1000 pass.
+LONG_SUM = 1 << 14
+LANES = (1, 2, 4, 8, 16, 24, 32, 64)
+
 
 def exact_function(name: str) -> Callable[[ArrayModule, Array], Array]:
     """The array module's function of that name, as an operator that rounds nothing."""
@@ -65,9 +69,31 @@ def extent(x: Array, axes: Sequence[int]) -> int:
 def total(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, divisor: float = 1) -> Result:
     """The sum of floats along `axes`, over `divisor`."""
     y = x.sum(axis=axes, keepdims=keepdims) / divisor
-    # No partial sum exceeds the larger of the positive terms' sum and the negative terms' sum.
-    result = summed(y, lambda: (abs(x).sum(axis=axes, keepdims=keepdims) / divisor + abs(y)) / 2, extent(x, axes))
-    return within_float64(xp, result, x)
+    count = extent(x, axes)
+
+    def partial_sums() -> Array:
+        # None exceeds the larger of the positive terms' sum and the negative terms' sum.
+        most = (abs(x).sum(axis=axes, keepdims=keepdims) / divisor + abs(y)) / 2
+        if count < LONG_SUM:
+            return most
+        # With more lanes than were tried, or one axis after another, each term meets only this many additions.
+        short = count / (2 * max(LANES)) + 2 * max(LANES) + sum(x.shape[axis] for axis in axes) * (len(axes) > 1)
+        return xp.fmin(most, _largest_partial_sum(xp, x, axes).reshape(y.shape) / divisor + most * (short / count))
+
+    return within_float64(xp, summed(y, partial_sums, count), x)
+
+
+def _largest_partial_sum(xp: ArrayModule, x: Array, axes: Axes) -> Array:
+    """In the orders that kernels use: in turn, in the lanes of a vector, and either in blocks.
+
+    A sum from the start of a block is the difference of two sums from the start of its lane.
+    """
+    rows = xp.moveaxis(x, axes, range(-len(axes), 0)).reshape(-1, extent(x, axes))
+    largest = xp.zeros(len(rows))
+    for lanes in LANES:
+        whole = rows[:, : rows.shape[1] // lanes * lanes].reshape(len(rows), rows.shape[1] // lanes, lanes)
+        largest = xp.maximum(largest, abs(whole.cumsum(axis=1)).max(axis=(1, 2)))
+    return 2 * largest
 
 
 def floored_mean(

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -15,9 +16,10 @@ from nodewise.engine.interpret.perturb import finite, typical
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor
 from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.pairs.layouts import View, views
 from nodewise.engine.pairs.probing import probed_spread
 from nodewise.engine.pairs.replay import Loss, Replay
-from nodewise.engine.pairs.thresholds import LARGE, MARGIN, QUICK_RUNS
+from nodewise.engine.pairs.thresholds import LARGE, MARGIN, PLAINLY_SAME_DB, QUICK_RUNS
 
 
 def snr_db(device: Device, got: Array, want: Array) -> float:
@@ -82,3 +84,20 @@ def _widen(xp: ArrayModule, spread: Array, unstable: Array, other: Array, right:
                 distance, found = finite(xp, distance), True
             spread[box] = xp.maximum(spread[box], distance)
     return found
+
+
+def likest_view(options: Iterable[View], likeness: Callable[[View], float]) -> tuple[float, View] | None:
+    """The layout in which two tensors agree best, and how well. The search ends at one that is plainly right."""
+    best = None
+    for view in options:
+        found = likeness(view)
+        best = (found, view) if best is None or found > best[0] else best
+        if found > PLAINLY_SAME_DB:
+            break
+    return best
+
+
+def likest_layout(device: Device, values: Array, other: Array) -> tuple[float, Array] | None:
+    """`values` in the shape of `other`. None if their sizes differ."""
+    best = likest_view(views(values.shape, other.shape), lambda view: snr_db(device, other, view(device.xp, values)))
+    return best and (best[0], best[1](device.xp, values))

@@ -296,7 +296,7 @@ def _everywhere(xp: ArrayModule) -> Callable[[], Latitude]:
 
 
 def _outliers(relation: Relation) -> Comparison:
-    ours, at = relation.ours.values, relation.worst
+    ours, at = relation.ours.values, tuple(map(int, np.unravel_index(relation.worst, relation.ours.values.shape)))
     found, right = told_apart(relation.theirs.values[at].item(), ours[at].item())
     detail = (
         f'these inputs hardly show it, but {relation.outliers} of the {ours.size} weights in "{relation.theirs.name}" '

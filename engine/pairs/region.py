@@ -1,5 +1,7 @@
 """The nodes between matched tensors, which the engine can run again with changes."""
 
+import contextlib
+from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,7 +10,7 @@ from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import Intercept, evaluate, has_body
 from nodewise.engine.interpret.perturb import Keep
-from nodewise.engine.interpret.walk import Inputs, Misfit
+from nodewise.engine.interpret.walk import Inputs, Misfit, walk_nodes
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.bodies import FunctionNode
 from nodewise.engine.ir.graph import Node
@@ -62,38 +64,37 @@ class Region:
 
     def run(self, keep: Keep = tensor_of, keep_of: KeepOf | None = None) -> Array | None:
         """In float64. None unless the engine can, and it ends in numbers."""
-        values = self._values(keep, keep_of)
-        tensor = values.get(self.name) if self.nodes else self.leaf(self.name)
+
+        def step(node: Node, inputs: Inputs) -> list[Tensor]:
+            results = evaluate(self.device, node, inputs, keep, intercept=self.intercept)
+            own = tensor_of if has_body(node) else keep  # Inside a body, each result has been through it.
+            pairs = zip(node.outputs, results, strict=False)
+            return [_typed_as_codes((keep_of(node, n) if keep_of else own)(r), node, inputs) for n, r in pairs]
+
+        try:
+            steps = walk_nodes(self.nodes, self.leaf, step)
+            tensor = next((made[self.name] for _, made in steps if self.name in made), None) or (
+                None if self.nodes else self.leaf(self.name)
+            )
+        except (Unsupported, Misfit):
+            return None
         return tensor.data if tensor and holds_numbers(tensor.data) else None
 
     def meet_weights(self) -> None:
         """Show every node's weights to the intercept, and compute no more than that takes."""
-        self._values(tensor_of, None, weights_only=not any(map(bodies_of, self.nodes)))
+        if any(map(bodies_of, self.nodes)):
+            self.run()
+            return
 
-    def _values(self, keep: Keep, keep_of: KeepOf | None, weights_only: bool = False) -> dict[str, Tensor]:
-        values: dict[str, Tensor] = {}
-        last_reader = {name: node for node in self.nodes for name in node.reads}
-        for node in self.nodes:
-            skipped = weights_only and any(name in self.varying for name in node.writes)
-            inputs = [
-                None if skipped and name in self.varying else values.get(name) or self.leaf(name)
-                for name in node.inputs
-            ]
-            if skipped:
-                if self.intercept:
-                    self.intercept(node, inputs)
-                continue
-            try:
-                results = evaluate(self.device, node, inputs, keep, intercept=self.intercept)
-                for name, result in zip(node.outputs, results, strict=False):
-                    own = keep_of(node, name) if keep_of else tensor_of if has_body(node) else keep
-                    values[name] = _typed_as_codes(own(result), node, inputs)
-            except (Unsupported, Misfit):
-                return {}
-            for name in node.reads:
-                if last_reader[name] is node:
-                    values.pop(name, None)
-        return values
+        def step(node: Node, inputs: Inputs) -> list[Tensor]:
+            if not any(name in self.varying for name in node.writes):
+                return list(map(tensor_of, evaluate(self.device, node, inputs, intercept=self.intercept)))
+            if self.intercept:
+                self.intercept(node, inputs)
+            return []
+
+        with contextlib.suppress(Unsupported, Misfit):
+            deque(walk_nodes(self.nodes, lambda name: None if name in self.varying else self.leaf(name), step), 0)
 
 
 def _typed_as_codes(tensor: Tensor, node: Node, inputs: Inputs) -> Tensor:

@@ -110,9 +110,8 @@ def same_structure(ours: Region, theirs: Region, unit: float, is_same_input: Cal
         return [name, *(sources(region, maker.inputs[0]) if maker else ())]
 
     def weight(region: Region, name: str) -> Array | None:
-        made = any(name in node.writes for node in region.nodes)
-        makers = [node for node in region.nodes if not any(n in region.varying for n in node.writes)] if made else []
-        return replace(region, nodes=makers, name=name).run() if not any(name in n.reads for n in makers) else None
+        makers = Graph(tuple(region.nodes), (), (), {}).upstream([name])
+        return replace(region, nodes=makers, name=name).run()
 
     def same(a: str, b: str) -> bool:
         if not a or not b:

@@ -4,12 +4,14 @@ Exporters transpose weights, fold a normalisation into them, and move scales bet
 if one is the other times a gain for each row and column. Whether that gain is right shows in the region's values.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nodewise.engine.arrays.blocks import Box
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.interpret.evaluate import Intercept, evaluate
 from nodewise.engine.interpret.perturb import finite
@@ -29,7 +31,12 @@ Axes = tuple[int | None, ...]  # Along which the gain may vary. None stands for 
 
 RELATIONS: tuple[Axes, ...] = ((), (None,), (1,), (0,), (0, 1), (1, 0))
 PACKED = {"MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"}
+FLOAT32 = np.dtype(np.float32)
+HALF = precision_of(np.dtype(np.float16))
 ROUNDS = 2
+FOLDING = 8  # The roundings that folding a normalisation may cost a weight.
+# A large matrix is related in blocks of rows. Each has enough of them to show the gain of a column.
+BLOCK_ELEMENTS, BLOCK_ROWS = 1 << 20, 256
 SAMPLE, THINNED = 1 << 14, 64
 
 
@@ -37,7 +44,8 @@ SAMPLE, THINNED = 1 << 14, 64
 class Weight:
     key: Key
     values: Array  # Real numbers, or codes if the scale is applied by a later node.
-    step: Array  # Of its quantisation, or else of its float type.
+    step: Array  # Of its quantisation.
+    rounding: tuple[float, float]  # The unit roundoff of its float type, and what underflow can cost.
     quantised: bool
 
     @property
@@ -62,7 +70,7 @@ class Relation:
     restored: Array  # The derived weight without its gain, and the original's where it is an outlier.
     clipped: Array
     outliers: int
-    worst: tuple[int, ...]
+    worst: int  # An outlier's place in the flattened weight.
     spread: float  # Nine in ten lie within this many steps.
 
 
@@ -146,18 +154,14 @@ def weights_of(region: Region, unit: float = 0.0) -> list[Weight]:
     moved = list(_matrices(region.with_intercept(moving_codes(region))).values()) if quantised else []
     weights = []
     for number, (key, tensor) in enumerate(plain.items()):
-        values = tensor.data.astype(xp.float64)
+        own = precision_of(tensor.dtype if is_float(tensor.dtype) else FLOAT32)
+        values = tensor.data if tensor.dtype == np.float64 else tensor.data.astype(xp.float32, copy=False)
         with np.errstate(all="ignore"):
-            step = abs(moved[number].data - values) if len(moved) == len(plain) else xp.zeros(())
-            own = precision_of(tensor.dtype if is_float(tensor.dtype) else FLOAT32)
-            # Folding rounds a few times. Converters to float16 raise tiny weights to twice its smallest number.
-            rounding = 8 * max(own.unit, unit) * abs(values) + 4 * max(own.floor, HALF.floor * (unit >= HALF.unit))
-        weights.append(Weight(key, values, step + rounding, bool(step.any())))
+            step = abs(moved[number].data.astype(values.dtype) - values) if len(moved) == len(plain) else xp.zeros(())
+        # Converters to float16 raise tiny weights to twice its smallest number.
+        rounding = max(own.unit, unit), 4 * max(own.floor, HALF.floor * (unit >= HALF.unit))
+        weights.append(Weight(key, values, xp.broadcast_to(step, values.shape), rounding, bool(step.any())))
     return weights
-
-
-FLOAT32 = np.dtype(np.float32)
-HALF = precision_of(np.dtype(np.float16))
 
 
 def relate(xp: ArrayModule, ours: Sequence[Weight], theirs: Sequence[Weight]) -> tuple[list[Relation], list[Weight]]:
@@ -167,7 +171,7 @@ def relate(xp: ArrayModule, ours: Sequence[Weight], theirs: Sequence[Weight]) ->
         for weight in theirs:
             laid = [(own, other) for own in ours for other in _layouts(weight, own.values.shape)]
             likest = max(laid, key=lambda pair: _correlation(xp, pair[0].values, pair[1].values), default=None)
-            if likest and (relation := _plainest_relation(xp, *likest)):
+            if likest and (relation := _in_blocks(xp, *likest)):
                 relations.append(relation)
             else:
                 unrelated.append(weight)
@@ -184,12 +188,12 @@ def _layouts(weight: Weight, shape: Shape) -> Iterator[Weight]:
 
 
 def _sample(array: Array) -> Array:
-    return array.ravel()[:: array.size // SAMPLE | 1]
+    return array.reshape(-1)[:: array.size // SAMPLE | 1]
 
 
 def _correlation(xp: ArrayModule, a: Array, b: Array) -> float:
     """Of sizes, which a gain of either sign leaves in order, and of values, which a zero point does."""
-    a, b = finite(xp, _sample(a)), finite(xp, _sample(b))
+    a, b = (finite(xp, _sample(x).astype(xp.float64)) for x in (a, b))
 
     def between(x: Array, y: Array) -> float:
         x, y = x - x.mean(), y - y.mean()
@@ -197,6 +201,26 @@ def _correlation(xp: ArrayModule, a: Array, b: Array) -> float:
         return abs(found) if math.isfinite(found) else 0.0
 
     return max(between(a, b), between(abs(a), abs(b)))
+
+
+def _part(weight: Weight, box: Box) -> Weight:
+    """`box` runs along the axes that are longer than 1."""
+    sizes = long_axes(weight.values.shape)
+    return replace(weight, values=weight.values.reshape(sizes)[box], step=weight.step.reshape(sizes)[box])
+
+
+def _in_blocks(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None:
+    shape, (rows, *rest) = ours.values.shape, long_axes(ours.values.shape)
+    restored, clipped = xp.empty((rows, *rest), ours.values.dtype), xp.empty((rows, *rest), bool)
+    count, outliers, worst, spread = max(min(rows // BLOCK_ROWS, ours.values.size // BLOCK_ELEMENTS), 1), 0, 0, 0.0
+    for start, end in itertools.pairwise(rows * number // count for number in range(count + 1)):
+        box = (slice(start, end),)
+        if (found := _plainest_relation(xp, _part(ours, box), _part(theirs, box))) is None:
+            return None
+        restored[box], clipped[box] = found.restored, found.clipped
+        worst = worst if outliers or not found.outliers else start * math.prod(rest) + found.worst
+        outliers, spread = outliers + found.outliers, max(spread, found.spread)
+    return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), outliers, worst, spread)
 
 
 def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None:
@@ -217,13 +241,13 @@ def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relatio
 
 def _thinned(weight: Weight) -> Weight:
     sizes = long_axes(weight.values.shape)
-    box = tuple(slice(None, None, -(-size // THINNED)) for size in sizes[:2])
-    return replace(weight, values=weight.values.reshape(sizes)[box], step=weight.step.reshape(sizes)[box])
+    return _part(weight, tuple(slice(None, None, -(-size // THINNED)) for size in sizes[:2]))
 
 
 def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes) -> Relation | None:
     shape, sizes = ours.values.shape, (*long_axes(ours.values.shape), 1)
-    w, v, step = (array.reshape(*sizes[:2], -1) for array in (ours.values, theirs.values, theirs.step))
+    w, v, step = (x.astype(xp.float64).reshape(*sizes[:2], -1) for x in (ours.values, theirs.values, theirs.step))
+    step += FOLDING * theirs.rounding[0] * abs(v) + theirs.rounding[1]
     gain, shift = _fit(xp, w, v, step, axes, theirs.quantised) if axes else (xp.ones(()), xp.zeros(()))
     stored, wanted = v - shift, w * gain
     steps = (
@@ -249,11 +273,8 @@ def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes) -> Rela
     restored = stored / gain
     # A gain of zero has lost the weights, and that is for the values to show.
     restored = xp.where(outliers | ~xp.isfinite(restored) | (abs(wanted).sum() == 0) | (gain == 0), w, restored)
-    worst = np.unravel_index(xp.where(outliers, steps, 0.0).argmax().item(), shape)
-    count = int(outliers.sum().item())
-    return Relation(
-        ours, theirs, restored.reshape(shape), clipped.reshape(shape), count, tuple(map(int, worst)), spread
-    )
+    count, worst = int(outliers.sum().item()), int(xp.where(outliers, steps, 0.0).argmax().item())
+    return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), count, worst, spread)
 
 
 def _q90(xp: ArrayModule, steps: Array) -> float:

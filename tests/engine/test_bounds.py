@@ -132,3 +132,16 @@ def test_every_bound_and_latitude_is_computed_on_the_device(device):
         case.model.graph.node[0].op_type for case in conformance.cases().values() if len(case.model.graph.node) == 1
     }
     assert {name for _, name in OPERATORS} & with_cases <= tried
+
+
+@pytest.mark.parametrize("pattern", [[0.0], [0.1], [0.1, -0.1], [0.3, -0.1, -0.2], [0.1] * 8 + [-0.1] * 8])
+@pytest.mark.parametrize(("shape", "axes"), [((1, 192_000), [1]), ((96_000, 2), [0]), ((400, 2, 240), [0, 2])])
+def test_a_long_sum_is_held_to_its_partial_sums_in_any_order_that_a_kernel_takes(device, pattern, shape, axes):
+    x = np.resize(np.float32(pattern), shape) + noise(*shape) * np.float32(1e-3 if any(pattern) else 1)
+    judge(device, f"ReduceSum <axes = {axes}> (x)", plant=False, opset=11, x=x)
+
+
+def test_the_mean_of_much_noise_cannot_be_off_by_half(device):
+    model = model_of(parse("(float[200000] x) => (float[1] y) { y = ReduceMean (x) }"))
+    trace = trace_of(model, {"x": noise(200_000, seed=3) + np.float32(0.002)}, device)
+    assert judge_planted(model.graph.nodes[0], trace, 0.5).status == "wrong"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.original.codes import grids_of
 from nodewise.engine.checks.original.loss import loss_note, ranked_losses
@@ -15,9 +16,10 @@ from nodewise.engine.feeds.edges import pair_by_name, unpaired
 from nodewise.engine.feeds.feeding import Feeding
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.ir.graph import HostArray, Sample
-from nodewise.engine.ir.values import Tensor, holds_numbers
+from nodewise.engine.ir.values import Tensor, holds_numbers, is_numbers
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.traits import is_quantised
+from nodewise.engine.pairs.agreement import likest_layout
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import REASONS, partly_open, unproven
 from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
@@ -108,7 +110,9 @@ class Against:
                 results = run_model(original, sample, derived.trace.device)
             except Unsupported:
                 results = {}
-            distances = [(_unlikeness(results.get(a), derived.trace.on_host(b)), a, b) for a in left for b in spare]
+            distances = [
+                (-_likeness(derived.trace.device, results.get(a), derived.tensor(b)), a, b) for a in left for b in spare
+            ]
             for _, name, target in sorted(distances, key=lambda item: item[0]):
                 if name not in pairs and target not in pairs.values():
                     pairs[name] = target
@@ -141,12 +145,8 @@ class Against:
         ]
 
 
-def _unlikeness(ours: object, theirs: object) -> float:
-    """0 for the same values in any layout."""
-    if not (isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray)) or ours.size != theirs.size:
-        return math.inf
-    if not (holds_numbers(ours) and holds_numbers(theirs)):
-        return math.inf
-    a, b = (np.nan_to_num(array.astype(float)).ravel() for array in (ours, theirs))
-    with np.errstate(all="ignore"):
-        return float(np.linalg.norm(np.sort(a) - np.sort(b)) + np.linalg.norm(a - b) / 1000)
+def _likeness(device: Device, ours: HostValue, theirs: Tensor | None) -> float:
+    if not is_numbers(ours) or theirs is None or not holds_numbers(theirs.data):
+        return -math.inf
+    best = likest_layout(device, device.upload(ours).data, theirs.data)
+    return best[0] if best else -math.inf

@@ -8,9 +8,8 @@ from nodewise.engine.checks.observe import Observation
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.ir.graph import HostArray
-from nodewise.engine.pairs.agreement import snr_db
+from nodewise.engine.pairs.agreement import likest_layout
 from nodewise.engine.pairs.derived import Derived
-from nodewise.engine.pairs.layouts import views
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.wording import listed
 
@@ -22,9 +21,8 @@ def _likeness(derived: Derived, array: HostArray, target: str) -> tuple[float, H
     """The best agreement over all layouts, and the recorded values in that layout."""
     device, got = derived.trace.device, derived.tensor(target)
     assert got is not None
-    data = device.upload(array).data
-    laid = (view(device.xp, data) for view in views(array.shape, got.data.shape))
-    best = max(((snr_db(device, got.data, x), x) for x in laid), key=lambda item: item[0])
+    best = likest_layout(device, device.upload(array).data, got.data)
+    assert best is not None
     return best[0], on_host(best[1])
 
 
