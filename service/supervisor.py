@@ -19,7 +19,7 @@ from nodewise.engine.errors import InputError
 from nodewise.service.redis_server import Reserve, own_redis
 from nodewise.workers import processes
 from nodewise.workers.files import FileStore
-from nodewise.workers.settings import Settings, without_settings
+from nodewise.workers.settings import Settings
 
 log = logging.getLogger("nodewise")
 
@@ -123,7 +123,7 @@ def serve(settings: Settings, host: str, port: int, workers: int | None) -> None
             own = stack.enter_context(own_redis(settings.data))
             stack.callback(reserve.give_up)
             reserve.adjust()
-            storage.append(Part("Redis", own.command, without_settings(os.environ), own.lock))
+            storage.append(Part("Redis", own.command, processes.without_settings(os.environ), own.lock))
             stack.callback(_stop, storage)
             wait_for_redis(url := own.url, f"the Redis just started (see {settings.data}/redis/log)", storage[0])
         environment = {**os.environ, "NODEWISE_REDIS_URL": url, "NODEWISE_DATA": str(settings.data.resolve())}

@@ -10,7 +10,6 @@ from nodewise.service import digest
 from nodewise.service.digest import printable
 
 LISTED = 10
-REFRESH_SECONDS = 0.1
 COLOURS = {"pass": "green", "fail": "red", "incomplete": "yellow"}
 
 Show = Callable[[str, int, int], None]  # What is going on, how much of it is done, and of how much (0 if unknown).
@@ -33,7 +32,6 @@ def progress_bar() -> Iterator[Show]:
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
-    # It is drawn by the caller's thread, because a process with threads cannot safely fork.
     with Progress(
         *columns,
         console=Console(stderr=True),

@@ -10,7 +10,8 @@ from nodewise.service.app import create_app
 from nodewise.service.cli.commands import app
 from nodewise.workers.jobs import JobView
 from nodewise.workers.options import JobOptions
-from nodewise.workers.settings import PREFIX, Settings
+from nodewise.workers.processes import SETTINGS_PREFIX
+from nodewise.workers.settings import Settings
 from tests.support import operator_table
 from tests.support.models import ROOT
 
@@ -25,7 +26,7 @@ def test_the_operator_page_is_what_make_docs_writes():
 
 def test_every_setting_route_and_job_field_is_documented(tmp_path):
     routes = create_app(Settings(data=tmp_path, redis_url="unix:///unused")).openapi()["paths"]
-    words = [PREFIX + name.upper() for name in Settings.model_fields]
+    words = [SETTINGS_PREFIX + name.upper() for name in Settings.model_fields]
     words += [f"`{name}`" for name in (*JobView.model_fields, *JobOptions.model_fields)]
     words += [path.replace("job_id", "id") for path in routes]
     assert [word for word in words if word not in page("service.md")] == []

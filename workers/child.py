@@ -1,16 +1,21 @@
-"""A worker's handle on its child process, the only one that opens a model. A crash there costs one job."""
+"""The handle on the child process, the only one that opens a model. A crash there costs one check.
+
+The command starts its child before it imports anything else, so this module imports little.
+"""
 
 import contextlib
 import json
 import os
 import signal
-import socket
+import subprocess
+import sys
 import tempfile
-from multiprocessing.connection import Connection
-from typing import Any
+from multiprocessing import Pipe
+from typing import Any, Self
 
 from nodewise.workers import processes
-from nodewise.workers.settings import without_settings
+
+SUPERVISED = "supervised"
 
 
 class ChildDied(Exception):
@@ -20,63 +25,78 @@ class ChildDied(Exception):
 
 
 class Child:
-    """Stays warm between jobs, and is replaced when it has died. Messages are JSON, since it parses users' files."""
+    """Starts when it is first needed, and then takes one task after another.
 
-    def __init__(self) -> None:
-        self._line: Connection | None = None
-        self._warm_up()
+    Its answers are JSON and never pickles, since it parses users' files. A worker's child is `supervised`: it leaves
+    SIGTERM to the worker, and is replaced if it dies between tasks.
+    """
 
-    def _start(self) -> Connection:
-        # A killed process cannot remove its temporary files, so they go where we can.
-        self._scratch = tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True)
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = processes.start(
-                processes.python_module("nodewise.workers.child_main", str(theirs.fileno())),
-                when_orphaned=signal.SIGKILL,
-                environment=without_settings(os.environ) | {"TMPDIR": self._scratch.name},
-                pass_fds=[theirs.fileno()],
+    def __init__(self, *, supervised: bool = False) -> None:
+        self.supervised = supervised
+        self._running: contextlib.ExitStack | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def warm_up(self, needed_soon: int = 0) -> None:
+        """Let the engine's imports run beside the caller's own work. `needed_soon` is in bytes of memory."""
+        with contextlib.suppress(OSError):  # The next task tries again, and ends with the cause.
+            self._start(needed_soon)
+
+    def _start(self, needed_soon: int = 0) -> None:
+        if self._running:
+            return
+        with contextlib.ExitStack() as stack:
+            # A killed process cannot remove its temporary files, so they go where we can.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True))
+            ours, theirs = Pipe()
+            self._line = stack.enter_context(ours)
+            with theirs:
+                self._process = self._spawn(theirs.fileno(), scratch, needed_soon)
+                stack.callback(self._kill)
+            self._running = stack.pop_all()
+
+    def _spawn(self, handle: int, scratch: str, needed_soon: int) -> "subprocess.Popen[bytes]":
+        command = processes.python_module("nodewise.workers.child_main", str(handle), str(needed_soon))
+        environment = processes.without_settings(os.environ) | {"TMPDIR": scratch}
+        if self.supervised:
+            return processes.start(
+                [*command, SUPERVISED], when_orphaned=signal.SIGKILL, environment=environment, pass_fds=[handle]
             )
-        return Connection(ours.detach())
+        if sys.platform == "win32":
+            os.set_handle_inheritable(handle, True)
+        else:
+            os.set_inheritable(handle, True)
+        # It keeps the descriptors that the shell gave us, since the user may name a file as /dev/stdin or /dev/fd/3.
+        return subprocess.Popen(command, env=environment, close_fds=False, start_new_session=True)
 
-    def _warm_up(self) -> None:
-        with contextlib.suppress(OSError):  # The next job tries again, and ends with the cause.
-            self._line = self._start()
-
-    def send(self, message: dict[str, Any]) -> None:
-        if self._line is None or self._process.poll() is not None:
+    def send(self, task: object) -> None:
+        if self.supervised and self._running and self._process.poll() is not None:
             self.stop()
-            self._line = self._start()
-        try:
-            self._line.send_bytes(json.dumps(message).encode())
-        except OSError:
-            raise self._death() from None
+        self._start()
+        with contextlib.suppress(OSError):  # It has ended already, and `receive` will say how.
+            self._line.send(task)
 
     def receive(self, seconds: float) -> dict[str, Any] | None:
-        assert self._line is not None
-        try:
-            return dict(json.loads(self._line.recv_bytes())) if self._line.poll(seconds) else None
-        except (EOFError, OSError):
-            raise self._death() from None
+        with contextlib.suppress(EOFError, OSError):
+            ended = self._process.poll() is not None  # A process that it started may still hold the line open.
+            if self._line.poll(seconds):
+                return dict(json.loads(self._line.recv_bytes()))
+            if not ended:
+                return None
+        raise ChildDied(self._process.wait())
 
     def memory_bytes(self) -> int:
-        return processes.memory_bytes(self._process.pid)
+        return processes.memory_bytes(self._process.pid) if self._running else 0
 
-    def _death(self) -> ChildDied:
-        status = self._process.wait()
-        self.replace()
-        return ChildDied(status)
-
-    def replace(self) -> None:
-        self.stop()
-        self._warm_up()
+    def _kill(self) -> None:
+        processes.kill_group(self._process.pid)
+        self._process.wait()
 
     def stop(self) -> None:
-        if self._line is None:
-            return
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a dead group.
-            os.killpg(self._process.pid, signal.SIGKILL)  # Its group: it may have started processes of its own.
-        self._process.wait()
-        self._line.close()
-        self._line = None
-        self._scratch.cleanup()
+        running, self._running = self._running, None
+        if running:
+            running.close()

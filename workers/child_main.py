@@ -1,106 +1,90 @@
-"""The child process: runs one verification after another for its worker."""
+"""The child process: carries out one task after another, and answers in JSON."""
 
 import contextlib
-import errno
 import json
-import logging
-import shutil
+import os
+import queue
 import signal
 import sys
-import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nodewise.engine.errors import InputError, Unsupported, unexpected
-from nodewise.engine.request import Request, Source
-from nodewise.workers.files import FileStore, chunks_of
-from nodewise.workers.jobs import Order, Upload
+from nodewise.engine.errors import explained, writing
+from nodewise.workers import processes
+from nodewise.workers.child import SUPERVISED
+from nodewise.workers.task import Status, Task
 from nodewise.workers.tuning import prepare_for_checks
 
-if TYPE_CHECKING:
-    from nodewise.engine.reproduce.bundle import Bundle
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
-PROGRESS_SECONDS = 0.25
-Send = Callable[[dict[str, Any]], None]
-
-
-def _zipped(bundle: "Bundle", files: FileStore) -> str | None:
-    with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
-        if not bundle.write(folder := Path(scratch) / "bundle"):
-            return None
-        with Path(shutil.make_archive(str(folder), "zip", folder)).open("rb") as archive:
-            return files.add(chunks_of(archive))
+PROGRESS_SECONDS = 0.1
+Send = Callable[[str, object], None]
 
 
-def verify(order: Order, files: FileStore, send: Send, after_death: str | None, memory: int) -> dict[str, Any]:
-    """`memory` is the most of the host's that the worker allows for tensors."""
+def _carry_out(task: Task, send: Send) -> None:
     from nodewise.engine.arrays.device import choose_device
     from nodewise.engine.check import check
 
-    def source(upload: Upload) -> Source:
-        return Source(files.path(upload.sha256), upload.name)
-
-    last_sent = time.monotonic()
+    last_sent = 0.0
 
     def progress(done: int, total: int) -> None:
         nonlocal last_sent
         if done == total or time.monotonic() - last_sent > PROGRESS_SECONDS:
             last_sent = time.monotonic()
-            send({"progress": {"done": done, "total": total}})
+            send("status", Status("checking", done, total))
 
-    expected, against = (source(upload) if upload else None for upload in (order.expected, order.against))
-    inputs = tuple(map(source, order.inputs))
-    options = order.options.for_engine()
-    device = choose_device(options.device)
-    device = replace(device, memory=min(device.memory, memory)) if device.buffers == "cpu" else device
-    request = Request(source(order.model), inputs, expected, options, against)
-    outcome = check(request, progress, device, after_death)
-    return {
-        "state": "done",
-        "report": outcome.report.to_json(),
-        "verdict": outcome.report.verdict,
-        "summary": outcome.report.summary,
-        "converted_sha256": files.add([outcome.converted.SerializeToString()]) if outcome.converted else None,
-        "bundle_sha256": _zipped(outcome.bundle, files) if outcome.bundle else None,
-    }
+    device = choose_device(task.request.options.device)
+    if task.host_memory and device.buffers == "cpu":
+        device = replace(device, memory=min(device.memory, task.host_memory))
+    outcome = check(task.request, progress, device, task.after_death)
+    if task.converted and outcome.converted:
+        task.converted.write_bytes(outcome.converted.SerializeToString())
+    send("report", outcome.report)
+    folders = []
+    if task.bundle and outcome.bundle:
+        send("status", Status("reproducing"))
+        with writing(task.bundle):
+            folders = outcome.bundle.write(task.bundle)
+    send("reproductions", list(map(str, folders)))
 
 
-def _failure(error: Exception) -> tuple[str, str]:
-    if isinstance(error, InputError | Unsupported):
-        return error.code, str(error)
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return "storage", f"The worker cannot store the job's files: {error.strerror}."
-    logging.getLogger("nodewise.child").error("The check failed", exc_info=error)
-    return unexpected(error)
+def _listen(line: Any, tasks: "queue.SimpleQueue[Task]") -> None:
+    """The line closes when the parent ends, however that happens. Nothing here is to outlive it."""
+    try:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                tasks.put(line.recv())
+    finally:
+        processes.kill_group(os.getpid())
 
 
-def main() -> None:
-    # A service manager may signal every process at once. The worker decides how long the job may still run.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    with contextlib.suppress(OSError):  # When memory runs out, Linux is to kill this process and not Redis.
+def main(handle: str, needed_soon: str, *flags: str) -> None:
+    if SUPERVISED in flags:  # A service manager may signal every process at once. The worker gives the job its time.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with contextlib.suppress(OSError):  # When memory runs out, Linux is to kill this process and not its parent.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    prepare_for_checks()
-    line = Connection(int(sys.argv[1]))
+    line, tasks = Connection(int(handle)), queue.SimpleQueue[Task]()
 
-    def send(message: dict[str, Any]) -> None:
-        line.send_bytes(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
+    def send(kind: str, content: object) -> None:
+        line.send_bytes(json.dumps({kind: content}, default=vars, allow_nan=False).encode())
 
+    with contextlib.suppress(Exception):  # A broken installation fails again in the first task, which reports it.
+        prepare_for_checks(int(needed_soon))
+    threading.Thread(target=_listen, args=(line, tasks), daemon=True).start()
     while True:
         try:
-            task = json.loads(line.recv_bytes())
-        except EOFError:
-            return
-        try:
-            order, files = Order.model_validate(task["order"]), FileStore(Path(task["data"]))
-            send(verify(order, files, send, task["after_death"], task["memory"]))
-        except Exception as error:
-            code, message = _failure(error)
-            send({"state": "error", "error": message, "error_code": code})
+            _carry_out(tasks.get(), send)
+        except Exception as raised:
+            error = explained(raised)
+            send("error", [error.code, str(error), error.traceback])
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

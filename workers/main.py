@@ -46,7 +46,8 @@ def run_worker(settings: Settings, name: str | None = None) -> None:
     warnings.simplefilter("ignore", SecurityWarning)  # It is about unpickling as root, and no message is pickled.
     name = name or secrets.token_hex(8)
     store, app = JobStore(settings.redis_url, settings.lease_seconds), broker.celery_app(settings.redis_url)
-    runner = Runner(settings, store, FileStore(settings.data), Child())
+    runner = Runner(settings, store, FileStore(settings.data), Child(supervised=True))
+    runner.child.warm_up()
     Chore(Sweep(store, app), CHORE_SECONDS)
     Chore(partial(store.show_presence, name), PRESENCE_SECONDS)
     senders = [Chore(partial(webhooks.deliver_due, store, settings), CHORE_SECONDS) for _ in range(SENDERS)]

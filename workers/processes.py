@@ -1,5 +1,6 @@
 """Starting processes that do not outlive the one that started them, and watching them."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -7,13 +8,18 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 PR_SET_PDEATHSIG = 1
+SETTINGS_PREFIX = "NODEWISE_"
+
+
+def without_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """The environment for a process that is to know none of the service's secrets."""
+    return {key: value for key, value in environment.items() if not key.upper().startswith(SETTINGS_PREFIX)}
 
 
 def python_module(name: str, *arguments: str) -> list[str]:
-    # -P keeps the working folder off the import path, where a user's own engine.py would replace ours.
+    # -P keeps the working folder off the import path, where a user's own numpy.py would replace the real one.
     return [sys.executable, "-P", "-m", name, *arguments]
 
 
@@ -39,19 +45,31 @@ def start(
     )
 
 
+def kill_group(leader: int) -> None:
+    """A check starts processes of its own: to try a model that may die, and to try a reproduction."""
+    with contextlib.suppress(OSError):  # It has ended already.
+        if sys.platform == "win32":
+            os.kill(leader, signal.SIGTERM)
+        else:
+            os.killpg(leader, signal.SIGKILL)
+
+
 def how_it_ended(status: int) -> str:
     return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
 def memory_bytes(pid: int) -> int:
-    """What a process and those below it hold, not counting mapped files. Zero where there is no /proc, as on macOS."""
-    try:
-        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
-        below = Path(f"/proc/{pid}/task/{pid}/children")
-        children = below.read_text().split() if below.exists() else []
-    except OSError:
-        return 0
-    return (resident - shared) * os.sysconf("SC_PAGE_SIZE") + sum(memory_bytes(int(child)) for child in children)
+    """What a process and those below it hold. Mapped files do not count, where the system tells them apart."""
+    import psutil
+
+    family, total = [], 0
+    with contextlib.suppress(psutil.Error):
+        family = [top := psutil.Process(pid), *top.children(recursive=True)]
+    for process in family:
+        with contextlib.suppress(psutil.Error):  # It has just ended.
+            memory = process.memory_info()
+            total += memory.rss - getattr(memory, "shared", 0)
+    return total
 
 
 def start_logging() -> None:

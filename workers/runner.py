@@ -3,33 +3,33 @@
 import contextlib
 import logging
 import math
-import signal
+import shutil
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import redis
 
+from nodewise.engine.errors import NodewiseError, NoRoom, explained
+from nodewise.engine.request import Request, Source
 from nodewise.workers import outbound
-from nodewise.workers.child import Child, ChildDied
-from nodewise.workers.files import FileStore
-from nodewise.workers.jobs import Job, Progress
+from nodewise.workers.child import Child
+from nodewise.workers.files import FileStore, chunks_of
+from nodewise.workers.jobs import Job, Order, Progress, Upload
 from nodewise.workers.settings import Settings
 from nodewise.workers.store import JobStore
+from nodewise.workers.task import Status, Task, run_task
 
 log = logging.getLogger("nodewise.worker")
 
 # Far more often than the lease needs, since a renewal also reports progress and notices a cancellation.
 RENEW_SECONDS = 0.3
-WATCH_SECONDS = 0.05
 TRANSFER_WAITS_SECONDS = (1, 3, 10)  # Long enough for a front end to start again.
-# After one of these the child's memory or its GPU context may be in any state.
-TAINTING = ("internal", "out_of_memory")
-# No faulty kernel raises these, so there is no node to look for, and the check simply runs once more.
-FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 BUDGET_SHARE = 2 / 3  # Of the memory limit, for tensors. The rest is for Python and onnxruntime themselves.
 
 End = dict[str, Any]  # The fields that end a job.
@@ -45,16 +45,28 @@ class Lease:
     lost: bool = False
 
 
-def _failure(code: str, message: str) -> End:
-    return {"state": "error", "error": message, "error_code": code}
+def _storable(text: str) -> str:
+    """A name in a user's file may hold half a surrogate pair, which a job's record cannot."""
+    return text.encode(errors="replace").decode()
 
 
 def _transfer(move: Callable[[], None]) -> None:
-    for seconds in TRANSFER_WAITS_SECONDS:
-        with contextlib.suppress(outbound.Unreachable):
-            return move()
-        time.sleep(seconds)
-    return move()
+    try:
+        for seconds in TRANSFER_WAITS_SECONDS:
+            with contextlib.suppress(outbound.Unreachable):
+                return move()
+            time.sleep(seconds)
+        return move()
+    except (outbound.Unreachable, outbound.Refused) as error:
+        raise NodewiseError("transfer", str(error)) from error
+
+
+@contextlib.contextmanager
+def _storing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise NoRoom(f"The worker cannot store the job's files: {error.strerror}.") from error
 
 
 @dataclass
@@ -77,17 +89,20 @@ class Runner:
         log.info("job %s: attempt %d", job.id, job.attempt)
         with self._leased(job) as lease:
             try:
-                end = self._attempt(job, lease)
+                with _storing(), tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
+                    end = self._attempt(job.order, lease, Path(scratch))
             except Abandoned:
                 self._record(partial(self.store.release, job))
                 return
-            except (outbound.Unreachable, outbound.Refused) as error:
-                end = _failure("transfer", str(error))
-            except OSError as error:
-                end = _failure("storage", f"The worker cannot store the job's files: {error.strerror}.")
-            except ChildDied as death:
-                hint = " The machine may have run out of memory." * (death.status == -signal.SIGKILL)
-                end = _failure("process_died", f"The process that ran the model {death}, so there is no verdict.{hint}")
+            except Exception as raised:
+                if (error := explained(raised)).traceback:
+                    log.error("job %s: the check failed\n%s", job.id, error.traceback)
+                end = {"state": "error", "error": _storable(str(error)), "error_code": error.code}
+            finally:
+                # Memory that a warm child holds on to must not count against the next job.
+                if self.child.memory_bytes() > self.settings.job_memory_bytes / 2:
+                    self.child.stop()
+                self.child.warm_up()
             if self._record(partial(self.store.finish, job, progress=lease.progress, **end)):
                 log.info("job %s: %s", job.id, end.get("verdict") or end["error_code"])
 
@@ -116,51 +131,48 @@ class Runner:
         finally:
             over.set()
 
-    def _attempt(self, job: Job, lease: Lease) -> End:
-        for upload in job.order.uploads:
+    def _attempt(self, order: Order, lease: Lease, scratch: Path) -> End:
+        bundle, converted = scratch / "bundle", scratch / "model.onnx"
+        task = Task(self._fetched(order), bundle, converted, int(BUDGET_SHARE * self.settings.job_memory_bytes))
+        deadline = time.monotonic() + self.settings.job_timeout_seconds
+        result = run_task(self.child, task, partial(self._watch, lease, deadline))
+        end: End = {"state": "done", "converted_sha256": self._kept(converted) if converted.exists() else None}
+        if result.reproductions:
+            try:
+                with _storing():
+                    end["bundle_sha256"] = self._kept(Path(shutil.make_archive(str(bundle), "zip", bundle)))
+            except NodewiseError as error:
+                result = result.without_reproductions(error)
+        report = result.report
+        return end | {"report": report.to_json(), "verdict": report.verdict, "summary": _storable(report.summary)}
+
+    def _fetched(self, order: Order) -> Request:
+        def source(upload: Upload) -> Source:
             if not self.files.holds(upload.sha256):
                 _transfer(partial(outbound.fetch_upload, upload.sha256, self.files, self.settings))
-        order = job.order.model_dump(mode="json", exclude={"webhook_url"})  # A URL may hold a secret.
-        task: dict[str, Any] = {"order": order, "data": str(self.settings.data.resolve()), "after_death": None}
-        task["memory"] = int(BUDGET_SHARE * self.settings.job_memory_bytes)
-        deadline = time.monotonic() + self.settings.job_timeout_seconds
-        try:
-            end = self._watch(task, lease, deadline)
-        except ChildDied as death:
-            if death.status >= 0:
-                raise
-            log.warning("job %s: the model's process %s", job.id, death)
-            cause = None if -death.status in FROM_OUTSIDE else str(death)
-            end = self._watch(task | {"after_death": cause}, lease, deadline)
-        for made in (end.get("converted_sha256"), end.get("bundle_sha256")):
-            if made and self.settings.server_url:
-                _transfer(partial(outbound.hand_in, self.files.path(made), self.settings))
-        return end
+            return Source(self.files.path(upload.sha256), upload.name)
 
-    def _watch(self, task: dict[str, Any], lease: Lease, deadline: float) -> End:
-        self.child.send(task)
-        while not lease.lost and time.monotonic() < self._stop_at:
-            message = self.child.receive(WATCH_SECONDS)
-            if message and "progress" in message:
-                lease.progress = Progress(**message["progress"])
-            elif message:
-                # Memory that a warm child holds on to must not count against the next job.
-                bloated = self.child.memory_bytes() > self.settings.job_memory_bytes / 2
-                if bloated or message.get("error_code") in TAINTING:
-                    self.child.replace()
-                return message
-            if end := self._past_limit(deadline):
-                self.child.replace()
-                return end
-        self.child.replace()
-        raise Abandoned
+        model, inputs = source(order.model), tuple(map(source, order.inputs))
+        expected, against = (source(upload) if upload else None for upload in (order.expected, order.against))
+        return Request(model, inputs, expected, order.options.for_engine(), against)
 
-    def _past_limit(self, deadline: float) -> End | None:
+    def _kept(self, made: Path) -> str:
+        """Put a file where the front end finds it, and give its hash."""
+        with made.open("rb") as file:
+            sha256 = self.files.add(chunks_of(file))
+        if self.settings.server_url:
+            _transfer(partial(outbound.hand_in, self.files.path(sha256), self.settings))
+        return sha256
+
+    def _watch(self, lease: Lease, deadline: float, status: Status) -> None:
+        if status.total:
+            lease.progress = Progress(done=status.done, total=status.total)
+        if lease.lost or time.monotonic() >= self._stop_at:
+            raise Abandoned
         if time.monotonic() > deadline:
             seconds = self.settings.job_timeout_seconds
-            return _failure("timeout", f"The check reached its time limit of {seconds:g} seconds.")
+            raise NodewiseError("timeout", f"The check reached its time limit of {seconds:g} seconds.")
         # An address-space limit would break CUDA, and make onnxruntime raise as if the model were at fault.
         if self.child.memory_bytes() > (limit := self.settings.job_memory_bytes):
             message = f"The check reached its memory limit of {limit / 2**20:,.0f} MiB. A smaller batch needs less."
-            return _failure("out_of_memory", message)
-        return None
+            raise NodewiseError("out_of_memory", message)

@@ -3,18 +3,12 @@
 import base64
 import binascii
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-PREFIX = "NODEWISE_"
-
-
-def without_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment for a process that is to know none of the service's secrets."""
-    return {key: value for key, value in environment.items() if not key.upper().startswith(PREFIX)}
+from nodewise.workers.processes import SETTINGS_PREFIX
 
 
 def _most_of_the_memory() -> int:
@@ -23,7 +17,7 @@ def _most_of_the_memory() -> int:
 
 class Settings(BaseSettings):
     # An error must not repeat its input, which may be a secret.
-    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, hide_input_in_errors=True)
+    model_config = SettingsConfigDict(env_prefix=SETTINGS_PREFIX, env_ignore_empty=True, hide_input_in_errors=True)
 
     data: Path = Path("nodewise-data")
     redis_url: str | None = Field(default=None, pattern="^(rediss?|unix)://")

@@ -4,7 +4,6 @@ The files are mapped, so the arrays are ordinary read-only ones, and their pages
 """
 
 import contextlib
-import errno
 import math
 import mmap
 import os
@@ -18,7 +17,7 @@ from typing import IO
 
 import numpy as np
 
-from nodewise.engine.errors import NoRoom
+from nodewise.engine.errors import DISK_FULL, NoRoom
 from nodewise.engine.ir.graph import DType, HostArray, Shape
 
 ALIGNMENT = 64
@@ -116,7 +115,7 @@ def scratch_file() -> Iterator[Scratch]:
         scratch.keeper = remove_when_unused(path)
     except BaseException as error:
         _remove(path)
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise _no_room() from error
         raise
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import gc
+import os
 import signal
 import sys
 
-from nodewise.service.cli.exits import stop_for, unwinding_on_sigterm
+from nodewise.service.cli.exits import complain, unwinding_on_sigterm
+
+MEMORY_PER_FILE_BYTE = 3  # What a check soon needs: the trace, and onnxruntime's copies of the weights.
 
 
 def _checks_here(words: list[str]) -> bool:
@@ -15,24 +18,22 @@ def _checks_here(words: list[str]) -> bool:
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    words, child = sys.argv[1:], None
     try:
         with contextlib.ExitStack() as stack:
-            if _checks_here(sys.argv[1:]):
-                from nodewise.service.cli.child import head_start
+            if _checks_here(words):
+                from nodewise.workers.child import Child
 
                 stack.enter_context(unwinding_on_sigterm())
-                stack.enter_context(head_start(sys.argv[1:]))
+                child = stack.enter_context(Child())
+                child.warm_up(MEMORY_PER_FILE_BYTE * sum(map(os.path.getsize, filter(os.path.isfile, words))))
             from nodewise.service.cli.arguments import with_outputs_repeated
             from nodewise.service.cli.commands import app
 
-            app(with_outputs_repeated(sys.argv[1:]), prog_name="nodewise")
+            app(with_outputs_repeated(words), prog_name="nodewise", obj=child)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:  # Python's own status for this is 1, which would say that the model failed.
-        from nodewise.service.digest import printable
-
-        stop = stop_for(error)
-        print(f"nodewise: {printable(stop.message)}", file=sys.stderr)
-        sys.exit(stop.status)
+        sys.exit(complain(error))
     finally:
         gc.freeze()  # Otherwise Python searches every module for garbage on its way out.

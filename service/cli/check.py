@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from nodewise.engine.errors import InputError
+from nodewise.engine.errors import InputError, writing
 from nodewise.engine.request import OPSET, Request, Source
 from nodewise.service.cli.arguments import (
     DeviceOption,
@@ -60,10 +60,12 @@ def _deliver(checked: Checked, files: dict[Form, Path | None]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     for form, path in files.items():
         if path:
-            path.write_bytes(checked.rendered(form))
+            with writing(path):
+                path.write_bytes(checked.rendered(form))
 
 
 def check(
+    context: typer.Context,  # Its object is the child process, if that was started ahead.
     model: ModelPath,
     inputs: InputPaths = None,
     against: Annotated[Path | None, Option(metavar="ORIGINAL", help="The model that MODEL was derived from.")] = None,
@@ -135,7 +137,7 @@ def check(
             if server is None:
                 from nodewise.service.cli.local import check_here
 
-                checked = check_here(request, bundle, show)
+                checked = check_here(context.obj, request(), bundle, show)
             else:
                 from nodewise.service.cli.remote import check_on_server
 

@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 import requests
 
 from nodewise.engine import __version__
-from nodewise.engine.errors import InputError
-from nodewise.service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
+from nodewise.engine.errors import InputError, NodewiseError
 
 TIMEOUT_SECONDS = (10.0, 120.0)  # To connect, and for each read.
 # Jobs outlast a restart of the service, so one that has answered before gets this long to come back.
@@ -71,13 +70,13 @@ class Connection:
                     return response
                 failure = self._refusal(response)
             except OSError as error:  # The errors of requests are among these.
-                failure = Stop(NO_VERDICT, f"Cannot reach the server at {self.url}: {_root_cause(error)}.")
+                failure = NodewiseError("transfer", f"Cannot reach the server at {self.url}: {_root_cause(error)}.")
             failing_since = failing_since or time.monotonic()
             if not self._has_answered or time.monotonic() - failing_since > PATIENCE_SECONDS:
                 raise failure
             time.sleep(RETRY_SECONDS)
 
-    def _refusal(self, response: requests.Response) -> Stop:
+    def _refusal(self, response: requests.Response) -> NodewiseError:
         status = response.status_code
         if status == 401:
             detail = "NODEWISE_TOKEN is not its token." if self._token else "Set NODEWISE_TOKEN to its token."
@@ -88,6 +87,5 @@ class Connection:
                 detail = str(response.json()["detail"])
             except (ValueError, LookupError, TypeError):  # A proxy's own page.
                 detail = f"{response.reason}."
-        return Stop(
-            WRONG_INPUT if status in WRONG_CALL else NO_VERDICT, f"The server at {self.url} answered {status}. {detail}"
-        )
+        message = f"The server at {self.url} answered {status}. {detail}"
+        return InputError("refused", message) if status in WRONG_CALL else NodewiseError("transfer", message)

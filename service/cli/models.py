@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from nodewise.engine.errors import InputError
+from nodewise.engine.errors import InputError, writing
 from nodewise.engine.report.remarks import collected_remarks, remark
 from nodewise.engine.request import OPSET, Options, Source
 from nodewise.service.cli.arguments import (
@@ -47,7 +47,8 @@ def run(
         raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")
     with loaded.unchanged():
         tensors = run_batch(loaded, samples[0], chosen, all_nodes=all_nodes)
-    save_tensors(output, tensors)
+    with writing(output):
+        save_tensors(output, tensors)
     for line in [
         *remarks,
         f"Wrote {len(tensors)} tensor{'s' * (len(tensors) != 1)} to {output} (engine {chosen.engine}).",
@@ -78,15 +79,19 @@ def convert(
     conversion = convert_model(loaded, opset)
     remarks = [*loaded.graph.remarks, *conversion.remarks]
     if test_data:
-        require_empty(test_data)
+        with writing(test_data):
+            require_empty(test_data)
         sources = list(map(Source.local, inputs or ()))
         with collected_remarks() as assumed:
             samples = read_samples(loaded, sources) if sources else [generate_sample(loaded, Options())]
-        save_test_data(loaded, conversion, samples, test_data)
+        with writing(test_data):
+            save_test_data(loaded, conversion, samples, test_data)
         remarks += [*assumed, f"Wrote test data. To run it: python {test_data / 'run.py'}"]
-    save_model(conversion.proto, output)
+    with writing(output):
+        save_model(conversion.proto, output)
     if names:
         listing = json.dumps([asdict(name) for name in conversion.names], indent=1, ensure_ascii=False)
-        names.write_text(listing + "\n", encoding="utf-8")
+        with writing(names):
+            names.write_text(listing + "\n", encoding="utf-8")
     for line in [*remarks, f"Wrote {output}. To prove the conversion on your data: nodewise check {model} INPUTS"]:
         print(printable(line))

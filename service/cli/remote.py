@@ -17,31 +17,19 @@ import requests
 from pydantic import TypeAdapter, ValidationError
 
 from nodewise.engine import __version__
+from nodewise.engine.errors import NodewiseError, error_from, writing
 from nodewise.engine.report.schema import Report
 from nodewise.engine.request import Request, Source
 from nodewise.service.cli.checked import Checked, reproduction_lines
 from nodewise.service.cli.connection import Connection
-from nodewise.service.cli.exits import NO_VERDICT, WRONG_INPUT, Stop
 from nodewise.service.digest import printable
 from nodewise.service.terminal import Show, stage_at
 from nodewise.workers.files import chunks_of
 from nodewise.workers.jobs import JobView
+from nodewise.workers.task import Result
 
 WAIT_SECONDS = 1
 CANCEL_SECONDS = 3
-# The other codes are those of a wrong file or option.
-NOT_THE_USERS_FAULT = (
-    "unsupported",
-    "process_died",
-    "internal",
-    "out_of_memory",
-    "timeout",
-    "over_limit",
-    "opset_too_new",
-    "transfer",
-    "storage",
-    "worker_lost",
-)
 
 Answer = TypeVar("Answer")
 
@@ -67,7 +55,8 @@ def _read(kind: type[Answer], response: requests.Response) -> Answer:
     try:
         return TypeAdapter(kind).validate_json(response.content)
     except ValidationError:
-        raise Stop(NO_VERDICT, f"{response.url} does not answer as a service of nodewise {__version__} does.") from None
+        message = f"{response.url} does not answer as a service of nodewise {__version__} does."
+        raise NodewiseError("transfer", message) from None
 
 
 def _sent(server: Connection, field: str, given: Source, show: Show) -> str:
@@ -96,7 +85,7 @@ def _submit(server: Connection, request: Request, fields: Mapping[str, str | Non
 
 def _cancel(server: Connection, job: JobView) -> None:
     # To a job that has ended, the same request would mean that its report is to be deleted.
-    with contextlib.suppress(OSError, Stop):
+    with contextlib.suppress(OSError, NodewiseError):
         if _read(JobView, server.once("GET", f"jobs/{job.id}", timeout=CANCEL_SECONDS)).ended_at is None:
             server.once("DELETE", f"jobs/{job.id}", timeout=CANCEL_SECONDS)
 
@@ -139,10 +128,16 @@ def check_on_server(
     server = Connection(url)
     job = _followed(server, _submit(server, request, fields, show), show)
     if job.state == "cancelled":
-        raise Stop(NO_VERDICT, "The job was cancelled on the server.")
+        raise NodewiseError("cancelled", "The job was cancelled on the server.")
     if job.state == "error":
-        raise Stop(NO_VERDICT if job.error_code in NOT_THE_USERS_FAULT else WRONG_INPUT, str(job.error))
-    report = _read(Report, server.call("GET", f"jobs/{job.id}/report"))
-    pointers = reproduction_lines(_reproductions(server, job, bundle) if bundle else ())
+        raise error_from(job.error_code or "internal", str(job.error))
+    result = Result(_read(Report, server.call("GET", f"jobs/{job.id}/report")))
+    if bundle:
+        try:
+            with writing(bundle):
+                result = Result(result.report, _reproductions(server, job, bundle))
+        except NodewiseError as error:
+            result = result.without_reproductions(error)
+    pointers = reproduction_lines(result.reproductions)
     pointers.append(f"report: {server.url}/jobs/{job.id}")
-    return Checked(report, lambda form: server.call("GET", f"jobs/{job.id}/{form}").content, pointers)
+    return Checked(result.report, lambda form: server.call("GET", f"jobs/{job.id}/{form}").content, pointers)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from nodewise.engine.errors import InputError
+from nodewise.engine.errors import InputError, writing
 
 if TYPE_CHECKING:
     from nodewise.workers.settings import Settings
@@ -19,14 +19,16 @@ def _settings(data: Path | None) -> "Settings":
         raise InputError("wrong_platform", "The service runs on Linux and macOS. Here, use docker-compose.yml.")
     from pydantic import ValidationError
 
-    from nodewise.workers.settings import PREFIX, Settings
+    from nodewise.workers.processes import SETTINGS_PREFIX
+    from nodewise.workers.settings import Settings
 
     try:
         return Settings(data=data) if data else Settings()
     except ValidationError as error:
         problem = error.errors()[0]
         cause = problem["msg"].removeprefix("Value error, ")
-        raise InputError("wrong_setting", f"{PREFIX}{str(problem['loc'][0]).upper()} is wrong: {cause}.") from None
+        name = SETTINGS_PREFIX + str(problem["loc"][0]).upper()
+        raise InputError("wrong_setting", f"{name} is wrong: {cause}.") from None
 
 
 def serve(
@@ -39,7 +41,8 @@ def serve(
     settings = _settings(data)
     from nodewise.service import supervisor
 
-    supervisor.serve(settings, host, port, workers)
+    with writing(settings.data):
+        supervisor.serve(settings, host, port, workers)
 
 
 def worker(data: DataOption = None) -> None:
@@ -53,4 +56,5 @@ def worker(data: DataOption = None) -> None:
     from nodewise.workers.main import run_worker
 
     wait_for_redis(settings.redis_url, "the Redis at NODEWISE_REDIS_URL")
-    run_worker(settings)
+    with writing(settings.data):
+        run_worker(settings)

@@ -2,21 +2,20 @@
 
 import contextlib
 import json
-import multiprocessing
 import os
 import platform
 import pty
 import signal
 import subprocess
+import sys
 
 import numpy as np
+import psutil
 import pytest
 
-from nodewise.engine.request import Request, Source
-from nodewise.service.cli import child, local
 from tests.support.command import nodewise, started
 from tests.support.models import TINY, TINY_INPUTS, parse, write_case
-from tests.support.service import PATIENCE_SECONDS, descendants, eventually
+from tests.support.service import NODEWISE, PATIENCE_SECONDS, descendants, eventually
 
 DIVIDES_BY_ZERO = '[fatal] y = Einsum <equation = "ij,kj->ik"> (n, n)'
 ABORTS = "[fatal] y = Unique <axis = 0> (n)"
@@ -54,7 +53,7 @@ def stuck(tmp_path):
     """A check whose child waits for ever, for a model that nobody writes into the pipe."""
     os.mkfifo(tmp_path / "model.onnx")
     (tmp_path / "tmp").mkdir()
-    with started("check", tmp_path / "model.onnx", TMPDIR=str(tmp_path / "tmp")) as process:
+    with started("check", tmp_path / "model.onnx", TMPDIR=str(tmp_path / "tmp"), NODEWISE_TOKEN="a") as process:
         try:
             yield process, next(iter(eventually(lambda: descendants(process.pid))))
         finally:
@@ -91,29 +90,24 @@ def test_the_childs_own_children_end_with_it(tmp_path):
     assert eventually(lambda: all(map(is_gone, family)))
 
 
-def test_the_child_can_be_spawned_where_there_is_no_fork(monkeypatch):
-    monkeypatch.setattr(child, "CONTEXT", multiprocessing.get_context("spawn"))
-    shown = []
-    request = Request(Source.local(TINY), (Source.local(TINY_INPUTS),))
-    assert local.check_here(lambda: request, None, lambda *state: shown.append(state)).report.verdict == "pass"
-    assert shown[-1] == ("Checking the model as deployed", 6, 6)
+def test_the_child_knows_no_setting(stuck):
+    _, child = stuck
+    eventually(lambda: "nodewise.workers.child_main" in psutil.Process(child).cmdline())
+    assert [name for name in psutil.Process(child).environ() if name.startswith("NODEWISE_")] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, opening /dev/stdin does not rewind the file")
+def test_files_that_the_shell_opened_can_be_named():
+    with TINY.open("rb") as model, TINY_INPUTS.open("rb") as inputs:
+        command = [*NODEWISE, "check", "/dev/stdin", f"/dev/fd/{inputs.fileno()}"]
+        done = subprocess.run(command, stdin=model, pass_fds=[inputs.fileno()], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("wrong", [["--no-such-option"], ["--rtol", "-1"], ["--json", "."]])
 def test_a_wrong_call_ends_the_child_that_was_started_for_it(tmp_path, wrong):
-    # Python waits at its exit for a child that was left behind, so the command would not end.
     done = nodewise("check", TINY, *wrong, TMPDIR=str(tmp_path))
     assert (done.returncode, "Traceback" in done.stderr, list(tmp_path.iterdir())) == (2, False, [])
-
-
-def test_the_child_with_a_head_start_takes_the_first_check_and_no_other():
-    with child.head_start([]):
-        (early,) = multiprocessing.active_children()
-        with child.child() as first:
-            assert first.process is early
-        with child.child() as second:
-            assert multiprocessing.active_children() == [second.process] != [early]
-    assert not multiprocessing.active_children()
 
 
 def test_a_terminal_gets_a_progress_bar_and_a_log_does_not():

@@ -13,9 +13,8 @@ import numpy as np
 import onnx
 import pytest
 
-from nodewise.engine.errors import Unsupported
-from nodewise.service.cli import connection, remote
-from nodewise.service.cli.exits import Stop
+from nodewise.engine.errors import NO_VERDICT_CODES, NodewiseError, Unsupported
+from nodewise.service.cli import connection
 from tests.support.command import nodewise, started
 from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, noise, parse, write_case
 from tests.support.service import PATIENCE_SECONDS, Service, eventually
@@ -133,10 +132,10 @@ def test_a_check_outlasts_a_restart_of_the_service_and_gives_up_on_one_that_stay
         (server := connection.Connection(first.url)).call("GET", "jobs")
     assert json.loads((tmp_path / "r.json").read_text())["verdict"] == "pass"
     monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.5)
-    with pytest.raises(Stop, match="Cannot reach"):
+    with pytest.raises(NodewiseError, match="Cannot reach"):
         server.call("GET", "jobs")
 
 
 def test_every_kind_of_unsupported_model_is_no_verdict_on_a_server_too():
     importlib.import_module("nodewise.engine.check")
-    assert {kind.code for kind in (Unsupported, *Unsupported.__subclasses__())} <= set(remote.NOT_THE_USERS_FAULT)
+    assert {kind.code for kind in (Unsupported, *Unsupported.__subclasses__())} <= set(NO_VERDICT_CODES)
