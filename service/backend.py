@@ -44,7 +44,7 @@ class JobForm:
 
 def _parse_options(text: str) -> JobOptions:
     try:
-        return JobOptions.model_validate_json(text.strip() or "{}")
+        return TypeAdapter(JobOptions).validate_json(text.strip() or "{}")
     except ValidationError as error:
         place, problem = first_problem(error)
         raise HTTPException(422, f"{f'options.{place}' if place else 'options'}: {problem}.") from error

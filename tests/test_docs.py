@@ -27,7 +27,7 @@ def test_the_operator_page_is_what_make_docs_writes():
 def test_every_setting_route_and_job_field_is_documented(tmp_path):
     routes = create_app(Settings(data=tmp_path, redis_url="unix:///unused")).openapi()["paths"]
     words = [SETTINGS_PREFIX + name.upper() for name in Settings.model_fields]
-    words += [f"`{name}`" for name in (*JobView.model_fields, *JobOptions.model_fields)]
+    words += [f"`{name}`" for name in (*JobView.model_fields, *vars(JobOptions()))]
     words += [path.replace("job_id", "id") for path in routes]
     assert [word for word in words if word not in page("service.md")] == []
 

@@ -1,23 +1,18 @@
-"""The options of a check, as the command line and the job route both take them."""
+"""The options of a check. The flags of the commands and the `options` of a job both follow from JobOptions.
+
+`--help` reads this module, so pydantic, which is slow to import, is imported only to validate.
+"""
 
 import re
 from collections.abc import Callable
-from typing import Annotated
-
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationError,
-)
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from nodewise.engine.deployment import Deployment, Level
 from nodewise.engine.request import OPSET, OPSETS, Budget, DeviceChoice, Options
+
+if TYPE_CHECKING:
+    from pydantic import GetCoreSchemaHandler, ValidationError
 
 # Only entries that can change a model's results. Others name files or addresses, or alter the whole process.
 SESSION_KEYS = re.compile(
@@ -37,11 +32,42 @@ LEVEL_SPELLINGS = {
     "3": "layout",
     "99": "all",
 }
-
 LEAST_MEMORY = 16 * 10**6
 
 Entries = dict[str, str]
-Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Flag:
+    """How an option appears on the command line. `given_as` is the type that is read there, if not the option's own."""
+
+    def __init__(self, help: str, metavar: str | None = None, given_as: object = None, **settings: int) -> None:
+        self.given_as = given_as
+        self.settings: dict[str, Any] = {"help": help, "metavar": metavar, **settings}
+
+
+class Valid:
+    """Stands for pydantic's BeforeValidator, AfterValidator and Field."""
+
+    def __init__(
+        self, before: Callable[[Any], Any] | None = None, after: Callable[[Any], Any] | None = None, **limits: Any
+    ) -> None:
+        self.before, self.after, self.limits = before, after, limits
+
+    def __get_pydantic_core_schema__(self, source: object, handler: "GetCoreSchemaHandler") -> object:
+        from pydantic import AfterValidator, BeforeValidator, Field
+
+        validators = self.before and BeforeValidator(self.before), self.after and AfterValidator(self.after)
+        return handler.generate_schema(Annotated[source, Field(**self.limits), *filter(None, validators)])
+
+
+class Bytes(int):
+    """Stands for pydantic's ByteSize, which also reads text such as 2GB."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: "GetCoreSchemaHandler") -> object:
+        from pydantic import ByteSize
+
+        return handler.generate_schema(ByteSize)
 
 
 def _plain_level(given: object) -> str:
@@ -50,49 +76,62 @@ def _plain_level(given: object) -> str:
     return LEVEL_SPELLINGS.get(word, word)
 
 
-def _only(keys: re.Pattern[str]) -> Callable[[Entries], Entries]:
+def _only(keys: re.Pattern[str]) -> Valid:
     def vet(entries: Entries) -> Entries:
         if other := [key for key in entries if not keys.fullmatch(key)]:
             raise ValueError(f"{other[0]} is not among the entries that nodewise passes to onnxruntime")
         return entries
 
-    return vet
+    return Valid(after=vet)
 
 
-def _workable(size: ByteSize) -> ByteSize:
+def _workable(size: int) -> int:
     if size < LEAST_MEMORY:
         raise ValueError(f"it must be at least {LEAST_MEMORY // 10**6}MB, and a bare number counts bytes")
     return size
 
 
-def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The option that is wrong, and how."""
-    problem = error.errors()[0]
-    message = "There is no such option" if problem["type"] == "extra_forbidden" else problem["msg"]
-    return ".".join(map(str, problem["loc"])), message.removeprefix("Value error, ")
+Tolerance = Annotated[float, Valid(ge=0, allow_inf_nan=False)]
+Decibels = Annotated[float, Valid(allow_inf_nan=False)]
+Natural = Annotated[int, Valid(ge=0)]
+Positive = Annotated[int, Valid(gt=0)]
+Memory = Annotated[Bytes, Valid(after=_workable)]
 
 
-class JobOptions(BaseModel):
+@dataclass(frozen=True)
+class JobOptions:
     """The options of `nodewise check`. An unknown one is refused, since ignoring it could pass a model unchecked."""
 
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    __pydantic_config__: ClassVar = {"extra": "forbid", "coerce_numbers_to_str": True}
 
-    device: DeviceChoice = "auto"
-    rtol: Tolerance | None = None
-    atol: Tolerance | None = None
-    shape: dict[str, tuple[NonNegativeInt, ...]] = {}
-    seed: NonNegativeInt = 0
-    outputs: tuple[str, ...] = ()
-    opset: Annotated[int, Field(ge=OPSETS[0], le=OPSETS[-1])] = OPSET
-    min_snr: Annotated[float, Field(allow_inf_nan=False)] | None = None
-    top_k: PositiveInt | None = None
-    optimization_level: Annotated[Level, BeforeValidator(_plain_level)] = "all"
-    disable_optimizer: tuple[str, ...] = ()
-    session_config: Annotated[Entries, AfterValidator(_only(SESSION_KEYS))] = {}
-    provider_option: Annotated[Entries, AfterValidator(_only(PROVIDER_KEYS))] = {}
-    memory_reuse: bool = True
-    waive: tuple[str, ...] = ()
-    memory: Annotated[ByteSize, AfterValidator(_workable)] | None = None
+    rtol: Annotated[Tolerance | None, Flag("Your relative budget for each output element.")] = None
+    atol: Annotated[Tolerance | None, Flag("Your absolute budget for each output element.")] = None
+    min_snr: Annotated[Decibels | None, Flag("Your budget as signal to noise.", "DB")] = None
+    top_k: Annotated[Positive | None, Flag("Your budget as the same K best classes.", "K")] = None
+    optimization_level: Annotated[
+        Level, Valid(before=_plain_level), Flag("none, basic, extended, layout or all.", "LEVEL", str)
+    ] = "all"
+    disable_optimizer: Annotated[tuple[str, ...], Flag("A pass that you turn off.", "NAME")] = ()
+    session_config: Annotated[Entries, _only(SESSION_KEYS), Flag("A session entry that you set.", "K=V")] = field(
+        default_factory=dict
+    )
+    provider_option: Annotated[Entries, _only(PROVIDER_KEYS), Flag("A CUDA option that you set.", "K=V")] = field(
+        default_factory=dict
+    )
+    memory_reuse: Annotated[bool, Flag("Your session's enable_mem_reuse.")] = True
+    waive: Annotated[tuple[str, ...], Flag("A known fault that is not to fail.", "NODE|KIND")] = ()
+    shape: Annotated[dict[str, tuple[Natural, ...]], Flag("The shape of a generated input.", "NAME=2x3")] = field(
+        default_factory=dict
+    )
+    seed: Annotated[Natural, Flag("The seed of generated inputs.")] = 0
+    outputs: Annotated[tuple[str, ...], Flag("Tensors to take as the model's outputs.", "NAME...")] = ()
+    opset: Annotated[
+        int,
+        Valid(ge=OPSETS[0], le=OPSETS[-1]),
+        Flag("The opset that a CNTK model converts to.", min=OPSETS[0], max=OPSETS[-1]),
+    ] = OPSET
+    memory: Annotated[Memory | None, Flag("A budget for tensors, such as 2GB.", "SIZE", str | None)] = None
+    device: Annotated[DeviceChoice, Flag("Where to compute. cuda never falls back to the CPU.")] = "auto"
 
     def for_engine(self) -> Options:
         return Options(
@@ -112,3 +151,11 @@ class JobOptions(BaseModel):
             waive=self.waive,
             memory=self.memory and int(self.memory),
         )
+
+
+def first_problem(error: "ValidationError") -> tuple[str, str]:
+    """The option that is wrong, and how."""
+    problem = error.errors()[0]
+    unknown = problem["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+    message = "There is no such option" if unknown else problem["msg"]
+    return ".".join(map(str, problem["loc"])), message.removeprefix("Value error, ")

@@ -5,18 +5,15 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
 from nodewise.engine.errors import InputError
-from nodewise.engine.request import OPSETS, DeviceChoice, Source
+from nodewise.engine.request import Source
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or CNTK model.")]
 InputPaths = Annotated[
     list[Path] | None, Argument(metavar="[INPUTS]...", help="Tensor files or folders, or NAME=FILE for one input.")
 ]
-DeviceOption = Annotated[DeviceChoice, Option(help="Where to compute. cuda never falls back to the CPU.")]
-OutputsOption = Annotated[list[str] | None, Option(metavar="NAME...", help="Tensors to take as the model's outputs.")]
-OpsetOption = Annotated[int, Option(min=OPSETS[0], max=OPSETS[-1], help="The opset that a CNTK model converts to.")]
 
 
 def require_writable(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

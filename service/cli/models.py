@@ -9,27 +9,22 @@ from typer import Argument, Option
 
 from nodewise.engine.errors import InputError, writing
 from nodewise.engine.report.remarks import collected_remarks, remark
-from nodewise.engine.request import OPSET, Options, Source
-from nodewise.service.cli.arguments import (
-    DeviceOption,
-    InputPaths,
-    ModelPath,
-    OpsetOption,
-    OutputsOption,
-    require_writable,
-)
+from nodewise.engine.request import Options, Source
+from nodewise.service.cli.arguments import InputPaths, ModelPath, require_writable
 from nodewise.service.cli.exits import unwinding_on_sigterm
+from nodewise.service.cli.flags import Flags, with_flags
 from nodewise.service.digest import printable
 
 
+@with_flags("outputs", "device")
 @unwinding_on_sigterm()  # Large weights may be in a temporary file.
 def run(
     model: ModelPath,
     output: Annotated[Path, Option(metavar="OUT.npz", help="Where to write the tensors.")],
     inputs: InputPaths = None,
     all_nodes: Annotated[bool, Option("--all-nodes", help="Write every node's result, not only the outputs.")] = False,
-    outputs: OutputsOption = None,
-    device: DeviceOption = "auto",
+    *,
+    flags: Flags,
 ) -> None:
     """Run a model in the engine alone."""
     require_writable([output], [model, *(inputs or ())])
@@ -39,7 +34,8 @@ def run(
     from nodewise.engine.models.loading import load_model
     from nodewise.engine.models.outputs import with_outputs
 
-    chosen, loaded = choose_device(device), with_outputs(load_model(Source.local(model)), outputs or ())
+    chosen = choose_device(flags["device"])
+    loaded = with_outputs(load_model(Source.local(model)), flags["outputs"] or ())
     with collected_remarks() as remarks:
         remark(*loaded.graph.remarks)
         samples = read_batches(loaded, [Source.local(path) for path in inputs or ()])
@@ -56,13 +52,14 @@ def run(
         print(printable(line))
 
 
+@with_flags("outputs", "opset")
 def convert(
     model: Annotated[Path, Argument(metavar="CNTK_MODEL")],
     output: Annotated[Path, Argument(metavar="OUT.onnx")],
     inputs: InputPaths = None,
     names: Annotated[Path | None, Option(metavar="NAMES.json", help="Write each CNTK uid's ONNX name.")] = None,
-    outputs: OutputsOption = None,
-    opset: OpsetOption = OPSET,
+    *,
+    flags: Flags,
     test_data: Annotated[Path | None, Option(metavar="DIR", help="Write test_data_set folders from INPUTS.")] = None,
 ) -> None:
     """Convert a CNTK model to ONNX. `check` on the CNTK model proves the same conversion."""
@@ -75,8 +72,8 @@ def convert(
     from nodewise.engine.models.loading import load_model
     from nodewise.engine.models.outputs import with_outputs
 
-    loaded = with_outputs(load_model(Source.local(model)), outputs or ())
-    conversion = convert_model(loaded, opset)
+    loaded = with_outputs(load_model(Source.local(model)), flags["outputs"] or ())
+    conversion = convert_model(loaded, flags["opset"])
     remarks = [*loaded.graph.remarks, *conversion.remarks]
     if test_data:
         with writing(test_data):

@@ -26,6 +26,7 @@ from nodewise.service.digest import printable
 from nodewise.service.terminal import Show, stage_at
 from nodewise.workers.files import chunks_of
 from nodewise.workers.jobs import JobView
+from nodewise.workers.options import JobOptions
 from nodewise.workers.task import Result
 
 WAIT_SECONDS = 1
@@ -122,9 +123,16 @@ def _reproductions(server: Connection, job: JobView, bundle: Path) -> list[Path]
 
 
 def check_on_server(
-    url: str, request: Request, fields: Mapping[str, str | None], bundle: Path | None, show: Show
+    url: str,
+    request: Request,
+    options: JobOptions,
+    label: str | None,
+    webhook_url: str | None,
+    bundle: Path | None,
+    show: Show,
 ) -> Checked:
-    """`fields` are the job form's fields other than its files."""
+    chosen = TypeAdapter(JobOptions).dump_json(options, exclude_defaults=True).decode()
+    fields = {"options": chosen, "label": label, "webhook_url": webhook_url}
     server = Connection(url)
     job = _followed(server, _submit(server, request, fields, show), show)
     if job.state == "cancelled":

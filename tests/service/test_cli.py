@@ -59,6 +59,8 @@ def test_no_verdict_exits_3(tmp_path):
         (["check", TINY, "--shape", "image=1,3"], "NAME=2x3"),
         (["check", TINY, "--json", "absent/r.json"], "there is no folder absent"),
         (["check", TINY, "--bundle", TINY_INPUTS], "it is no folder"),
+        (["check", TINY, "--session-config", "mlas.x"], "--session-config mlas.x is not of the form K=V"),
+        (["check", TINY, "--top-k", "0"], "--top-k: Input should be greater than 0"),
         (["check", TINY, "--memory", "much"], "--memory: "),
         (["check", TINY, "--memory", "2"], "at least 16MB"),
         (["check", TINY, "--label", "a"], "Add --server URL"),
@@ -123,6 +125,9 @@ def test_convert_writes_test_data_whose_script_passes_and_can_fail(tmp_path):
 
 
 def test_help_loads_nothing_heavy():
-    loaded = nodewise("check", "--help", PYTHONPROFILEIMPORTTIME="1").stderr
-    modules = {line.rpartition("|")[2].strip() for line in loaded.splitlines()}
-    assert modules & {"typer", "numpy", "onnx", "fastapi", "requests", "rich", "jinja2"} == {"typer"}
+    def loaded(*words):
+        lines = nodewise(*words, "--help", PYTHONPROFILEIMPORTTIME="1").stderr.splitlines()
+        return {line.rpartition("|")[2].strip() for line in lines}
+
+    assert loaded("check") & {"typer", "numpy", "onnx", "fastapi", "requests", "rich", "jinja2"} == {"typer"}
+    assert "pydantic" not in loaded()  # typer itself imports it, but only to parse a command.
