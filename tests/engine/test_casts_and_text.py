@@ -109,11 +109,19 @@ def test_text_is_read_as_numbers(device, x, target, status):
 @pytest.mark.parametrize(
     "pattern",
     [r"\d+", r"\w+", r"[[:alpha:]]+", r"\p{Lu}\PL*", r"[^\W_]+", r"(?i)école", r"\Qa.b\E", r"a\sb", r"[]a]+",
-     r"\x{e9}.*", r"(?<n>a)b\z", r"a{,2}", r".*\bb", r"ab$\n"],
+     r"\x{e9}.*", r"(?<n>a)b\z", r"a{,2}", r".*\bb", r"ab$\n", r"(?i)\W", r"\p{Greek}+", r"(?U)a+", r"\C\C"],
 )  # fmt: skip
 def test_patterns_mean_what_they_do_in_re2(device, pattern):
     x = text("12", "١٢", "ab", "école", "ÉCOLE", "a.b", "a\vb", "a b", "]a", "A1", "aa", "a{,2}", "éb", "ab\n")
+    x = np.concatenate([x, text("k", "S", "\N{KELVIN SIGN}", "-", "λόγος", "")])
     assert judged(device, "RegexFullMatch", 20, x, pattern=pattern).status == "ok"
+
+
+def test_a_pattern_that_re2_refuses_is_named(capfd):
+    model = model_of(parse('(string[1] x) => (bool[1] y) { y = RegexFullMatch <pattern = "a(?=b)"> (x) }', 20))
+    with pytest.raises(InputError, match=r"RE2 refuses the pattern 'a\(\?=b\)'"):
+        run_model(model, {"x": text("a")}, CPU)
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("attributes", [{}, {"maxsplit": 1}, {"maxsplit": 0}, {"delimiter": "--", "maxsplit": 1}])
