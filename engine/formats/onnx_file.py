@@ -17,10 +17,11 @@ from nodewise.engine.ir.bodies import Body, FunctionNode
 from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
 
 
-def parse(data: bytes, file_name: str) -> onnx.ModelProto | None:
+def parse(data: bytes | memoryview, file_name: str) -> onnx.ModelProto | None:
     """The model without its external weights, or None if the bytes are not ONNX."""
+    proto = onnx.ModelProto()
     try:
-        proto = onnx.load_model_from_string(data)
+        proto.ParseFromString(data)
     except DecodeError as error:
         if "MaxDepth" in str(error):
             raise _too_deep(file_name) from error

@@ -21,8 +21,7 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.formats.folder import DiskFolder, Folder
 from nodewise.engine.formats.foreign import kind_of_file
 from nodewise.engine.formats.limits import OverLimit, require_bytes
-from nodewise.engine.formats.onnx_functions import nested_nodes, subgraphs
-from nodewise.engine.formats.onnx_wire import Held, Raw
+from nodewise.engine.formats.onnx_functions import subgraphs
 from nodewise.engine.ir.graph import HostArray
 
 MAX_INLINE_BYTES = onnx.checker.MAXIMUM_PROTOBUF
@@ -31,9 +30,6 @@ WORTH_A_FILE_ELEMENTS = 1 << 20
 MAX_MAPPED_FILES = 64
 COPY_BYTES = 1 << 24
 PACKED = re.compile(r"u?int[24]|float[46]_.*")
-# In the model's own file a weight lies at any offset, and a kernel may count on aligned values. These inputs are only
-# copied, packed, or read by a matrix product's unaligned loads.
-TAKE_ANY_OFFSET = {("Conv", 1), ("MatMul", 1), ("Gemm", 1), ("Gather", 0)}
 Stored = TensorProto | onnx.SparseTensorProto
 Extent = tuple[str, int, int]  # A file, and an offset and a length in it.
 
@@ -107,11 +103,11 @@ def external_files(proto: onnx.ModelProto, file_name: str, place: Place) -> list
     return sorted({_extent(tensor, file_name, place)[0] for tensor in _external(stored_tensors(proto))})
 
 
-def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place: Place | None, held: Held) -> object:
+def load_weights(proto: onnx.ModelProto, file_name: str, place: Place | None) -> object:
     """Move small weights into `proto`, and large ones out of it. With no `place`, it may have no external ones.
 
-    `held` has those that were taken out of its file. The returned object keeps the temporary file of
-    weights, if one was written.
+    External data on the disk is mapped where it lies. Other large weights are copied, aligned, to a temporary file,
+    which lasts as long as the returned object.
     """
     tensors = stored_tensors(proto)
     filled = sum(_filled_bytes(tensor) for tensor in tensors if not isinstance(tensor, TensorProto))
@@ -119,34 +115,29 @@ def load_weights(proto: onnx.ModelProto, file_name: str, file_bytes: int, place:
     large = {id(tensor): tensor for tensor in proto.graph.initializer if _is_large(tensor)}
     if sum(math.prod(tensor.dims) for tensor in large.values()) < WORTH_A_FILE_ELEMENTS:
         large = {}
+    # In order, since a compressed file is quick only going forward.
     extents = sorted(((_extent(t, file_name, place), t) for t in _external(tensors)), key=lambda pair: pair[0])
-    outside = [(extent, tensor) for extent, tensor in extents if id(tensor) in large and extent[2]]
-    inside = [(extent, tensor) for extent, tensor in extents if id(tensor) not in large or not extent[2]]
-    raw = [
-        (t, held[number]) for number, t in enumerate(proto.graph.initializer) if number in held and not _external([t])
-    ]
-    aside = [] if outside else [(tensor, data) for tensor, data in raw if id(tensor) in large]
-    left = _left_in_place(proto.graph, aside, place)
-    moved = left or {id(tensor) for tensor, _ in aside}
-    kept = [(tensor, values.data) for tensor, values in raw if id(tensor) not in moved]
-    if file_bytes + sum(extent[2] for extent, _ in inside) + sum(len(data) for _, data in kept) > MAX_INLINE_BYTES:
+    external = [(extent, tensor) for extent, tensor in extents if id(tensor) in large and extent[2]]
+    small = [(extent, tensor) for extent, tensor in extents if id(tensor) not in large or not extent[2]]
+    if place and external:
+        weights_file = _map_external(place.folder, external)
+    else:
+        weights_file = _copy_out([t for t in large.values() if t.HasField("raw_data") and not _external([t])])
+    if proto.ByteSize() + sum(extent[2] for extent, _ in small) > MAX_INLINE_BYTES:
         raise OverLimit(
             f"{file_name} has over 2 GB of weights in subgraphs, attributes and small tensors, "
             "which is more than nodewise can check."
         )
-    for extent, tensor in inside:
+    for extent, tensor in small:
         assert place is not None
         _put_inside(tensor, place.folder.read(*extent))
-    for tensor, data in kept:
-        tensor.raw_data = bytes(data)
-    if not outside:
-        return None if left else _set_aside(aside)
-    assert place is not None
-    if not (paths := _usable_in_place(place.folder, {member for (member, _, _), _ in outside})):
-        return _unpack(place.folder, outside)
-    for (member, offset, length), tensor in outside:
-        _point(tensor, paths[member], offset, length)
-    return None
+    return weights_file
+
+
+def lean_copy(proto: onnx.ModelProto, file_name: str, place: Place | None = None) -> tuple[onnx.ModelProto, object]:
+    """`load_weights`, and then a copy: a message keeps the memory of the fields that were cleared in it."""
+    weights_file = load_weights(proto, file_name, place)
+    return copy.deepcopy(proto), weights_file
 
 
 def _usable_in_place(folder: Folder, members: set[str]) -> dict[str, Path]:
@@ -155,36 +146,6 @@ def _usable_in_place(folder: Folder, members: set[str]) -> dict[str, Path]:
         return {}
     paths = {member: folder.real_path(member) for member in members}
     return paths if all(str(path).isprintable() and path.is_file() for path in paths.values()) else {}
-
-
-def _left_in_place(graph: onnx.GraphProto, tensors: list[tuple[TensorProto, Raw]], place: Place | None) -> set[int]:
-    """Point at weights in the model's own file, and give their ids. Unless few others remain, all are to be copied."""
-    if not (tensors and place and (paths := _usable_in_place(place.folder, {place.member}))):
-        return set()
-    particular = {
-        name
-        for node in nested_nodes(graph.node)
-        for number, name in enumerate(node.input)
-        if node.domain or (node.op_type, number) not in TAKE_ANY_OFFSET
-    }
-    bytewise = TensorProto.INT8, TensorProto.UINT8
-    left = {
-        id(tensor): (tensor, values)
-        for tensor, values in tensors
-        if tensor.data_type in bytewise or (tensor.data_type == TensorProto.FLOAT and tensor.name not in particular)
-    }
-    if sum(math.prod(tensor.dims) for tensor, _ in tensors if id(tensor) not in left) > WORTH_A_FILE_ELEMENTS:
-        return set()
-    for tensor, values in left.values():
-        _point(tensor, paths[place.member], values.offset, len(values.data))
-    return set(left)
-
-
-def lean_copy(proto: onnx.ModelProto, file_name: str) -> tuple[onnx.ModelProto, object]:
-    """For a model that was built in memory."""
-    held = {n: Raw(memoryview(t.raw_data)) for n, t in enumerate(proto.graph.initializer) if t.HasField("raw_data")}
-    keeper = load_weights(lean := copy.deepcopy(proto), file_name, 0, None, held)
-    return copy.deepcopy(lean), keeper  # A message keeps the memory of the fields that were cleared in it.
 
 
 def _is_large(tensor: TensorProto) -> bool:
@@ -206,16 +167,20 @@ def _point(tensor: TensorProto, path: Path, offset: int, length: int) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
-def _set_aside(tensors: list[tuple[TensorProto, Raw]]) -> object:
+def _copy_out(tensors: list[TensorProto]) -> object:
     if not tensors:
         return None
     with scratch_file() as scratch:
-        for tensor, values in tensors:
-            _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(values.data))
+        for tensor in tensors:
+            _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(tensor.raw_data))
     return scratch.keeper
 
 
-def _unpack(folder: Folder, tensors: list[tuple[Extent, TensorProto]]) -> object:
+def _map_external(folder: Folder, tensors: list[tuple[Extent, TensorProto]]) -> object:
+    if paths := _usable_in_place(folder, {member for (member, _, _), _ in tensors}):
+        for (member, offset, length), tensor in tensors:
+            _point(tensor, paths[member], offset, length)
+        return None
     with scratch_file() as scratch:
         for (member, offset, length), tensor in tensors:
             _point(tensor, scratch.path, scratch.next_offset(), length)

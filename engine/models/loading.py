@@ -17,8 +17,7 @@ from nodewise.engine.formats.folder import DiskFolder, Folder, open_folder, requ
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from nodewise.engine.formats.limits import MAX_NODES, MAX_UNPACKED_BYTES, require_bytes, require_count
 from nodewise.engine.formats.model import Model
-from nodewise.engine.formats.onnx_weights import Place, load_weights, mapped_files
-from nodewise.engine.formats.onnx_wire import without_weights
+from nodewise.engine.formats.onnx_weights import Place, lean_copy, mapped_files
 from nodewise.engine.request import Source
 
 # Both protobuf formats open with field 1, a version number.
@@ -86,12 +85,11 @@ def _only_model(folder: Folder) -> str:
 def _read(whole: memoryview, name: str, place: Place | None) -> Model:
     if whole[: len(cntk_v1.MARK)] == cntk_v1.MARK:
         return Model(name, "cntk-v1", "", cntk_v1.read_graph(bytes(whole), name))
-    lean, held = without_weights(whole)
-    if (proto := onnx_file.parse(lean, name)) is not None:
-        keeper = load_weights(proto, name, len(lean), place, held)
+    if (proto := onnx_file.parse(whole, name)) is not None:
+        proto, weights_file = lean_copy(proto, name, place)
         stamps = {path: stamp_of(path) for path in mapped_files(proto)}
-        return Model(name, "onnx", "", onnx_file.read_graph(proto, name), proto, keeper=keeper, stamps=stamps)
-    del lean
+        graph = onnx_file.read_graph(proto, name)
+        return Model(name, "onnx", "", graph, proto, weights_file=weights_file, stamps=stamps)
     data = bytes(whole)
     if kind := kind_of_file(data):
         raise _no_model(name, f"the file is {kind}")

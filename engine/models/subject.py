@@ -1,5 +1,6 @@
 """The model under test: the user's ONNX model, or the conversion of their CNTK model."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -25,8 +26,8 @@ class Subject:
         if model.proto is not None:
             return cls(model, model.proto, model.graph)
         conversion = convert(model, opset)
-        proto, keeper = lean_copy(conversion.proto, model.name)
-        return cls(replace(model, keeper=keeper), proto, read_graph(proto, model.name), conversion)
+        proto, weights_file = lean_copy(copy.deepcopy(conversion.proto), model.name)
+        return cls(replace(model, weights_file=weights_file), proto, read_graph(proto, model.name), conversion)
 
     @cached_property
     def _targets(self) -> dict[str, str]:

@@ -14,16 +14,13 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from nodewise.engine.arrays import mapped
 from nodewise.engine.arrays.device import CPU
 from nodewise.engine.check import check
 from nodewise.engine.checks import verification
 from nodewise.engine.errors import InputError, NoRoom
-from nodewise.engine.formats import onnx_file, onnx_weights
-from nodewise.engine.formats.onnx_wire import without_weights
+from nodewise.engine.formats import onnx_weights
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.request import Request, Source
 from nodewise.engine.runtimes import trace as tracing
@@ -31,7 +28,6 @@ from nodewise.engine.runtimes.onnxruntime import session
 from tests.support.models import (
     FAULTY_SUM,
     ROOT,
-    TINY,
     blamed,
     model_of,
     noise,
@@ -179,7 +175,7 @@ def test_large_weights_are_mapped_and_give_the_same_report(tmp_path, scratch, mo
         path = tmp_path / shutil.make_archive(tmp_path / "m", "zip", folder)
     model = load_model(Source.local(path))
     assert (is_mapped(model.graph.constants["w"]), model.proto.ByteSize() < 2000) == (True, True)
-    assert len(list(scratch.iterdir())) == (form == "zip")  # The user's own file is used where it lies.
+    assert len(list(scratch.iterdir())) == (form in ("inside", "zip"))  # External data is used where it lies.
     assert report_on(path, inputs).nodes == before.nodes
     del model
     assert not list(scratch.iterdir())
@@ -200,36 +196,15 @@ def test_weights_at_any_offset_in_the_models_file_give_the_same_report(tmp_path,
     before = report_on(*case)
     monkeypatch.setattr(onnx_weights, "WORTH_A_FILE_ELEMENTS", 0)
     model = load_model(Source.local(case[0]))
-    assert all(is_mapped(model.graph.constants[name]) for name in large)
-    assert list(model.stamps) == [case[0].resolve()]
+    assert all(is_mapped(array) and array.flags.aligned for array in map(model.graph.constants.get, large))
     assert (before.verdict, report_on(*case)) == ("pass", before)
 
 
-@pytest.mark.parametrize(
-    "reader",
-    [
-        "y = Add (m, w)",
-        """c = Constant <value = bool {1}> ()
-        y = If (c) <then_branch = p () => (t) { t = Add (m, w) }, else_branch = q () => (f) { f = Abs (m) }>""",
-    ],
-    ids=["node", "subgraph"],
-)
-@pytest.mark.parametrize("few", [False, True])
-def test_a_weight_that_another_kernel_reads_is_aligned(tmp_path, scratch, monkeypatch, reader, few):
-    monkeypatch.setattr(onnx_weights, "WORTH_A_FILE_ELEMENTS", 64 * 64 * few)
-    text = f"(float[64, 64] x) => (float[64, 64] y) {{ m = MatMul (x, v)  {reader} }}"
-    proto = parse(text, v=noise(64, 64), w=noise(64, 64, seed=1))
-    for proto.doc_string in (".", ".."):
-        constants = (model := load_model(Source.local(path := write_case(tmp_path, proto)[0]))).graph.constants
-        assert (constants["w"].flags.aligned, is_mapped(constants["w"])) == (True, not few)
-        assert (list(model.stamps) == [path.resolve()]) == few
-        assert report_on(path).verdict == "pass"
-
-
-@pytest.mark.parametrize("changed", ["model", "original", "data"])
-def test_weights_that_change_during_a_check_give_no_verdict(tmp_path, weights_are_large, changed):
+@pytest.mark.parametrize("changed", ["model", "original"])
+def test_external_weights_that_change_during_a_check_give_no_verdict(tmp_path, weights_are_large, changed):
     for name in ("model", "original"):
-        onnx.save(chain(), tmp_path / name, "protobuf", save_as_external_data=changed == "data", location="data")
+        onnx.save(chain(), tmp_path / name, "protobuf", save_as_external_data=True, location=f"{name}.data")
+    changed += ".data"
 
     def export_again(done, total):
         if done == 1:
@@ -273,21 +248,6 @@ def test_a_reproduction_holds_its_own_weights(tmp_path, weights_are_large):
     (folder,) = outcome_of(*case).bundle.write(tmp_path / "bundle")
     gc.collect()
     assert subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True).stdout.startswith(b"WRONG")
-
-
-@given(st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), max_size=3), st.integers(0, 3))
-def test_taking_the_weights_out_changes_nothing_of_what_is_parsed(damage, cut):
-    data = bytearray(TINY.read_bytes())
-    for place, byte in damage:
-        data[place % len(data)] = byte
-    data = bytes(data[: len(data) - cut])
-    lean, held = without_weights(memoryview(data))
-    proto = onnx_file.parse(lean, "m")
-    for place, values in held.items() if proto else ():
-        proto.graph.initializer[place].raw_data = bytes(values.data)
-        assert data[values.offset :].startswith(values.data)
-    assert proto == onnx_file.parse(data, "m")
-    assert held or damage or cut
 
 
 @pytest.fixture

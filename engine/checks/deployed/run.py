@@ -87,7 +87,7 @@ class Deployed:
         place = Place(DiskFolder(title, saving.model.parent), saving.model.name)
         keepers = (
             keeper,
-            load_weights(proto, title, 0, place, {}),
+            load_weights(proto, title, place),
         )
         graph = read_graph(proto, title)
         return graph, Tracer(proto, graph, self.device, self.deployment.provider_options, self.once), keepers
