@@ -17,7 +17,7 @@ from nodewise.engine.report.schema import Format
 class Model:
     name: str
     format: Format
-    sha256: str  # Of the model's own file, without its external data or an archive around it.
+    sha256: str  # Of the model's file and its external data, without an archive around them.
     graph: Graph
     proto: onnx.ModelProto | None = None  # What onnxruntime is given. CNTK models have none.
     # What another model, fed the same data, calls these inputs, in that model's order.

@@ -17,7 +17,7 @@ from nodewise.engine.formats.folder import DiskFolder, Folder, open_folder, requ
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from nodewise.engine.formats.limits import MAX_NODES, MAX_UNPACKED_BYTES, require_bytes, require_count
 from nodewise.engine.formats.model import Model
-from nodewise.engine.formats.onnx_weights import Place, lean_copy, mapped_files
+from nodewise.engine.formats.onnx_weights import Place, external_files, lean_copy, mapped_files
 from nodewise.engine.request import Source
 
 # Both protobuf formats open with field 1, a version number.
@@ -27,9 +27,25 @@ MARKS = (b"\x08", cntk_dictionary.PREFIX, cntk_v1.MARK)
 def load_model(source: Source) -> Model:
     with locate(source) as (data, place), ThreadPoolExecutor(1) as pool:
         digest = pool.submit(hashlib.sha256, data)
-        model = replace(_read(data, source.name, place), sha256=digest.result().hexdigest())
+        model, data_files = _read(data, source.name, place)
+        digests = [_file_sha256(place.folder, member) for member in data_files] if place else []
+        model = replace(model, sha256=_combined(digest.result().hexdigest(), digests))
     require_count(source.name, len(model.graph.nodes), MAX_NODES, "nodes")
     return model
+
+
+def _file_sha256(folder: Folder, member: str) -> str:
+    digest = hashlib.sha256()
+    with folder.open(member) as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _combined(own: str, external: list[str]) -> str:
+    """docs/report.md tells users how to repeat this."""
+    lines = "".join(f"{digest}\n" for digest in (own, *external))
+    return hashlib.sha256(lines.encode()).hexdigest() if external else own
 
 
 @contextmanager
@@ -82,19 +98,21 @@ def _only_model(folder: Folder) -> str:
     return found[0]
 
 
-def _read(whole: memoryview, name: str, place: Place | None) -> Model:
+def _read(whole: memoryview, name: str, place: Place | None) -> tuple[Model, list[str]]:
+    """The model without its hash, and the files of its external data in order."""
     if whole[: len(cntk_v1.MARK)] == cntk_v1.MARK:
-        return Model(name, "cntk-v1", "", cntk_v1.read_graph(bytes(whole), name))
+        return Model(name, "cntk-v1", "", cntk_v1.read_graph(bytes(whole), name)), []
     if (proto := onnx_file.parse(whole, name)) is not None:
+        data_files = external_files(proto, name, place) if place else []
         proto, weights_file = lean_copy(proto, name, place)
         stamps = {path: stamp_of(path) for path in mapped_files(proto)}
         graph = onnx_file.read_graph(proto, name)
-        return Model(name, "onnx", "", graph, proto, weights_file=weights_file, stamps=stamps)
+        return Model(name, "onnx", "", graph, proto, weights_file=weights_file, stamps=stamps), data_files
     data = bytes(whole)
     if kind := kind_of_file(data):
         raise _no_model(name, f"the file is {kind}")
     if (dictionary := cntk_dictionary.parse(data, name)) is not None:
-        return Model(name, "cntk-v2", "", cntk_v2.read_graph(dictionary, name))
+        return Model(name, "cntk-v2", "", cntk_v2.read_graph(dictionary, name)), []
     if data.startswith(MARKS):
         raise _no_model(name, "it begins like one, so it may be cut off or damaged")
     if data.startswith(b"\x93NUMPY") or data[8:10] == b'{"':

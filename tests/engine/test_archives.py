@@ -1,5 +1,6 @@
 """Models in folders and zips, and packing them for an upload."""
 
+import hashlib
 import os
 import shutil
 import unicodedata
@@ -36,6 +37,22 @@ def upload(path, members, method=zipfile.ZIP_DEFLATED):
 def assert_is_tiny(source):
     got, want = (load_model(s).graph.constants for s in (source, Source.local(TINY)))
     np.testing.assert_equal(got, want)
+
+
+def test_the_hash_covers_external_data_as_the_manual_says(tmp_path):
+    def sha256(data):
+        return hashlib.sha256(data).hexdigest()
+
+    path = tmp_path / "m.onnx"
+    onnx.save(onnx.load(TINY), path, save_as_external_data=True, all_tensors_to_one_file=False, size_threshold=0)
+    first, *others = sorted(set(tmp_path.iterdir()) - {path})
+    (tmp_path / "notes.txt").write_text("no part of the model")
+    listed = "".join(f"{sha256(file.read_bytes())}\n" for file in (path, first, *others))
+    assert (load_model(Source.local(path)).sha256, bool(others)) == (sha256(listed.encode()), True)
+    others[-1].write_bytes(others[-1].read_bytes()[::-1])
+    assert load_model(Source.local(path)).sha256 != sha256(listed.encode())
+    alone = upload(tmp_path / "up", {"m.onnx": TINY.read_bytes()})
+    assert load_model(alone).sha256 == load_model(Source.local(TINY)).sha256 == sha256(TINY.read_bytes())
 
 
 def test_a_folder_is_read_as_the_model_in_it(folder):
