@@ -7,6 +7,7 @@ from dataclasses import replace
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.fitting import declared, step_shape, title_of
 from nodewise.engine.feeds.linking import Links, key_table, link, suggestion
+from nodewise.engine.feeds.misspelling import refuse_misspelt
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.stored import Stored
@@ -31,15 +32,18 @@ def gather_inputs(model: Model, sources: Sequence[Source]) -> list[Given]:
     order = list(dict.fromkeys([*(name for name in model.aliases if name in names), *names]))
     groups = [found.tensors for source in sources for found in load_sets(source)]
     links = [_with_streams(model, found) for found in link(groups, table, order)]
-    samples, spare = [found.linked for found in links], [stored for found in links for stored in found.spare]
-    if len(samples) < 2 or not all(name in sample for sample in samples for name in names):
-        samples = [_merge(graph, samples)]
+    spare = [stored for found in links for stored in found.spare]
+    if len(links) < 2 or not all(name in found.linked for found in links for name in names):
+        links = [Links(_merge(graph, [found.linked for found in links]), spare)]
+    samples = [found.linked for found in links]
     unfilled = [key for key, name in table.items() if name not in samples[0]]
     for port in required:
         if port.name not in samples[0]:
             where = ", ".join(source.name for source in sources) or "any file given"
             needs = f"{model.name} needs the input {title_of(graph, port.name)}, {declared(port)}"
             raise InputError("missing_input", f"{needs}, which is not in {where}.{_unused(spare, unfilled)}")
+    for found in links:
+        refuse_misspelt(model, table, found)
     if spare:
         listed = ", ".join(dict.fromkeys(stored.called for stored in spare))
         remark(f"Not inputs of the model, and so not used: {listed}.{_nearest(spare, unfilled)}")
