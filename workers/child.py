@@ -10,12 +10,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from multiprocessing import Pipe
 from typing import Any, Self
 
 from nodewise.workers import processes
 
-SUPERVISED = "supervised"
+MAIN, SUPERVISED = "nodewise.workers.child_main", "supervised"
 
 
 class ChildDied(Exception):
@@ -41,27 +42,36 @@ class Child:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def warm_up(self, needed_soon: int = 0) -> None:
-        """Let the engine's imports run beside the caller's own work. `needed_soon` is in bytes of memory."""
-        with contextlib.suppress(OSError):  # The next task tries again, and ends with the cause.
-            self._start(needed_soon)
+    def warm_up(self, needed_soon: int = 0, *, fork: bool = False) -> None:
+        """Let the engine's imports run beside the caller's own work. `needed_soon` is in bytes of memory.
 
-    def _start(self, needed_soon: int = 0) -> None:
+        A `fork` spares a second start of Python, a tenth of a small check. It is only for a process that has no threads
+        and has not imported the engine.
+        """
+        with contextlib.suppress(OSError):  # The next task tries again, and ends with the cause.
+            self._start(needed_soon, fork)
+
+    def _start(self, needed_soon: int = 0, fork: bool = False) -> None:
         if self._running:
             return
         with contextlib.ExitStack() as stack:
             # A killed process cannot remove its temporary files, so they go where we can.
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True))
+            environment = processes.without_settings(os.environ) | {"TMPDIR": scratch}
             ours, theirs = Pipe()
             self._line = stack.enter_context(ours)
             with theirs:
-                self._process = self._spawn(theirs.fileno(), scratch, needed_soon)
+                arguments = str(theirs.fileno()), str(needed_soon)
+                self._process = (
+                    processes.Fork(MAIN, arguments, environment, close_fd=ours.fileno())
+                    if fork and sys.platform == "linux"
+                    else self._spawn(arguments, environment, theirs.fileno())
+                )
                 stack.callback(self._kill)
             self._running = stack.pop_all()
 
-    def _spawn(self, handle: int, scratch: str, needed_soon: int) -> "subprocess.Popen[bytes]":
-        command = processes.python_module("nodewise.workers.child_main", str(handle), str(needed_soon))
-        environment = processes.without_settings(os.environ) | {"TMPDIR": scratch}
+    def _spawn(self, arguments: Sequence[str], environment: dict[str, str], handle: int) -> "subprocess.Popen[bytes]":
+        command = processes.python_module(MAIN, *arguments)
         if self.supervised:
             return processes.start(
                 [*command, SUPERVISED], when_orphaned=signal.SIGKILL, environment=environment, pass_fds=[handle]
@@ -93,6 +103,7 @@ class Child:
         return processes.memory_bytes(self._process.pid) if self._running else 0
 
     def _kill(self) -> None:
+        self._process.kill()  # A fork may not lead its group yet.
         processes.kill_group(self._process.pid)
         self._process.wait()
 

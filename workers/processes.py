@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import importlib
 import logging
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 
 PR_SET_PDEATHSIG = 1
@@ -43,6 +45,38 @@ def start(
         start_new_session=True,
         preexec_fn=(lambda: prctl(PR_SET_PDEATHSIG, int(when_orphaned))) if prctl else None,
     )
+
+
+class Fork:
+    """Runs a module's `main` in a copy of this process, in a session of its own. Its methods are those of Popen."""
+
+    def __init__(self, module: str, arguments: Sequence[str], environment: Mapping[str, str], close_fd: int) -> None:
+        self._status: int | None = None
+        self.pid = os.fork()
+        if self.pid:
+            return
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.setsid()
+            os.close(close_fd)
+            os.environ.clear()
+            os.environ.update(environment)
+            tempfile.tempdir = None  # It is looked up again, in the new environment.
+            importlib.import_module(module).main(*arguments)
+        finally:
+            os._exit(1)  # The parent's clean-up is not to run here.
+
+    def poll(self, *, block: bool = False) -> int | None:
+        if self._status is None and (ended := os.waitpid(self.pid, 0 if block else os.WNOHANG))[0]:
+            self._status = os.waitstatus_to_exitcode(ended[1])
+        return self._status
+
+    def wait(self) -> int:
+        return self.poll(block=True) or 0
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
 
 
 def kill_group(leader: int) -> None:

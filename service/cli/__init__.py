@@ -26,7 +26,8 @@ def main() -> None:
 
                 stack.enter_context(unwinding_on_sigterm())
                 child = stack.enter_context(Child())
-                child.warm_up(MEMORY_PER_FILE_BYTE * sum(map(os.path.getsize, filter(os.path.isfile, words))))
+                file_bytes = sum(map(os.path.getsize, filter(os.path.isfile, words)))
+                child.warm_up(MEMORY_PER_FILE_BYTE * file_bytes, fork=True)
             from nodewise.service.cli.arguments import with_outputs_repeated
             from nodewise.service.cli.commands import app
 

@@ -10,7 +10,6 @@ import subprocess
 import sys
 
 import numpy as np
-import psutil
 import pytest
 
 from tests.support.command import nodewise, started
@@ -53,7 +52,7 @@ def stuck(tmp_path):
     """A check whose child waits for ever, for a model that nobody writes into the pipe."""
     os.mkfifo(tmp_path / "model.onnx")
     (tmp_path / "tmp").mkdir()
-    with started("check", tmp_path / "model.onnx", TMPDIR=str(tmp_path / "tmp"), NODEWISE_TOKEN="a") as process:
+    with started("check", tmp_path / "model.onnx", TMPDIR=str(tmp_path / "tmp")) as process:
         try:
             yield process, next(iter(eventually(lambda: descendants(process.pid))))
         finally:
@@ -88,12 +87,6 @@ def test_the_childs_own_children_end_with_it(tmp_path):
         process.terminate()
         assert process.wait(PATIENCE_SECONDS) == 128 + signal.SIGTERM
     assert eventually(lambda: all(map(is_gone, family)))
-
-
-def test_the_child_knows_no_setting(stuck):
-    _, child = stuck
-    eventually(lambda: "nodewise.workers.child_main" in psutil.Process(child).cmdline())
-    assert [name for name in psutil.Process(child).environ() if name.startswith("NODEWISE_")] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, opening /dev/stdin does not rewind the file")

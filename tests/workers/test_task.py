@@ -20,13 +20,14 @@ SITE = """
 import errno, os, sys
 
 def planted(event, arguments):
+    if "nodewise.engine.check" not in sys.modules:
+        return
     if event == "open" and str(arguments[0]).endswith("case.json"):
         exec(open(os.environ["FAULTS"] + "/reproducing").read())
     if event == "mmap.__new__":
         exec(open(os.environ["FAULTS"] + "/checking").read())
 
-if "nodewise.workers.child_main" in sys.orig_argv:
-    sys.addaudithook(planted)
+sys.addaudithook(planted)
 """
 TINY_TASK = Task(Request(Source.local(TINY), (Source.local(TINY_INPUTS),)))
 
@@ -83,6 +84,12 @@ def test_a_failure_of_the_machine_is_no_verdict(faulty, fault, cause):
     here, there = faulty(checking=fault)
     assert (here.returncode, there.returncode, cause in here.stderr) == (3, 3, True)
     assert there.stderr.splitlines()[1:] == here.stderr.splitlines()
+
+
+def test_the_child_knows_no_setting(faulty, monkeypatch):
+    monkeypatch.setenv("NODEWISE_TOKEN", "sesame")
+    runs = faulty(checking="raise KeyError([name for name in os.environ if name.startswith('NODEWISE_')])")
+    assert ["KeyError: []" in done.stderr for done in runs] == [True, True]
 
 
 def test_the_childs_traceback_is_printed_on_request(faulty, monkeypatch):
