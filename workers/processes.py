@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib
 import logging
 import os
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 
 PR_SET_PDEATHSIG = 1
@@ -92,16 +94,24 @@ def how_it_ended(status: int) -> str:
     return f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
+@functools.lru_cache(1)
+def _descendants(pid: int, second: int) -> list[int]:
+    """The search reads every process of the machine, so its result serves for the whole `second`."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return [process.pid for process in psutil.Process(pid).children(recursive=True)]
+    return []
+
+
 def memory_bytes(pid: int) -> int:
     """What a process and those below it hold. Mapped files do not count, where the system tells them apart."""
     import psutil
 
-    family, total = [], 0
-    with contextlib.suppress(psutil.Error):
-        family = [top := psutil.Process(pid), *top.children(recursive=True)]
-    for process in family:
+    total = 0
+    for member in (pid, *_descendants(pid, int(time.monotonic()))):
         with contextlib.suppress(psutil.Error):  # It has just ended.
-            memory = process.memory_info()
+            memory = psutil.Process(member).memory_info()
             total += memory.rss - getattr(memory, "shared", 0)
     return total
 
