@@ -17,12 +17,12 @@ from nodewise.engine.report.schema import Format
 class Model:
     name: str
     format: Format
-    sha256: str  # Of the model's own file, without its external data or an archive around it.
+    sha256: str  # Of the model's file and its external data, without an archive around them.
     graph: Graph
     proto: onnx.ModelProto | None = None  # What onnxruntime is given. CNTK models have none.
     # What another model, fed the same data, calls these inputs, in that model's order.
     aliases: Mapping[str, str] = field(default_factory=dict)
-    keeper: object = None  # Of the temporary file in which the large weights of `proto` lie.
+    weights_file: object = None  # Keeps the temporary file in which the large weights of `proto` lie.
     stamps: Mapping[Path, Stamp | None] = field(default_factory=dict)  # Of every file in which they lie.
 
     @contextmanager

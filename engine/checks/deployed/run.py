@@ -86,10 +86,7 @@ class Deployed:
             saving.model.unlink()
             owner = remove_when_unused(saving.weights)
         place = Place(DiskFolder(title, saving.model.parent), saving.model.name)
-        owners = (
-            owner,
-            load_weights(proto, title, 0, place, {}),
-        )
+        owners = owner, load_weights(proto, title, place)
         graph = read_graph(proto, title)
         return graph, Tracer(proto, graph, self.device, self.runtime, self.deployment, self.once), owners
 
