@@ -3,6 +3,7 @@ PYTHON ?= python3
 # On a machine with an NVIDIA driver, the gpu extra is installed too. `make serve GPU=` leaves it out.
 GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu)
 ARGS ?=
+MUTATION_ARGS ?=
 
 BIN := .venv/bin
 comma := ,
@@ -20,6 +21,7 @@ test: lint
 
 soak: .venv/.dev$(GPU)
 	$(BIN)/python -m tests.soak $(ARGS)
+	$(BIN)/python -m tests.mutation $(MUTATION_ARGS)
 
 benchmark: .venv/.dev$(GPU)
 	$(install) ".[benchmark]"

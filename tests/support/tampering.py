@@ -4,21 +4,45 @@ import numpy as np
 import onnx
 
 
-def scrambled(proto):
+def subgraphs(node):
+    return [attribute.g for attribute in node.attribute if attribute.type == onnx.AttributeProto.GRAPH]
+
+
+def bodies(proto):
+    """The main graph, the functions and every subgraph, each before those that it holds."""
+    found = [proto.graph, *proto.functions]
+    for body in found:
+        found.extend(graph for node in body.node for graph in subgraphs(node))
+    return found
+
+
+def scrambled(proto, seed=0):
     """A copy with new inner names, and each old tensor name's new one. Nodes are named after their output."""
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    graph = copy.graph
-    edges = {"", *(value.name for value in (*graph.input, *graph.output))}
-    inner = [*(tensor.name for tensor in graph.initializer), *(name for node in graph.node for name in node.output)]
-    order = np.random.default_rng(0).permutation(len(inner))
+    edges = {"", *(value.name for value in (*copy.graph.input, *copy.graph.output))}
+    graphs = [body for body in bodies(copy) if isinstance(body, onnx.GraphProto)]
+    nodes = [node for body in bodies(copy) for node in body.node]
+    inner = [
+        *(tensor.name for graph in graphs for tensor in graph.initializer),
+        *(name for node in nodes for name in node.output),
+        *(value.name for graph in graphs[1:] for value in graph.input),
+        *(name for function in copy.functions for name in function.input),
+    ]
+    order = np.random.default_rng(seed).permutation(len(inner))
     names = {name: name if name in edges else f"s{number}" for name, number in zip(inner, order, strict=True)}
-    for tensor in graph.initializer:
-        tensor.name = names[tensor.name]
-    for node in graph.node:
-        node.input[:], node.output[:] = ([names.get(name, name) for name in side] for side in (node.input, node.output))
-        node.name = node.output[0]
-    del graph.value_info[:]
+    for graph in graphs:
+        for value in (*graph.initializer, *graph.input, *graph.output):
+            value.name = names.get(value.name, value.name)
+    for each in (*nodes, *copy.functions):
+        each.input[:], each.output[:] = ([names.get(name, name) for name in side] for side in (each.input, each.output))
+    functions = {(function.domain, function.name): f"f{number}" for number, function in enumerate(copy.functions)}
+    for function in copy.functions:
+        function.name = functions[function.domain, function.name]
+    for node in nodes:
+        node.name, node.op_type = node.output[0], functions.get((node.domain, node.op_type), node.op_type)
+    for body in bodies(copy):
+        del body.value_info[:]
     return copy, names
 
 
