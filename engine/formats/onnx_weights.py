@@ -173,7 +173,7 @@ def _copy_out(tensors: list[TensorProto]) -> object:
     with scratch_file() as scratch:
         for tensor in tensors:
             _point(tensor, scratch.path, scratch.next_offset(), scratch.file.write(tensor.raw_data))
-    return scratch.keeper
+    return scratch.owner
 
 
 def _map_external(folder: Folder, tensors: list[tuple[Extent, TensorProto]]) -> object:
@@ -186,7 +186,7 @@ def _map_external(folder: Folder, tensors: list[tuple[Extent, TensorProto]]) -> 
             _point(tensor, scratch.path, scratch.next_offset(), length)
             for done in range(0, length, COPY_BYTES):
                 scratch.file.write(folder.read(member, offset + done, min(length - done, COPY_BYTES)))
-    return scratch.keeper
+    return scratch.owner
 
 
 def mapped_extent(tensor: TensorProto) -> Extent | None:
