@@ -81,7 +81,8 @@ class Verification:
         self.coverage.add(seen, subject.feeds(trial.sample))
         delivered, original, recorded = _delivered(seen, outcome), None, None
         if self._against:
-            yield from self._against.evidence(original := self._against.compare(trial.original, seen, delivered))
+            original = self._against.compare(trial.original, seen, delivered, self._tracer)
+            yield from self._against.evidence(original)
         yield from self._as_deployed.evidence(seen, outcome)
         if recording:
             recording = with_unmatched_placed(recording, seen) if recording.unmatched else recording

@@ -52,6 +52,9 @@ def _spoilt(xp: ArrayModule, tensor: Tensor, where: Array, turn: int) -> Tensor:
         raise Unsupported("Only numbers can be varied.")
     if x.dtype.kind == "f":
         return Tensor(xp.where(where, FLOATS[turn], x.astype(xp.float64)), tensor.dtype)
+    if x.dtype.kind in "iu" and x.dtype.itemsize == 1:  # A quantised code, whose small changes later rounding may hide.
+        limits = np.iinfo(x.dtype)
+        return Tensor(xp.where(where, x.dtype.type((limits.min, limits.max, 1)[turn]), x), tensor.dtype)
     # An index stays in range if it becomes 0 or another of its tensor's values.
     others = (~x,) * 3 if x.dtype.kind == "b" else ((x == 0).astype(x.dtype), xp.roll(x, 1), xp.full_like(x, 0))
     return Tensor(xp.where(where, others[turn], x), tensor.dtype)

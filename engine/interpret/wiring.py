@@ -15,6 +15,7 @@ class Wiring:
         # The tensors that depend on an input or on chance. The rest are weights, however they are written.
         self.varying = set(feeds)
         self.sizes: set[str] = set()  # Those of them that depend only on an input's shape.
+        self._made_only_of: dict[frozenset[str], dict[str, set[str]]] = {}
         for node in graph.nodes:
             for name in dict.fromkeys(node.reads):
                 self.readers[name].append(node)
@@ -27,6 +28,16 @@ class Wiring:
     def carries_values(self, node: Node) -> bool:
         """Whether the node works on the data, and does not merely make weights or shapes."""
         return any(name in self.varying and name not in self.sizes for name in node.writes)
+
+    def made_only_of(self, inputs: frozenset[str]) -> dict[str, set[str]]:
+        """The tensors whose values depend on some of these inputs and on no other, each with those inputs."""
+        if inputs not in self._made_only_of:
+            found = self._made_only_of[inputs] = {name: {name} for name in inputs}
+            for node in filter(self.carries_values, self.graph.nodes):
+                data = [name for name in node.reads if name in self.varying and name not in self.sizes]
+                if not draws(node) and all(name in found for name in data):
+                    found |= dict.fromkeys(node.writes, set().union(*(found[name] for name in data)))
+        return self._made_only_of[inputs]
 
     def before(self, name: str, stop: Callable[[str], bool]) -> list[Node]:
         """The node that makes this tensor, and those that it depends on as far as `stop`, producers first."""

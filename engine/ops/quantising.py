@@ -87,11 +87,12 @@ def quotient_slack(xp: ArrayModule, steps: Array, scale: Array) -> Array:
 
 
 def dynamic_grid(xp: ArrayModule, x: Array) -> tuple[Array, Array]:
-    """The scale and zero point that spread uint8 over the range of `x` and zero.
+    """The scale and zero point that spread uint8 over the range of zero and the numbers in `x`.
 
     The specification gives them as float32 operations. Those are followed to the bit, because a symmetric range puts
     the zero point on a tie, and every code moves with it.
     """
+    x = xp.where(x == x, x, 0.0)
     ends = xp.stack([x.min(), x.max()]) if x.size else xp.zeros(2)
     low, high = as_float32(xp, xp.minimum(ends[0], 0.0)), as_float32(xp, xp.maximum(ends[1], 0.0))
     scale = xp.where(high == low, 1.0, as_float32(xp, as_float32(xp, high - low) / 255))

@@ -21,6 +21,7 @@ class Trait(Flag):
     QUANTISED = auto()  # It takes or gives quantised values.
     ROUNDS_INPUT = auto()  # It may quantise a float input by itself.
     DECIDES = auto()  # Its result jumps at a threshold.
+    PIECEWISE = auto()  # A constant among its inputs matters only for some data.
     CANCELS = auto()  # Its terms can cancel.
 
 
@@ -47,6 +48,7 @@ _OPERATORS = {
     Trait.ROUNDS_INPUT: "MatMulNBits",
     Trait.DECIDES: """Greater GreaterOrEqual Less LessOrEqual Equal ArgMax ArgMin TopK Floor Ceil Round Sign Hardmax
         Cast QuantizeLinear DynamicQuantizeLinear NonMaxSuppression NonZero""",
+    Trait.PIECEWISE: "Greater GreaterOrEqual Less LessOrEqual Equal Clip Min Max Where PRelu",
     Trait.CANCELS: "Sub Add Sum MatMul Gemm Conv ReduceSum ReduceMean",
 }
 _TRAITS: dict[str, Trait] = {}

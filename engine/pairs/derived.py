@@ -11,7 +11,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from nodewise.engine.arrays.blocks import blocks_of
 from nodewise.engine.interpret.wiring import Wiring
-from nodewise.engine.ir.graph import Graph, HostArray, Node, Shape
+from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, Shape
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, is_numbers
 from nodewise.engine.ops.traits import BLOCKED_DOMAIN, draws, nodes_inside, operator_of
@@ -116,6 +116,11 @@ class Derived:
 
         return self.wiring.before(name, lambda read: read in self.wiring.varying and reached(read))
 
+    def with_sources(self, name: str) -> list[str]:
+        """The tensor, and those of which it is only a copy."""
+        maker = self.graph.producers.get(name)
+        return [name, *(self.with_sources(maker.inputs[0]) if maker and operator_of(maker) in COPIES else ())]
+
     def weight(self, name: str) -> HostArray | None:
         return None if name in self.wiring.varying or self.shape(name) is None else self.trace.on_host(name)
 
@@ -144,10 +149,10 @@ class Derived:
             for x, y in zip(*grids, strict=True)
         )
 
-    def narrowing(self, nodes: Sequence[Node], original: Tensor) -> Loss:
+    def narrowing(self, nodes: Sequence[Node], original: Tensor, starts: Iterable[DType]) -> Loss:
         """Whether these nodes compute in a narrower float than the original does."""
         names = (n for node in nodes for n in (*node.reads, *node.writes) if self.shape(n) is not None)
-        types = {self.trace.arrays[name].dtype for name in names}
+        types = {*starts, *(self.trace.arrays[name].dtype for name in names)}
         inner = (inner for node in nodes for inner in nodes_inside(node) if operator_of(inner) == "Cast")
         types |= {tensor_dtype_to_np_dtype(cast.attributes["to"]) for cast in inner}
         types = {dtype for dtype in types if is_float(dtype) and dtype.itemsize > 1}
@@ -158,12 +163,13 @@ class Derived:
 
 
 def energy(trace: Trace, tensor: Tensor) -> float:
-    """The sum of squares, which no change of layout alters. Quantised values count from the middle of their range."""
+    """The numbers' sum of squares, which no layout alters. Quantised values count from the middle of their range."""
     xp = trace.device.xp
     total = 0.0
     with np.errstate(all="ignore"):
         for box in blocks_of(xp, tensor.data.shape):
             values = tensor.data[box].astype(xp.float64, copy=False).reshape(-1)
             values = values - 128 if tensor.dtype == np.uint8 else values
-            total += xp.dot(values, values).item()
+            part = xp.dot(values, values).item()
+            total += part if part == part else xp.nansum(values * values).item()
     return total

@@ -13,6 +13,8 @@ REASONS: dict[Doubt, str] = {
     "not_finite": "every value is NaN. Give inputs for which it is finite",
     "tolerance": "rounding alone could move it by more than its own size",
     "weights": "the weights differ, and these inputs do not reach them",
+    "threshold": "a limit or a threshold differs, and these inputs do not reach it",
+    "input": "it does not read a flag or a mask that the original reads. Give inputs in which that has other values",
     "branch": "a branch or a loop that these inputs do not run differs. Give inputs that run it",
 }
 

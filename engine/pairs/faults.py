@@ -117,9 +117,8 @@ def _possible_partners(matching: Matching, name: str, node: Node) -> list[str]:
         step for later in _closing(matching, name) for step in derived.region(matches[later].target, matching.boundary)
     }
     cuts = [matches[read] for step in matching.replay.region(name) for read in step.reads if matching.is_cut(read)]
-    behind = derived.wiring.after(
-        (n for cut in cuts for n in (cut.target, cut.read_as) if n), matching.taken.__contains__
-    )
+    starts = (n for cut in cuts for n in (*derived.with_sources(cut.target), cut.read_as) if n)
+    behind = derived.wiring.after(starts, matching.taken.__contains__)
     free = [
         (target != name, step.op != node.op, target)
         for step in [step for step in behind if step in between and derived.wiring.carries_values(step)][:MAX_DEPTH]

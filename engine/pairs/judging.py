@@ -31,13 +31,14 @@ from nodewise.engine.ops.traits import (
     traits_of,
 )
 from nodewise.engine.pairs import thresholds
-from nodewise.engine.pairs.agreement import agreement
+from nodewise.engine.pairs.agreement import agreement, snr_db
 from nodewise.engine.pairs.branches import compare_unreached, first_iterations, is_choice, is_loop
 from nodewise.engine.pairs.pair import Doubt, Match, Pair
 from nodewise.engine.pairs.quantisation import QuantisedRegion
 from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import EXACT, Loss, Replay, numeric
 from nodewise.engine.pairs.twins import same_structure
+from nodewise.engine.pairs.unreached import has_thresholds, ignores_an_input, other_thresholds
 from nodewise.engine.pairs.weights import Relation, Weight, relate, weights_of
 from nodewise.engine.report.schema import UNBOUNDED, LocalError
 
@@ -69,7 +70,9 @@ class RegionPair:
     def loss(self) -> Loss:
         """The narrower float in which the derived region may compute."""
         pair = self.pair
-        narrowed = pair.derived.narrowing(self.theirs.nodes, self.want) if pair.is_export else EXACT
+        # The original may start from a rounded copy of what the derived region reads.
+        starts = (tensor.data.dtype for tensor in self.ours.inputs())
+        narrowed = pair.derived.narrowing(self.theirs.nodes, self.want, starts) if pair.is_export else EXACT
         unit = pair.product_unit if any(map(is_product, self.theirs.nodes)) else 0.0
         return replace(narrowed, unit=max(narrowed.unit, unit))
 
@@ -130,7 +133,10 @@ class RegionPair:
         if got.shape != right.shape:
             return Judged(AGREEMENT, "wrong") if tainted else Judged(self._agreement(got))
         if self.is_quantised and is_float(self.want.dtype):
-            got = QuantisedRegion(self.ours, self.theirs, self._laid_out, *self._weights).unexplained(got, right)
+            quantised = QuantisedRegion(self.ours, self.theirs, self._laid_out, *self._weights)
+            if (is_open := quantised.quantised_nans(got, right)) is not None:
+                got = self._xp.where(is_open, right, got)
+            got = quantised.unexplained(got, right)
         comparison = self._agreement(got)
         if comparison.failed and (exact := self._without_the_kernels_rounding()) is not None:
             comparison = self._agreement(got := exact)
@@ -146,7 +152,8 @@ class RegionPair:
             return Judged(replace(comparison, detail=more + comparison.detail))
         count = 0 if is_open is None else int(is_open.sum().item())
         if is_open is not None and count and (is_open | (right != right)).all():
-            return Judged(comparison, "wrong" if tainted else None if self._is_expanded_draw() else "open", count)
+            proven = self._is_expanded_draw() or self._is_as_written()
+            return Judged(comparison, "wrong" if tainted else None if proven else "open", count)
         return Judged(comparison, self._doubt(got), count)
 
     def _lacks_a_draw(self) -> bool:
@@ -157,6 +164,11 @@ class RegionPair:
         """The runtime has no kernel for some draws, and runs the standard's function body, as it does as written."""
         working = list(filter(self.pair.wiring.carries_values, self.ours.nodes))
         return not self.pair.is_export and len(working) == 1 and draws(working[0]) and not bodies_of(working[0])
+
+    def _is_as_written(self) -> bool:
+        """Whichever answer is right, the optimiser has kept the one that the runtime gives without it."""
+        written, got = self.pair.as_written(self.name), self.pair.derived.seen(self.match.target, self.match.view)
+        return bool(written and got and snr_db(self.pair.device, got.data, written.data) > thresholds.CONCLUSIVE_DB)
 
     def _without_the_kernels_rounding(self) -> Array | None:
         """A kernel may be told to quantise its own input. If it does that rightly, its exact result counts."""
@@ -237,6 +249,10 @@ class RegionPair:
             return replace(match, unreached=_outliers(flawed))
         if unrelated and not match.doubt and any(self._hides(unrelated)):
             match = replace(match, doubt="weights")
+        if not match.doubt and self._has_another_threshold():
+            match = replace(match, doubt="threshold")
+        if not match.doubt and ignores_an_input(self.pair, self.ours, self.theirs):
+            match = replace(match, doubt="input")
         if not any(bodies_of(node) for region in (self.ours, self.theirs) for node in region.nodes):
             return match
         if not any(map(self._may_idle, (self.ours, self.theirs), (self.pair.wiring, self.pair.derived.wiring))):
@@ -248,6 +264,10 @@ class RegionPair:
         if (found.difference or found.uncompared) and not self._same_structure():
             return replace(match, doubt="branch")
         return match
+
+    def _has_another_threshold(self) -> bool:
+        both = has_thresholds(self.ours) and has_thresholds(self.theirs)
+        return both and any(other_thresholds(self.ours, self.theirs, self.loss))
 
     def _hides(self, unrelated: list[Weight]) -> Iterator[bool]:
         """Other weights of the same shape give the same result if nothing reaches them."""
@@ -288,7 +308,7 @@ class RegionPair:
         found = forced._compare(got)
         if flawed := next((relation for relation in forced._weights[0] if relation.outliers), None):
             return _outliers(flawed)
-        return None if found.doubt else found.comparison
+        return None if found.doubt or forced._has_another_threshold() else found.comparison
 
 
 def _everywhere(xp: ArrayModule) -> Callable[[], Latitude]:

@@ -24,7 +24,7 @@ from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.replay import Replay, numeric
 from nodewise.engine.pairs.thresholds import FAR, LARGE, LIKENESS_DB, LOSSY_LIKENESS_DB, PLAINLY_SAME_DB, TELLING_SIZE
 from nodewise.engine.pairs.twins import same_operation, same_values
-from nodewise.engine.report.schema import UNBOUNDED, LocalError
+from nodewise.engine.report.schema import SNR_LIMIT_DB, UNBOUNDED, LocalError
 
 # What a fused kernel may have taken in after the node that it is named for, with little change to the values.
 SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"} | {
@@ -65,6 +65,12 @@ class Matching:
         if self.is_cut(name):
             self.replay.forget_after(name)
 
+    def _remove(self, name: str) -> None:
+        match = self.matches.pop(name)
+        self.taken.discard(match.target)
+        self.boundary -= {match.target, *match.copies}
+        self.replay.forget_after(name)
+
     def is_cut(self, name: str) -> bool:
         return name in self.matches and name in self.pair.wiring.varying
 
@@ -84,8 +90,30 @@ class Matching:
                     self.spoilt.update(open_names)
                 for name in open_names:
                     self.depths[name] = depth if self.pair.wiring.carries_values(node) else 0
-                    if match := self.output(name) if name in self.pair.outputs else self._by_value(name):
+                    match = self._partner(name)
+                    if match := match if match and not match.failure else self._with_its_product(node) or match:
                         self.add(name, match)
+
+    def _partner(self, name: str) -> Match | None:
+        return self.output(name) if name in self.pair.outputs else self._by_value(name)
+
+    def _with_its_product(self, node: Node) -> Match | None:
+        """A bias that was corrected for a quantised product's error is right only together with that product."""
+        wiring = self.pair.wiring
+        data = [name for name in node.reads if name in wiring.varying]
+        if node.op not in ("Add", "Plus") or len(data) != 1 or (product := self.matches.get(name := data[0])) is None:
+            return None
+        if product.loss_db is None or product.failure or len(wiring.readers[name]) > 1 or name in self.pair.outputs:
+            return None
+        self._remove(name)
+        match = self._partner(node.outputs[0]) if any(map(is_quantised, self._derived_region(product))) else None
+        if match and not match.failure:
+            return match
+        self.add(name, product)
+        return None
+
+    def _derived_region(self, match: Match) -> list[Node]:
+        return self.pair.derived.region(match.target, self.boundary)
 
     def _is_far(self, name: str) -> bool:
         return self.depths.get(name, 0) > FAR
@@ -123,7 +151,10 @@ class Matching:
             own_type = match.dtype is None or match.dtype == self.pair.derived.trace.arrays[theirs].dtype
             return match.view == AS_IT_IS and own_type
         dtype = getattr(self.pair.derived.trace.arrays.get(theirs), "dtype", None)
-        if dtype is None or (ours in self.pair.wiring.varying and is_float(dtype)):
+        wiring = self.pair.wiring
+        # Two flags or masks that are equal here need not be for other inputs.
+        is_data = self.pair.is_export and ours not in wiring.sizes
+        if dtype is None or (ours in wiring.varying and (is_data or is_float(dtype))):
             return False
         value = self.weight(ours)  # Shapes are compared by value too, since an optimiser makes constants of them.
         return value is not None and same_values(value, self.pair.derived.trace.on_host(theirs))
@@ -162,7 +193,11 @@ class Matching:
         return self.without_gaps(name, got.data, want.data)
 
     def likeness(self, name: str, target: str, view: View, want: Tensor) -> float:
-        return snr_db(self.pair.device, self._laid_out(name, target, view, want), want.data)
+        device, got = self.pair.device, self._laid_out(name, target, view, want)
+        found = snr_db(device, got, want.data)
+        if found == -SNR_LIMIT_DB and self.pair.lossy and is_float(want.dtype):  # A quantiser makes a number of NaN.
+            return snr_db(device, device.xp.where(want.data == want.data, got, math.nan), want.data)
+        return found
 
     def _best_view(self, name: str, target: str, want: Tensor, options: Iterable[View]) -> tuple[float, View] | None:
         return likest_view(options, lambda view: self.likeness(name, target, view, want))

@@ -9,7 +9,7 @@ from nodewise.engine.arrays.device import Device
 from nodewise.engine.compare.comparison import Comparison
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import DType, Graph, HostArray, Node
-from nodewise.engine.ir.values import Tensor
+from nodewise.engine.ir.values import Tensor, is_numbers
 from nodewise.engine.ops.traits import is_quantised
 from nodewise.engine.pairs.candidates import Candidates
 from nodewise.engine.pairs.derived import Derived
@@ -23,6 +23,8 @@ Doubt = Literal[
     "not_finite",  # Every element is NaN.
     "tolerance",  # The tolerance is wider than the values.
     "weights",  # Its weights differ, and the inputs do not reach them.
+    "threshold",  # It cuts at another constant, and the inputs do not lie between the two.
+    "input",  # It does not read an input that the original's reads, and whose values here are too plain to show that.
     "branch",  # A branch or a loop that did not run differs, and could not be compared.
 ]
 
@@ -68,6 +70,12 @@ class Pair:
     @cached_property
     def wiring(self) -> Wiring:
         return Wiring(self.original, self.feeds)
+
+    @cached_property
+    def plain_inputs(self) -> frozenset[str]:
+        """Flags, and masks or token types that hold one value throughout. Other tensors can equal them by chance."""
+        fed = {name: self.feeds[name] for name in self.inputs if is_numbers(self.feeds.get(name))}
+        return frozenset(name for name, array in fed.items() if array.size and (array == array.flat[0]).all())
 
     @cached_property
     def candidates(self) -> Candidates:

@@ -18,7 +18,7 @@ from nodewise.engine.interpret.evaluate import Intercept
 from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor
 from nodewise.engine.ops.registry import Result, Saturation, tensor_of
-from nodewise.engine.ops.traits import is_quantised
+from nodewise.engine.ops.traits import draws, is_quantised
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.region import Region
@@ -44,7 +44,7 @@ class QuantisedRegion:
     def unexplained(self, got: Array, right: Array) -> Array:
         """`right`, plus what quantisation does not explain of its difference from `got`."""
         xp = self.ours.device.xp
-        if self._unsaturated is None:
+        if any(map(draws, self.theirs.nodes)) or self._unsaturated is None:  # Another draw would pass for noise.
             return got
         with np.errstate(all="ignore"):
             right = right.astype(xp.float64)
@@ -52,13 +52,14 @@ class QuantisedRegion:
             references = list(self._references(right))
             noises = self._noises()
             powers = list(itertools.islice(noises, 1))
+            clipping = finite(xp, references[0][0] - right) ** 2  # A bias may have been corrected for that too.
             for thorough in (False, True):
                 if thorough:
                     # A quantiser whose range ends at 0 or 6 may do the work of a Relu or a Clip.
                     saturated = self._ideal("at zero"), self._ideal("at both ends")
                     answers += [y for y in saturated if y is not None]
                     powers += itertools.islice(noises, (SMALL_RUNS if got.size < SMALL else RUNS) - 1)
-                power = sum(powers) / len(powers) if powers else xp.zeros(right.shape)
+                power = clipping + (sum(powers) / len(powers) if powers else 0.0)
                 residues = ((_beyond(xp, answers, values), margin) for values, margin in references)
                 residue = next(
                     (r for r, margin in residues if not _is_noise(xp, r, power, right, margin, thorough)), None
@@ -66,6 +67,15 @@ class QuantisedRegion:
                 if residue is None:
                     return right
             return xp.where(xp.isfinite(right) & xp.isfinite(residue), right + residue, got)
+
+    def quantised_nans(self, got: Array, right: Array) -> Array | None:
+        """The elements that are numbers only because a quantiser on their way cannot hold NaN."""
+        hidden = (right != right) & (got == got)
+        return (
+            hidden & (self._unsaturated != self._unsaturated)
+            if hidden.any() and self._unsaturated is not None
+            else None
+        )
 
     @cached_property
     def _unsaturated(self) -> Array | None:

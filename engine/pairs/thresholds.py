@@ -40,11 +40,13 @@ CHANNEL_POWER = 32
 RELATED_STEPS = 2.0
 # No rounding moves a weight beyond the first. The more a quantiser moves most weights, the more it moves a few.
 OUTLIER_STEPS, OUTLIER_GROWTH = 1.5, 40
-# A weight is clipped if it lies beyond a code of at least this share of the largest. Quantisers clip only a few.
-CLIPPED_CODE, CLIPPED_SHARE = 0.4, 0.05
+# A weight is clipped if it lies beyond the last code. In a block of 16, both ends may be.
+CLIPPED_SHARE = 0.25
 
-# Branches.
+# What the inputs do not reach.
 
+# From here on a constant stands for infinity. onnxruntime's converter to float16 clamps at this value.
+HUGE = 1e4
 MAX_FORCED_RUNS = 16
 # Enough for a loop's state to come round, and too few for chaos to grow.
 FIRST_ITERATIONS = 3

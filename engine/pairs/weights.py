@@ -38,6 +38,7 @@ FOLDING = 8  # The roundings that folding a normalisation may cost a weight.
 # A large matrix is related in blocks of rows. Each has enough of them to show the gain of a column.
 BLOCK_ELEMENTS, BLOCK_ROWS = 1 << 20, 256
 SAMPLE, THINNED = 1 << 14, 64
+BLOCK_SIZES = (256, 128, 64, 32, 16)  # Of weights that share a scale.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Weight:
     step: Array  # Of its quantisation.
     rounding: tuple[float, float]  # The unit roundoff of its float type, and what underflow can cost.
     quantised: bool
+    has_row_scales: bool = False  # It is a table of codes, and the region looks up something else for each row too.
 
     @property
     def node(self) -> Node:
@@ -152,6 +154,7 @@ def weights_of(region: Region, unit: float = 0.0) -> list[Weight]:
     xp, plain = region.device.xp, _matrices(region)
     quantised = any(map(is_quantised, region.nodes))
     moved = list(_matrices(region.with_intercept(moving_codes(region))).values()) if quantised else []
+    lookups = sum(Trait.LOOKUP in traits_of(node) and 0 in places for node, places in region.weight_places.items())
     weights = []
     for number, (key, tensor) in enumerate(plain.items()):
         own = precision_of(tensor.dtype if is_float(tensor.dtype) else FLOAT32)
@@ -160,7 +163,8 @@ def weights_of(region: Region, unit: float = 0.0) -> list[Weight]:
             step = abs(moved[number].data.astype(values.dtype) - values) if len(moved) == len(plain) else xp.zeros(())
         # Converters to float16 raise tiny weights to twice its smallest number.
         rounding = max(own.unit, unit), 4 * max(own.floor, HALF.floor * (unit >= HALF.unit))
-        weights.append(Weight(key, values, xp.broadcast_to(step, values.shape), rounding, bool(step.any())))
+        scaled = not is_float(tensor.dtype) and lookups > 1
+        weights.append(Weight(key, values, xp.broadcast_to(step, values.shape), rounding, bool(step.any()), scaled))
     return weights
 
 
@@ -225,7 +229,7 @@ def _in_blocks(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None
 
 def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None:
     # No input shows the gain of a row that is never read.
-    free_rows = not theirs.is_table or not bool((theirs.values != xp.rint(theirs.values)).any())
+    free_rows = not theirs.is_table or theirs.has_row_scales
     best, parts = None, (_thinned(ours), _thinned(theirs)) if ours.values.size > SAMPLE else None
     for axes in (axes for axes in RELATIONS if free_rows or 0 not in axes):
         # Some rows and columns rule most relations out at little cost. Only a table can be wrong in most rows.
@@ -256,18 +260,16 @@ def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes) -> Rela
         else abs(stored - wanted) / step
     )
     steps = xp.where(steps == steps, steps, math.inf)
-    spread = _q90(xp, steps)
+    clipped = xp.zeros(steps.shape, dtype=bool)
+    if theirs.quantised and (steps > 1).any():
+        clipped = (steps > 1) & _at_the_end_of_its_range(xp, stored, wanted, theirs.step.reshape(stored.shape))
+        clipped &= clipped.mean() <= thresholds.CLIPPED_SHARE
+    spread = _q90(xp, xp.where(clipped, 0.0, steps))
     if spread > thresholds.RELATED_STEPS:
         same_rows = not axes and theirs.is_table and ((steps <= 1).all(axis=(1, 2)) & (w != 0).any(axis=(1, 2))).any()
         if not same_rows:
             return None
         spread = thresholds.ROUNDING_Q90
-    beyond = steps > 1
-    clipped = xp.zeros(beyond.shape, dtype=bool)
-    if theirs.quantised and beyond.any():
-        codes = abs(stored) / step
-        clipped = beyond & (wanted * stored > stored * stored) & (codes >= thresholds.CLIPPED_CODE * codes.max())
-        clipped &= clipped.mean() <= thresholds.CLIPPED_SHARE
     most = thresholds.OUTLIER_STEPS + thresholds.OUTLIER_GROWTH * max(spread - thresholds.ROUNDING_Q90, 0.0)
     outliers = (steps > most) & ~clipped
     restored = stored / gain
@@ -275,6 +277,26 @@ def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes) -> Rela
     restored = xp.where(outliers | ~xp.isfinite(restored) | (abs(wanted).sum() == 0) | (gain == 0), w, restored)
     count, worst = int(outliers.sum().item()), int(xp.where(outliers, steps, 0.0).argmax().item())
     return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), count, worst, spread)
+
+
+def _at_the_end_of_its_range(xp: ArrayModule, stored: Array, wanted: Array, step: Array) -> Array:
+    """Where a weight has the last code on its way to the wanted value, among the weights that share its scale."""
+    found, outward = xp.zeros(stored.shape, dtype=bool), xp.sign(wanted - stored)
+    rows, columns, taps = stored.shape
+    for order, (lines, length) in (((0, 1, 2), (rows, columns * taps)), ((1, 0, 2), (columns, rows * taps))):
+        values, steps, signs = (x.transpose(order).reshape(lines, length) for x in (stored, step, outward))
+        for size in (length, *(size for size in BLOCK_SIZES if size < length)):
+            starts = range(0, length, size)
+            if (abs(steps - steps[:, xp.arange(length) // size * size]) <= steps / 100).mean() > 0.99:
+                ends = [_at_the_ends(xp, *(x[:, n : n + size] for x in (values, steps, signs))) for n in starts]
+                found |= xp.concatenate(ends, axis=1).reshape(lines, -1, taps).transpose(order)
+                break
+    return found & (outward * stored >= 0)
+
+
+def _at_the_ends(xp: ArrayModule, values: Array, steps: Array, signs: Array) -> Array:
+    end = xp.where(signs > 0, values.max(axis=1, keepdims=True), values.min(axis=1, keepdims=True))
+    return abs(values - end) <= steps / 2
 
 
 def _q90(xp: ArrayModule, steps: Array) -> float:

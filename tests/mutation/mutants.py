@@ -81,6 +81,8 @@ def draw_conversions(precision, rng):
         return [*steps, step(quantisers.weights_only, bits=(4,), block=(16, 32, 64, 128), accuracy_level=(0, 4), **own)]
     tool = pick(rng, ("dynamic", "dynamic", "QDQ", "QDQ", "QOperator", "QOperator", "weights only"))
     if tool == "weights only":
+        # A fifth of the range is 25 steps of 8 bits. GPTQ would spread that over weights that lie well inside it.
+        own |= {"method": ("gptq",), "shrink": (1,)} if rng.random() < 0.5 else {"method": ("nearest",)}
         return [*steps, step(quantisers.weights_only, bits=(8,), block=(None,), accuracy_level=(0,), **own)]
     if rng.random() < 0.2:
         steps.append(step(quantisers.clip_weights, percentile=(99.5, 99.9)))

@@ -29,7 +29,8 @@ def layer_inputs(model, calibration):
 
 
 def clip_weights(model, calibration, *, percentile):
-    for _, _, tensor in layers(model, bodies(model)):
+    """Only in the main graph, since a layer that stays in floating point has no reason to be clipped."""
+    for _, _, tensor in layers(model, [model.graph]):
         weight = to_array(tensor)
         limit = np.percentile(np.abs(weight), percentile)
         overwrite(tensor, weight.clip(-limit, limit))

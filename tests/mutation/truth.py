@@ -40,6 +40,7 @@ class Redraw(Exception):
 
 
 def open_session(model, level, save_to=""):
+    onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.optimized_model_filepath = level, str(save_to)
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -16,13 +16,14 @@ from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.folder import DiskFolder
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.onnx_functions import nested_nodes
+from nodewise.engine.formats.onnx_scopes import rename_shadowing_tensors
 from nodewise.engine.formats.onnx_weights import Place, load_weights
 from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ops.traits import draws, is_product
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import Unproven, partly_open, unproven
 from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
-from nodewise.engine.pairs.inlining import with_draws_inlined
+from nodewise.engine.pairs.inlining import inlined
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.twins import same_values
 from nodewise.engine.runtimes.protocol import Crash, Runtime, Saving, Session
@@ -87,6 +88,7 @@ class Deployed:
             owner = remove_when_unused(saving.weights)
         place = Place(DiskFolder(title, saving.model.parent), saving.model.name)
         owners = owner, load_weights(proto, title, place)
+        rename_shadowing_tensors(proto.graph)
         graph = read_graph(proto, title)
         return graph, Tracer(proto, graph, self.device, self.runtime, self.deployment, self.once), owners
 
@@ -148,7 +150,7 @@ class Deployed:
             doubted = optimised.producers.keys() if trace is outputs_only else {*doubted, *products}
             derived = Derived(optimised, replace(trace, arrays={**trace.arrays, **shown}), fed, doubted)
             inputs, ends = {name: Match(name, "name") for name in fed}, {name: name for name in self.graph.outputs}
-            original = with_draws_inlined(self.graph, {node.op for node in optimised.nodes})
+            original = inlined(self.graph, {node.op for node in optimised.nodes})
             pair = Pair(
                 self.device,
                 original,

@@ -23,13 +23,14 @@ from nodewise.engine.pairs.agreement import likest_layout
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import REASONS, partly_open, unproven
 from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
-from nodewise.engine.pairs.inlining import with_draws_inlined
+from nodewise.engine.pairs.inlining import inlined, inlined_with_trace
 from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
 from nodewise.engine.report.schema import Limit, Name
 from nodewise.engine.report.wording import listed, title
+from nodewise.engine.runtimes.trace import Tracer
 
 
 def _right(matching: Matching, fault: Fault) -> dict[str, HostArray]:
@@ -55,10 +56,10 @@ class Against:
     def requirements(self) -> list[Requirement]:
         return [Requirement("original", name) for name in self.feeding.original.graph.outputs]
 
-    def compare(self, sample: Sample, seen: Observation, delivered: Observation) -> EndToEnd:
+    def compare(self, sample: Sample, seen: Observation, delivered: Observation, tracer: Tracer) -> EndToEnd:
         """`sample` is the original's. `seen` is the derived model's run on the same data, as written."""
-        graph, trace = self.subject.graph, seen.trace.rounded or seen.trace
-        original = with_draws_inlined(self.feeding.original.graph, {node.op for node in graph.nodes})
+        graph, trace = inlined_with_trace(self.subject.graph, seen.trace.rounded or seen.trace, tracer)
+        original = inlined(self.feeding.original.graph, {node.op for node in graph.nodes})
         as_floats = not any(map(is_quantised, original.nodes))
         derived = Derived(graph, trace, seen.sample, grids=grids_of(graph, trace) if as_floats else None)
         if self._outputs is None:
@@ -84,9 +85,8 @@ class Against:
         for place in doubts:
             why = f"It could not be held to {self._called(place.tensor)} in {original.name}: {REASONS[place.doubt]}."
             yield Claim(Requirement("original", place.tensor, place.derived), why)
-        if nodes := [
-            node for name in partly_open(matching) for node in self.subject.maker(matching.matches[name].target)
-        ]:
+        makers = (matching.pair.derived.graph.producers.get(matching.matches[n].target) for n in partly_open(matching))
+        if nodes := [node.name for node in makers if node]:
             yield Limit(
                 "open", nodes, f"Some elements depend on an open answer. Only the others were held to {original.name}."
             )
@@ -132,13 +132,14 @@ class Against:
         )
         causes = f"It differs thus: {'; '.join(fault.causes[:4])}. " if fault.causes else ""
         explanation = f'{causes}In "{fault.target}", {fault.detail}. Correct that part, or export it again.'
-        nodes = tuple(node.name for node in fault.derived)
+        nodes = tuple(dict.fromkeys(node.name for node in fault.derived))
         return Diagnosis("conversion", "error", nodes, headline, explanation, case=case)
 
     def _names(self, matching: Matching) -> list[Name]:
         graph = self.feeding.original.graph
         sources = [*(port.name for port in graph.inputs if port.name not in graph.constants), *graph.producers]
-        matches = [matching.matches.get(name) for name in sources]
+        shown = {*self.subject.graph.producers, *(port.name for port in self.subject.graph.inputs)}
+        matches = [m if (m := matching.matches.get(name)) and m.target in shown else None for name in sources]
         return [
             Name(name, graph.labels.get(name), match.target if match else None, match.how if match else "structure")
             for name, match in zip(sources, matches, strict=True)

@@ -89,12 +89,15 @@ class EndToEnd:
             got, right = self.seen.trace.tensor(target), self.right.get(name)
             if got is None or right is None:
                 continue
-            behind = {written for node in self.subject.graph.upstream([target]) for written in node.writes}
+            behind = {out for node in self.matching.pair.derived.graph.upstream([target]) for out in node.writes}
             explained = not behind.isdisjoint(faulty)
             if self.original.proto and not explained and _kind(got.dtype) != _kind(right.dtype):
                 headline = f'"{target}" holds {_kind(got.dtype)}, where {self.original.name} gives {_kind(right.dtype)}'
                 yield Diagnosis("conversion", "error", self.subject.maker(target), headline, "Give it that type.")
             values = self._laid_out(name, got.data, right.data)
+            if is_float(right.dtype) and numeric(got) and values.shape == right.data.shape and self.matching.pair.lossy:
+                # A quantiser makes a number of NaN, and the regions have left those elements open.
+                values = self.matching.pair.device.xp.where(right.data == right.data, values, math.nan)
             found = departure(reducer_for(self.matching.pair.device.xp), values, right.data)()
             if found:
                 yield OutputReport(target, None, Distance(found.drift.max_abs, found.drift.snr_db, self.original.name))
@@ -155,7 +158,7 @@ class EndToEnd:
             nodes = (wiping or losses)[0].nodes
             headline = f'"{target}" keeps nothing of {self.original.name}: the two agree to {distance:.1f} dB'
             advice = f"Most is lost at {listed(list(map(title, nodes)))}. Keep that in the original's precision."
-            yield Diagnosis("conversion", "error", tuple(node.name for node in nodes), headline, advice)
+            yield Diagnosis("conversion", "error", tuple(dict.fromkeys(node.name for node in nodes)), headline, advice)
         else:
             why = "It follows a choice among near values" if decided else "It has too few values to judge that by"
             yield Limit("outputs", list(maker), f"{figure}. {why}, so set a budget.")
@@ -171,7 +174,7 @@ class EndToEnd:
 
     def _follows_a_decision(self, name: str) -> bool:
         """An index that is chosen by value, as TopK's is, can select something else altogether after any loss."""
-        pair, arrays = self.matching.pair, self.seen.trace.arrays
+        pair, arrays = self.matching.pair, self.matching.pair.derived.trace.arrays
 
         def dtype_of(tensor: str) -> DType:
             return np.dtype(getattr(arrays.get(tensor), "dtype", bool))
@@ -181,7 +184,7 @@ class EndToEnd:
             and pair.derived.wiring.carries_values(node)
             and is_float(dtype_of(node.inputs[0]))
             and any(dtype_of(tensor) in (np.int32, np.int64) for tensor in node.writes)
-            for node in self.subject.graph.upstream([pair.outputs[name]])
+            for node in pair.derived.graph.upstream([pair.outputs[name]])
         )
 
     @cached_property

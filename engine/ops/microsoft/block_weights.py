@@ -69,11 +69,13 @@ def _or_through_int8(xp: ArrayModule, exact: Result, a: Array, weights: Array, b
         assert exact.bound is not None
         return exact.bound(p) + xp.matmul(_through_int8(xp, a, block_size)[1], abs(weights).T)
 
-    def latitude() -> Latitude:
+    def latitude() -> list[Latitude]:
         other = exact.value + xp.matmul(_through_int8(xp, a, block_size)[0] - a, weights.T)
-        return Latitude(
-            other != exact.value, "accuracy_level 4 lets a kernel round its input to 8 bits, or not.", other
-        )
+        unheld = xp.broadcast_to(~xp.isfinite(a).all(axis=-1, keepdims=True), other.shape)
+        return [
+            Latitude(other != exact.value, "accuracy_level 4 lets a kernel round its input to 8 bits, or not.", other),
+            Latitude(unheld, "accuracy_level 4 lets a kernel round its input to 8 bits, which cannot hold NaN."),
+        ]
 
     return Result(exact.value, bound, latitude=latitude)
 

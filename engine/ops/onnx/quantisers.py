@@ -98,7 +98,7 @@ def dynamic_quantize_linear(xp: ArrayModule, x: Array) -> tuple[Result, ...]:
         rounded(scale, QUOTIENT + ARITHMETIC),
         Result(zero),
     )
-    if xp.isfinite(scale) and scale > 0:
+    if xp.isfinite(scale) & (scale > 0) & (x == x).all():
         return results
     reason = "The input's range gives no finite, positive scale, and the specification does not cover that."
-    return tuple(Result(r.value, latitude=lambda: Latitude(xp.ones((), bool), reason)) for r in results)
+    return tuple(replace(r, latitude=lambda: Latitude(xp.ones((), bool), reason)) for r in results)

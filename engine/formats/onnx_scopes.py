@@ -1,0 +1,27 @@
+"""Making a graph's names unique across its scopes."""
+
+from collections.abc import Mapping
+
+import onnx
+
+
+def rename_shadowing_tensors(graph: onnx.GraphProto, outer: Mapping[str, str] | None = None) -> None:
+    """onnxruntime's optimiser may give a subgraph's tensor the name of an outer one, and then refuses that graph."""
+    names = dict(outer or {})
+    own = {value.name for value in (*graph.input, *graph.initializer)} | {n for node in graph.node for n in node.output}
+    taken = own | set(names.values())
+    for name in sorted(own - {""}):
+        new = name
+        while name in names and new in taken:
+            new += "'"
+        names[name] = new
+        taken.add(new)
+    if outer:
+        for value in (*graph.input, *graph.initializer, *graph.output, *graph.value_info):
+            value.name = names.get(value.name, value.name)
+    for node in graph.node:
+        for side in (node.input, node.output) if outer else ():
+            side[:] = [names.get(name, name) for name in side]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                rename_shadowing_tensors(attribute.g, names)
