@@ -22,7 +22,7 @@ from nodewise.engine.runtimes.trace import Trace
 
 Grid = tuple[float, float]  # A scale and a zero point.
 GRID_AXES = (("axis", 1), ("block_size", 0))
-COPIES = ("Cast", "Transpose", "ReorderOutput")
+COPIES = ("Cast", "Transpose", "ReorderOutput", "DequantizeLinear")
 KEPT_VIEWS, KEPT_VIEW_BYTES = 4, 16 << 20
 
 

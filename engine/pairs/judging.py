@@ -150,11 +150,26 @@ class RegionPair:
         if comparison.failed:
             more = "beyond what quantisation explains, " * self.is_quantised
             return Judged(replace(comparison, detail=more + comparison.detail))
+        if is_open is None and (unrounded := self._without_the_narrow_kernels()).failed:
+            return Judged(replace(unrounded, detail=f"with no rounding on the way, {unrounded.detail}"))
         count = 0 if is_open is None else int(is_open.sum().item())
         if is_open is not None and count and (is_open | (right != right)).all():
             proven = self._is_expanded_draw() or self._is_as_written()
             return Judged(comparison, "wrong" if tainted else None if proven else "open", count)
         return Judged(comparison, self._doubt(got), count)
+
+    def _without_the_narrow_kernels(self) -> Comparison:
+        """Kernels' bounds in float16 add up to several per cent. The engine's run of the region needs none of them."""
+        working = [node for node in self.ours.nodes if self.pair.wiring.carries_values(node)]
+        is_long = len(working) > 1 or any(map(bodies_of, working))
+        if not (self.pair.is_export and self.loss.floor and is_long and is_float(self.want.dtype)):
+            return AGREEMENT
+        if self.is_quantised or any(map(self.replay.is_open, self.ours.nodes)) or any(map(draws, self.theirs.nodes)):
+            return AGREEMENT
+        if (exact := self._laid_out(self.theirs.run())) is None:
+            return AGREEMENT
+        loss = replace(self.loss, in_kernels=False)
+        return agreement(self.pair.device, self.replay, self.name, exact, self.want, loss, 0, self.quick)
 
     def _lacks_a_draw(self) -> bool:
         results = (result for node in filter(draws, self.ours.nodes) for result in self.replay.results(node))

@@ -35,6 +35,11 @@ class Loss:
 
     unit: float = 0.0  # Its unit roundoff.
     floor: float = 0.0
+    in_kernels: bool = True  # Otherwise only the tensors between the nodes are in that float.
+
+    @property
+    def kernel_unit(self) -> float:
+        return self.unit * self.in_kernels
 
     def __bool__(self) -> bool:
         return self != EXACT
@@ -212,7 +217,7 @@ class Replay:
                 settled.extend(_is_settled(xp, result) for result in some)
                 return list(map(tensor_of, some))
             return [
-                pushed(xp, *chance, result, WHOLE_BOUND, loss.unit)
+                pushed(xp, *chance, result, WHOLE_BOUND, loss.kernel_unit)
                 for chance, result in zip(chances, some, strict=False)
             ]
 
@@ -248,7 +253,7 @@ class Replay:
         def rounded(_: Node, given: Inputs) -> Inputs:
             return [tensor and _narrowed(xp, chance, tensor, loss) for tensor in given]
 
-        keep = partial(pushed, xp, *chance, sum_share=WHOLE_BOUND, unit=loss.unit)
+        keep = partial(pushed, xp, *chance, sum_share=WHOLE_BOUND, unit=loss.kernel_unit)
         return list(map(tensor_of, self._evaluated(node, inputs, keep, rounded)))
 
     def _evaluated(

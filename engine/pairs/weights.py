@@ -219,7 +219,11 @@ def _in_blocks(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None
     count, outliers, worst, spread = max(min(rows // BLOCK_ROWS, ours.values.size // BLOCK_ELEMENTS), 1), 0, 0, 0.0
     for start, end in itertools.pairwise(rows * number // count for number in range(count + 1)):
         box = (slice(start, end),)
-        if (found := _plainest_relation(xp, _part(ours, box), _part(theirs, box))) is None:
+        parts = _part(ours, box), _part(theirs, box)
+        found = _plainest_relation(xp, *parts)
+        if theirs.quantised and (found is None or found.outliers):  # Many clipped weights bend the fit of a gain.
+            found = _plainest_relation(xp, *parts, spare_ends=True) or found
+        if found is None:
             return None
         restored[box], clipped[box] = found.restored, found.clipped
         worst = worst if outliers or not found.outliers else start * math.prod(rest) + found.worst
@@ -227,15 +231,15 @@ def _in_blocks(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None
     return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), outliers, worst, spread)
 
 
-def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None:
+def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight, spare_ends: bool = False) -> Relation | None:
     # No input shows the gain of a row that is never read.
     free_rows = not theirs.is_table or theirs.has_row_scales
     best, parts = None, (_thinned(ours), _thinned(theirs)) if ours.values.size > SAMPLE else None
     for axes in (axes for axes in RELATIONS if free_rows or 0 not in axes):
         # Some rows and columns rule most relations out at little cost. Only a table can be wrong in most rows.
-        if parts and not theirs.is_table and _relation(xp, *parts, axes) is None:
+        if parts and not theirs.is_table and _relation(xp, *parts, axes, spare_ends) is None:
             continue
-        found = _relation(xp, ours, theirs, axes)
+        found = _relation(xp, ours, theirs, axes, spare_ends)
         if found and (best is None or (found.outliers > 0, found.spread * 1.25) < (best.outliers > 0, best.spread)):
             best = found
         if best and not best.outliers and best.spread <= 0.5:
@@ -248,11 +252,14 @@ def _thinned(weight: Weight) -> Weight:
     return _part(weight, tuple(slice(None, None, -(-size // THINNED)) for size in sizes[:2]))
 
 
-def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes) -> Relation | None:
+def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes, spare_ends: bool) -> Relation | None:
     shape, sizes = ours.values.shape, (*long_axes(ours.values.shape), 1)
     w, v, step = (x.astype(xp.float64).reshape(*sizes[:2], -1) for x in (ours.values, theirs.values, theirs.step))
     step += FOLDING * theirs.rounding[0] * abs(v) + theirs.rounding[1]
-    gain, shift = _fit(xp, w, v, step, axes, theirs.quantised) if axes else (xp.ones(()), xp.zeros(()))
+    trust = xp.ones(v.shape)
+    if axes and spare_ends:
+        trust[_at_the_end_of_its_range(xp, v, 2 * v - v.mean(), theirs.step.reshape(v.shape))] = 1e-6
+    gain, shift = _fit(xp, w, v, step, axes, theirs.quantised, trust) if axes else (xp.ones(()), xp.zeros(()))
     stored, wanted = v - shift, w * gain
     steps = (
         xp.where((v == w) | ((v != v) & (w != w)), 0.0, abs(stored - wanted) / step)
@@ -304,11 +311,13 @@ def _q90(xp: ArrayModule, steps: Array) -> float:
     return float(some[(9 * some.size - 1) // 10].item())
 
 
-def _fit(xp: ArrayModule, w: Array, v: Array, step: Array, axes: Axes, zero_point: bool) -> tuple[Array, Array]:
+def _fit(
+    xp: ArrayModule, w: Array, v: Array, step: Array, axes: Axes, zero_point: bool, trust: Array
+) -> tuple[Array, Array]:
     """The gain and shift with which `w` gives `v`. Outliers lose their say after the first round."""
     gain, shift = xp.ones((1, 1, 1)), xp.zeros((1, 1, 1))
     w, v = finite(xp, w), finite(xp, v)
-    trust = xp.ones(w.shape)
+    prior = trust
     for _ in range(ROUNDS * len(axes)):
         for axis in axes:
             over = tuple(other for other in range(3) if other != axis)
@@ -324,7 +333,7 @@ def _fit(xp: ArrayModule, w: Array, v: Array, step: Array, axes: Axes, zero_poin
         steps = abs(v - w * gain - shift) / step
         if len(axes) == 1 and steps.max() <= 1:
             break
-        trust = (steps <= max(3 * _q90(xp, steps), 1.0)).astype(xp.float64)
+        trust = prior * (steps <= max(3 * _q90(xp, steps * prior), 1.0))
     return gain, shift
 
 

@@ -89,7 +89,8 @@ def test_a_node_in_blocks_has_the_same_values_and_the_same_judgement(device, mon
     spoilt = trace.on_host(node.outputs[0]).copy()
     spoilt.reshape(-1)[-1] += 2
     trace = replace(trace, arrays={**trace.arrays, node.outputs[0]: spoilt})
-    found = LocalCheck(trace, reducer_for(device.xp)).judgement(node)
+    (local := LocalCheck(trace, None, reducer_for(device.xp))).begin(node)
+    found = local.judgement(node)
     assert (found.status, found.error.at) == ("wrong", [size - 1 for size in spoilt.shape])
 
 

@@ -28,9 +28,12 @@ class Result:
     summary: str
     located: bool
     redraws: collections.Counter
+    hides_a_draw: bool  # The copy draws inside a function, where no trace shows it. No verdict is then right.
 
     @property
     def miss(self):
+        if self.hides_a_draw and self.verdict == "incomplete":
+            return None
         return MISSES.get((class_of(self.seed)[1], self.verdict))
 
     def __str__(self):
@@ -55,7 +58,9 @@ def score(seed):
             answer = "exception", f"{type(error).__name__}: {error}", False
         else:
             answer = report.verdict, report.summary, locates(report, mutant.spoilt_names)
-    return Result(seed, mutant.description, *answer, mutant.redraws)
+    inner = (node for function in mutant.model.functions for node in function.node)
+    hides_a_draw = any(node.op_type.startswith("Random") for node in inner)
+    return Result(seed, mutant.description, *answer, mutant.redraws, hides_a_draw)
 
 
 def tables(results):
