@@ -91,7 +91,8 @@ def typical(xp: ArrayModule, spread: Array, values: Array) -> tuple[float, float
     live = sizes > 0
     if not live.any():
         return 0.0, 0.0
-    return xp.median(some[live]).item(), xp.median(some[live] / sizes[live]).item()
+    with np.errstate(over="ignore"):
+        return xp.median(some[live]).item(), xp.median(some[live] / sizes[live]).item()
 
 
 def rounds(xp: ArrayModule, tensor: Tensor) -> bool:

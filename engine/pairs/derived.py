@@ -2,22 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from nodewise.engine.arrays.blocks import blocks_of
 from nodewise.engine.interpret.wiring import Wiring
-from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, Shape
-from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.graph import Graph, HostArray, Node, Shape
 from nodewise.engine.ir.values import Array, Tensor, is_numbers
-from nodewise.engine.ops.traits import BLOCKED_DOMAIN, draws, nodes_inside, operator_of
+from nodewise.engine.ops.traits import BLOCKED_DOMAIN, draws, operator_of
 from nodewise.engine.pairs.layouts import AS_IT_IS, BLOCK_SIZES, View
 from nodewise.engine.pairs.region import Region
-from nodewise.engine.pairs.replay import EXACT, Loss, numeric
+from nodewise.engine.pairs.replay import numeric
 from nodewise.engine.runtimes.trace import Trace
 
 Grid = tuple[float, float]  # A scale and a zero point.
@@ -148,18 +146,6 @@ class Derived:
             and bool((x.astype(float).ravel() == y.astype(float).ravel()).all())
             for x, y in zip(*grids, strict=True)
         )
-
-    def narrowing(self, nodes: Sequence[Node], original: Tensor, starts: Iterable[DType]) -> Loss:
-        """Whether these nodes compute in a narrower float than the original does."""
-        names = (n for node in nodes for n in (*node.reads, *node.writes) if self.shape(n) is not None)
-        types = {*starts, *(self.trace.arrays[name].dtype for name in names)}
-        inner = (inner for node in nodes for inner in nodes_inside(node) if operator_of(inner) == "Cast")
-        types |= {tensor_dtype_to_np_dtype(cast.attributes["to"]) for cast in inner}
-        types = {dtype for dtype in types if is_float(dtype) and dtype.itemsize > 1}
-        widest = precision_of(original.dtype if is_float(original.dtype) else np.dtype(np.float32))
-        narrow = max(map(precision_of, types), key=lambda precision: precision.unit, default=widest)
-        # Converters to float16 raise tiny weights to about twice its smallest number, to keep them from vanishing.
-        return Loss(unit=narrow.unit, floor=2 * narrow.floor) if narrow.unit > widest.unit else EXACT
 
 
 def energy(trace: Trace, tensor: Tensor) -> float:

@@ -24,7 +24,6 @@ from nodewise.engine.ops.traits import (
     Trait,
     bodies_of,
     draws,
-    is_product,
     is_quantised,
     nodes_inside,
     operator_of,
@@ -33,10 +32,11 @@ from nodewise.engine.ops.traits import (
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import agreement, snr_db
 from nodewise.engine.pairs.branches import compare_unreached, first_iterations, is_choice, is_loop
+from nodewise.engine.pairs.narrowing import loss_of
 from nodewise.engine.pairs.pair import Doubt, Match, Pair
 from nodewise.engine.pairs.quantisation import QuantisedRegion
 from nodewise.engine.pairs.region import Region
-from nodewise.engine.pairs.replay import EXACT, Loss, Replay, numeric
+from nodewise.engine.pairs.replay import Loss, Replay, numeric
 from nodewise.engine.pairs.twins import same_structure
 from nodewise.engine.pairs.unreached import has_thresholds, ignores_an_input, other_thresholds
 from nodewise.engine.pairs.weights import Relation, Weight, relate, weights_of
@@ -68,13 +68,7 @@ class RegionPair:
 
     @cached_property
     def loss(self) -> Loss:
-        """The narrower float in which the derived region may compute."""
-        pair = self.pair
-        # The original may start from a rounded copy of what the derived region reads.
-        starts = (tensor.data.dtype for tensor in self.ours.inputs())
-        narrowed = pair.derived.narrowing(self.theirs.nodes, self.want, starts) if pair.is_export else EXACT
-        unit = pair.product_unit if any(map(is_product, self.theirs.nodes)) else 0.0
-        return replace(narrowed, unit=max(narrowed.unit, unit))
+        return loss_of(self.pair, self.ours, self.theirs, self.want)
 
     @cached_property
     def is_quantised(self) -> bool:

@@ -98,22 +98,24 @@ class Matching:
         return self.output(name) if name in self.pair.outputs else self._by_value(name)
 
     def _with_its_product(self, node: Node) -> Match | None:
-        """A bias that was corrected for a quantised product's error is right only together with that product."""
-        wiring = self.pair.wiring
-        data = [name for name in node.reads if name in wiring.varying]
-        if node.op not in ("Add", "Plus") or len(data) != 1 or (product := self.matches.get(name := data[0])) is None:
-            return None
-        if product.loss_db is None or product.failure or len(wiring.readers[name]) > 1 or name in self.pair.outputs:
-            return None
-        self._remove(name)
-        match = self._partner(node.outputs[0]) if any(map(is_quantised, self._derived_region(product))) else None
-        if match and not match.failure:
-            return match
-        self.add(name, product)
-        return None
+        """Sums behind a quantised product may be right only together with it.
 
-    def _derived_region(self, match: Match) -> list[Node]:
-        return self.pair.derived.region(match.target, self.boundary)
+        A bias may have been corrected for the product's error, or be so small beside it as to mislead the matching.
+        """
+        wiring, sums = self.pair.wiring, {"Add", "Plus"}
+        region = self.replay.region(node.outputs[0]) if self.pair.lossy and node.op in sums else []
+        if any(step.op not in sums for step in filter(wiring.carries_values, region)):
+            return None
+        for name in dict.fromkeys(read for step in region for read in step.reads if self.is_cut(read)):
+            product = self.matches[name]
+            if product.loss_db is None or product.failure or len(wiring.readers[name]) > 1 or name in self.pair.outputs:
+                continue
+            self._remove(name)
+            quantised = any(map(is_quantised, self.pair.derived.region(product.target, self.boundary)))
+            if quantised and (match := self._partner(node.outputs[0])) and not match.failure:
+                return match
+            self.add(name, product)
+        return None
 
     def _is_far(self, name: str) -> bool:
         return self.depths.get(name, 0) > FAR

@@ -20,7 +20,7 @@ from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import HostArray, Node, Shape
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers
 from nodewise.engine.ops.registry import Result, WhereNotFinite, tensor_of
-from nodewise.engine.ops.traits import draws
+from nodewise.engine.ops.traits import bodies_of, draws, nodes_inside
 from nodewise.engine.pairs.region import Region, in_turn
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.
@@ -35,7 +35,7 @@ class Loss:
 
     unit: float = 0.0  # Its unit roundoff.
     floor: float = 0.0
-    in_kernels: bool = True  # Otherwise only the tensors between the nodes are in that float.
+    in_kernels: bool = True  # Otherwise only the region's inputs and weights are in that float.
 
     @property
     def kernel_unit(self) -> float:
@@ -63,6 +63,12 @@ def _narrowed(xp: ArrayModule, chance: tuple[np.random.Generator, int], tensor: 
         return tensor
     size = abs(finite(xp, tensor.data.astype(np.float64)))
     return moved(xp, *chance, tensor, size * loss.unit + (size > 0) * loss.floor)
+
+
+def _stored_in_bodies(node: Node) -> Iterator[str]:
+    for body in bodies_of(node):
+        yield from body.graph.constants
+        yield from (inner.outputs[0] for inner in body.graph.nodes if inner.op == "Constant")
 
 
 def _is_settled(xp: ArrayModule, result: Result) -> bool:
@@ -247,11 +253,14 @@ class Replay:
         return outputs
 
     def _in_a_narrower_float(self, node: Node, inputs: Inputs, loss: Loss, draw: int) -> list[Tensor]:
-        """A pushed run of a body, in which every node reads and gives that float."""
+        """A pushed run of a body, in which that float is used as `loss` says."""
         xp, chance = self._device.xp, _chance(node.outputs[0], draw)
 
-        def rounded(_: Node, given: Inputs) -> Inputs:
-            return [tensor and _narrowed(xp, chance, tensor, loss) for tensor in given]
+        stored = {name for inner in (node, *nodes_inside(node)) for name in _stored_in_bodies(inner)}
+
+        def rounded(inner: Node, given: Inputs) -> Inputs:
+            narrow = (loss.in_kernels or name in stored for name in inner.inputs)
+            return [_narrowed(xp, chance, t, loss) if t and n else t for t, n in zip(given, narrow, strict=True)]
 
         keep = partial(pushed, xp, *chance, sum_share=WHOLE_BOUND, unit=loss.kernel_unit)
         return list(map(tensor_of, self._evaluated(node, inputs, keep, rounded)))

@@ -302,8 +302,8 @@ def _at_the_end_of_its_range(xp: ArrayModule, stored: Array, wanted: Array, step
 
 
 def _at_the_ends(xp: ArrayModule, values: Array, steps: Array, signs: Array) -> Array:
-    end = xp.where(signs > 0, values.max(axis=1, keepdims=True), values.min(axis=1, keepdims=True))
-    return abs(values - end) <= steps / 2
+    low, high = values.min(axis=1, keepdims=True), values.max(axis=1, keepdims=True)
+    return (abs(values - xp.where(signs > 0, high, low)) <= steps / 2) & (high - low > 1.5 * steps)
 
 
 def _q90(xp: ArrayModule, steps: Array) -> float:

@@ -118,6 +118,8 @@ def correct_bias(model, node, mean_error):
 
 def weights_only(model, calibration, *, bits, block, symmetric, method, shrink, bias_correction, accuracy_level):
     """MatMulNBits for 4 bits, and DequantizeLinear before the MatMul for 8. A block of None is the whole column."""
+    # Behind a branch a layer meets two kinds of data, and a correction for their mean is right for neither.
+    bias_correction &= not any(node.op_type == "If" for node in editing.all_nodes(model))
     inputs = layer_inputs(model, calibration) if method == "gptq" or bias_correction else {}
     for body, node, tensor in layers(model, bodies(model)):
         weight, rows = to_array(tensor), inputs.get(node.input[0]) if body is model.graph else None

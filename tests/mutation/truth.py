@@ -26,6 +26,8 @@ faithful twin, which is made by the same steps without the fault. Far means
 import numpy as np
 import onnxruntime
 
+from tests.mutation.editing import all_nodes
+
 Level = onnxruntime.GraphOptimizationLevel
 
 ROUNDING = 1e-4  # Of the output's RMS. These networks stay about a hundred times below it.
@@ -39,16 +41,17 @@ class Redraw(Exception):
     """The draw proves nothing. The message is the reason, under which it is counted."""
 
 
-def open_session(model, level, save_to=""):
+def open_session(model, level, save_to="", unsaturated=False):
     onnxruntime.set_default_logger_severity(4)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.optimized_model_filepath = level, str(save_to)
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry("session.x64quantprecision", str(int(unsaturated)))
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
-def run(model, samples, level=Level.ORT_DISABLE_ALL):
-    session = open_session(model, level)
+def run(model, samples, level=Level.ORT_DISABLE_ALL, unsaturated=False):
+    session = open_session(model, level, unsaturated=unsaturated)
     names = [output.name for output in session.get_outputs()]
     return [dict(zip(names, session.run(None, sample), strict=True)) for sample in samples]
 
@@ -78,6 +81,10 @@ class Truth:
         run_or_redraw("the original as deployed", original, probes[:1], Level.ORT_ENABLE_ALL)
         self.twin = run_or_redraw("the faithful copy", twin, probes)
         deployed = run_or_redraw("the faithful copy as deployed", twin, probes, Level.ORT_ENABLE_ALL)
+        if any(node.op_type == "QuantizeLinear" for node in all_nodes(twin)):
+            [exact] = run_or_redraw("the faithful copy unsaturated", twin, probes[:1], Level.ORT_ENABLE_ALL, True)
+            if not all(np.array_equal(exact[name], deployed[0][name], equal_nan=True) for name in exact):
+                raise Redraw("onnxruntime's 8-bit products saturate")
         self.loss = {
             name: max(
                 self.faithful_loss(*(side[name] for side in sides))
@@ -92,6 +99,8 @@ class Truth:
         held = np.isfinite(want)
         loss = distance(written, want, held)
         if want.dtype.kind != "f":
+            if (deployed != written).any():
+                raise Redraw("onnxruntime gives other indices as deployed")
             return loss
         if held.mean() < 0.5 or not want[held].any():
             raise Redraw("the original's output is empty of signal")

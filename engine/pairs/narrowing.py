@@ -1,0 +1,75 @@
+"""The rounding that a derived region may add to the original's on purpose."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
+
+from nodewise.engine.arrays.device import on_host
+from nodewise.engine.interpret.perturb import sample_stride
+from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.values import Array, Tensor, holds_numbers
+from nodewise.engine.ops.traits import is_product, nodes_inside, operator_of
+from nodewise.engine.pairs import thresholds
+from nodewise.engine.pairs.pair import Pair
+from nodewise.engine.pairs.region import Region
+from nodewise.engine.pairs.replay import EXACT, Loss
+
+FLOAT32 = np.dtype(np.float32)
+HALVES = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16))
+
+
+def loss_of(pair: Pair, ours: Region, theirs: Region, want: Tensor) -> Loss:
+    # The optimiser may hold a tensor in a wider float than the model says, and round it later.
+    types = {tensor.dtype for tensor in ours.inputs() if tensor.dtype.itemsize < tensor.data.dtype.itemsize}
+    if pair.is_export:
+        # The original may start from a rounded copy of what the derived region reads.
+        types |= {tensor.data.dtype for tensor in ours.inputs()}
+        types |= {*_types_used(pair, theirs), *(set(_rounded_to(theirs)) - set(_rounded_to(ours)))}
+    widest = precision_of(want.dtype if is_float(want.dtype) else FLOAT32)
+    floats = (precision_of(dtype) for dtype in types if is_float(dtype) and dtype.itemsize > 1)
+    narrow = max(floats, key=lambda precision: precision.unit, default=widest)
+    # Converters to float16 raise tiny weights to about twice its smallest number, to keep them from vanishing.
+    loss = Loss(narrow.unit, 2 * narrow.floor) if narrow.unit > widest.unit else EXACT
+    unit = pair.product_unit if any(map(is_product, theirs.nodes)) else 0.0
+    step = 0.0 if pair.is_export else _merged_step(ours)
+    return replace(loss, unit=max(loss.unit, unit), floor=max(loss.floor, step))
+
+
+def _types_used(pair: Pair, region: Region) -> Iterator[DType]:
+    for node in region.nodes:
+        names = (name for name in (*node.reads, *node.writes) if pair.derived.shape(name) is not None)
+        yield from (pair.derived.trace.arrays[name].dtype for name in names)
+        casts = (inner for inner in nodes_inside(node) if operator_of(inner) == "Cast")
+        yield from (tensor_dtype_to_np_dtype(cast.attributes["to"]) for cast in casts)
+
+
+def _rounded_to(region: Region) -> Iterator[DType]:
+    """The narrow floats that hold all its weights exactly. Constant folding leaves such weights in float32."""
+    made = {name for node in region.nodes for name in node.writes}
+    names = {name for node in region.nodes for name in node.reads if name not in region.varying and name not in made}
+    weights = [t.data for t in map(region.leaf, names) if t and holds_numbers(t.data) and is_float(t.dtype)]
+    values = np.concatenate([np.zeros(0), *map(_some, weights)])
+    if np.count_nonzero(values != np.rint(values)) >= thresholds.FEW_VALUES:
+        with np.errstate(all="ignore"):
+            yield from [dtype for dtype in HALVES if (values.astype(dtype).astype(np.float64) == values).all()]
+
+
+def _some(weights: Array) -> Array:
+    return on_host(weights.reshape(-1)[:: sample_stride(weights.size)])
+
+
+def _merged_step(ours: Region) -> float:
+    """onnxruntime makes one quantiser of two in a row, on a grid of its own. Each of the three errs by half a step."""
+    unpacked = {node.outputs[0]: node for node in ours.nodes if operator_of(node) == "DequantizeLinear"}
+    packed = {node.outputs[0] for node in ours.nodes if operator_of(node) == "QuantizeLinear"}
+    step = 0.0
+    for node in ours.nodes:
+        if node.outputs[0] in packed and (first := unpacked.get(node.inputs[0])) and first.inputs[0] in packed:
+            scales = [ours.leaf(each.inputs[1]) for each in (first, node)]
+            if len(sizes := {scale.data.item() for scale in scales if scale and scale.data.size == 1}) == 2:
+                step = max(step, 1.5 * max(sizes))
+    return step

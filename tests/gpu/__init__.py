@@ -1,0 +1,1 @@
+"""Everything that needs a GPU. Run `python -m tests.gpu`, or rehearse it with `--device cpu`."""
