@@ -5,7 +5,7 @@ import re
 
 import typer
 
-from nodewise.engine import report
+from nodewise.engine.report import schema
 from nodewise.service.app import create_app
 from nodewise.service.cli.commands import app
 from nodewise.workers.jobs import JobView
@@ -39,7 +39,8 @@ def test_every_option_is_documented():
 
 
 def test_every_report_field_is_documented():
-    kinds = [kind for kind in vars(report).values() if dataclasses.is_dataclass(kind)]
+    kinds = [kind for kind in vars(schema).values() if dataclasses.is_dataclass(kind)]
+    assert schema.Report in kinds
     fields = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     assert [name for name in fields if not re.search(rf'[`".]{name}[`"]', page("report.md"))] == []
 

@@ -100,7 +100,7 @@ def _against(model: Model, request: Request, device: Device) -> Plan:
     trials = []
     for number, (sample, parts) in enumerate(zip(samples, pieces, strict=True)):
         for rows in parts or [slice(None)]:
-            part = sample if rows == slice(None) else piece(original.graph, sample, rows)
+            part = feeding.with_defaults(sample if rows == slice(None) else piece(original.graph, sample, rows))
             feeds = feeding.feeds(part, model.graph.inputs)
             trials.append(Trial(feeds, part, rows, batch_size(original.graph, sample), number))
     return Plan(model, trials, feeding)

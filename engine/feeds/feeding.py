@@ -26,25 +26,41 @@ class Feeding:
 
     @cached_property
     def _ports(self) -> dict[str, Port]:
-        return {port.name: port for port in self.derived.graph.inputs if port.name not in self.derived.graph.constants}
+        return {port.name: port for port in self.derived.graph.inputs}
+
+    @cached_property
+    def _namesakes(self) -> list[str]:
+        return [port.name for port in self.original.graph.inputs if port.name in self._ports]
 
     @cached_property
     def inputs(self) -> dict[str, str]:
-        """By name where the names tell, and the rest in order."""
-        graph = self.original.graph
+        """Those that either model requires. By name where the names tell, and the rest in order."""
+        graph, defaults = self.original.graph, self.derived.graph.constants
         assert self.derived.proto is not None
-        lengths = set(map(lengths_key, graph.lengths))
-        ours = [port.name for port in graph.inputs if port.name not in graph.constants and port.name not in lengths]
-        pairs = pair_by_name(graph, ours, list(self._ports), self.derived.proto)
-        left, spare = [name for name in ours if name not in pairs], unpaired(list(self._ports), pairs)
+        pairs = {name: name for name in self._namesakes if (name in graph.constants) != (name in defaults)}
+        apart = {*map(lengths_key, graph.lengths), *pairs}
+        ours = [port.name for port in graph.inputs if port.name not in graph.constants and port.name not in apart]
+        theirs = [name for name in self._ports if name not in defaults and name not in pairs]
+        pairs |= pair_by_name(graph, ours, theirs, self.derived.proto)
+        left, spare = [name for name in ours if name not in pairs], unpaired(theirs, pairs)
         if len(spare) > len(left):
             problem = f'{self.derived.name} takes the input "{spare[-1]}", which {self.original.name} does not have'
             raise InputError("unpaired_input", f"{problem}, so the two cannot be fed alike.")
         return pairs | dict(zip(left, spare, strict=False))
 
+    def inputs_in(self, sample: Sample) -> dict[str, str]:
+        """With those that are optional in both models, if the sample fills them."""
+        given = (name for name in self._namesakes if name in sample and name in self.derived.graph.constants)
+        return {name: name for name in given} | self.inputs
+
+    def with_defaults(self, sample: Sample) -> Sample:
+        """The original's default stands for an input that only the derived model requires."""
+        defaults = self.original.graph.constants
+        return {name: defaults[name] for name in self.inputs if name in defaults} | sample
+
     def _time_first(self, name: str) -> bool:
         """CNTK's exporter puts time before the batch. Another shows that by fixing the second axis at 1."""
-        shape = self._ports[self.inputs[name]].shape or ()
+        shape = self._ports[self.inputs.get(name, name)].shape or ()
         exported = self.derived.proto is not None and self.derived.proto.producer_name == "CNTK"
         sequence = name in self.original.graph.lengths and lengths_key(name) not in self.inputs
         return sequence and (exported or (shape[1:2] == (1,) and shape[0] != 1))
@@ -114,7 +130,7 @@ class Feeding:
     def feeds(self, sample: Sample, ports: Sequence[Port]) -> Sample:
         """A sample of the original's, as the derived model with these inputs takes it."""
         feeds = {}
-        for name, target in self.inputs.items():
+        for name, target in self.inputs_in(sample).items():
             port = next(port for port in ports if port.name == target)
             array = sample[name].swapaxes(0, 1) if self._time_first(name) else sample[name]
             if array.dtype != port.dtype:

@@ -14,6 +14,7 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.request import Source
 from tests.support.models import CNTK, blamed, noise, outcome_of, parse, report_on, write_case
+from tests.support.pairs import report_on_pair
 from tests.support.tampering import change_weight, nth, scrambled, set_attribute
 
 NETWORK = """(float[n, 4, 8, 8] x) => (float[n, 16] y) {
@@ -237,3 +238,15 @@ def test_a_partner_that_makes_the_original_give_nan_is_not_taken_for_the_fault(t
     fused = parse(f"{head} n = SimplifiedLayerNormalization (x, g) {tail}", 17, g=1 + noise(16) / 8, **weights)
     onnx.save(fused, tmp_path / "fused.onnx")
     assert blamed(report_on(tmp_path / "fused.onnx", inputs, against=original)) == [("conversion", ["n"])]
+
+
+@pytest.mark.parametrize("given", [True, False])
+@pytest.mark.parametrize(("ours", "theirs"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(("op", "verdict"), [("Mul", "pass"), ("Div", "fail")])
+def test_an_optional_input_has_one_value_in_both_models(tmp_path, given, ours, theirs, op, verdict):
+    def scaling(op, optional):
+        text = f"(float[4, 8] x, float[8] scale) => (float[4, 8] y) {{ y = {op} (x, scale) }}"
+        return parse(text, **{"scale": noise(8, seed=1)} if optional else {})
+
+    inputs = {"x": noise(4, 8)} | ({"scale": noise(8, seed=2)} if given or not ours else {})
+    assert report_on_pair(tmp_path, scaling("Mul", ours), scaling(op, theirs), **inputs).verdict == verdict

@@ -127,3 +127,28 @@ def test_the_shapes_and_rows_that_were_tried_are_stated(tmp_path):
     model = parse("(int64[n] ids) => (float[n, 8] y) { [lookup] y = Gather (table, ids) }", table=noise(9, 8))
     report = report_on(*write_case(tmp_path, model, ids=np.arange(3)))
     assert (limits(report), '"ids" [3]' in report.coverage[0].message) == ({"shapes": [], "rows": ["lookup"]}, True)
+
+
+@pytest.mark.parametrize(("limit", "verdict"), [(6.0, "pass"), (60.0, "incomplete"), (0.5, "fail")])
+def test_a_limit_that_the_inputs_do_not_reach_must_be_the_same(tmp_path, limit, verdict):
+    def clipping(high):
+        text = "(float[4, 8] x) => (float[4, 8] y) { c = Clip (x, low, high)  y = Sin (c) }"
+        return parse(text, low=np.float32(0), high=np.float32(high))
+
+    assert report_on_pair(tmp_path, clipping(6.0), clipping(limit), x=X).verdict == verdict
+
+
+def test_an_export_that_ignores_a_mask_of_ones_does_not_pass(tmp_path):
+    signature = "(float[4, 8] x, float[4, 8] mask) => (float[4, 8] y)"
+    original, derived = (
+        parse(f"{signature} {{ m = Mul (x, mask)  y = Sin (m) }}"),
+        parse(f"{signature} {{ y = Sin (x) }}"),
+    )
+    assert report_on_pair(tmp_path, original, derived, x=X, mask=np.ones_like(X)).verdict == "incomplete"
+    assert report_on_pair(tmp_path, original, derived, x=X, mask=np.float32(X > 0)).verdict == "fail"
+
+
+@pytest.mark.parametrize(("op", "faults"), [("Tanh", []), ("Atan", [("conversion", ["second"])])])
+def test_a_function_is_held_to_its_body_written_out(tmp_path, op, faults):
+    flat = parse(f"(float[4, 8] x) => (float[4, 8] y) {{ [first] r = Relu (x)  [second] y = {op} (r) }}")
+    assert blamed(report_on_pair(tmp_path, calling("Block", "r = Relu (a)  b = Tanh (r)"), flat, x=X)) == faults

@@ -66,7 +66,7 @@ class Against:
             self._outputs = self._pair_outputs(sample, derived)
         inputs = {
             name: Match(target, "name" if name == target else "structure", dtype=sample[name].dtype)
-            for name, target in self.feeding.inputs.items()
+            for name, target in self.feeding.inputs_in(sample).items()
         }
         pair = Pair(trace.device, original, sample, derived, inputs, self._outputs, is_export=True, wrong=seen.wrong)
         matching = match_pair(pair)
