@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+import pytest
 import typer
 
 from nodewise.engine.report import schema
@@ -13,6 +14,7 @@ from nodewise.workers.options import JobOptions
 from nodewise.workers.processes import SETTINGS_PREFIX
 from nodewise.workers.settings import Settings
 from tests.support import operator_table
+from tests.support.command import nodewise
 from tests.support.models import ROOT
 
 
@@ -46,6 +48,13 @@ def test_every_report_field_is_documented():
 
 
 def test_links_between_pages_lead_somewhere():
-    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", path.read_text()):
             assert (path.parent / target).exists(), f"{path.name}: {target}"
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/commands.md"])
+def test_the_output_shown_begins_as_the_command_does(name):
+    call, summary = re.search(r"```console\n\$ nodewise (.*)\n((?:[^`\n].*\n)+)", (ROOT / name).read_text()).groups()
+    printed = nodewise(*(ROOT / word if "/" in word else word for word in call.split())).stdout
+    assert printed.splitlines()[0].split() == summary.split()

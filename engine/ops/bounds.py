@@ -1,4 +1,4 @@
-"""Error bounds that several operators share. docs/method.md derives them.
+"""Error bounds that several operators share. docs/bounds.md lists them.
 
 Constants count unit roundoffs, u. One unit in the last place is at most 2u.
 """

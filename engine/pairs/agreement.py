@@ -86,7 +86,7 @@ def _widen(xp: ArrayModule, spread: Array, unstable: Array, other: Array, right:
     return found
 
 
-def likest_view(options: Iterable[View], likeness: Callable[[View], float]) -> tuple[float, View] | None:
+def closest_view(options: Iterable[View], likeness: Callable[[View], float]) -> tuple[float, View] | None:
     """The layout in which two tensors agree best, and how well. The search ends at one that is plainly right."""
     best = None
     for view in options:
@@ -97,7 +97,7 @@ def likest_view(options: Iterable[View], likeness: Callable[[View], float]) -> t
     return best
 
 
-def likest_layout(device: Device, values: Array, other: Array) -> tuple[float, Array] | None:
+def closest_layout(device: Device, values: Array, other: Array) -> tuple[float, Array] | None:
     """`values` in the shape of `other`. None if their sizes differ."""
-    best = likest_view(views(values.shape, other.shape), lambda view: snr_db(device, other, view(device.xp, values)))
+    best = closest_view(views(values.shape, other.shape), lambda view: snr_db(device, other, view(device.xp, values)))
     return best and (best[0], best[1](device.xp, values))

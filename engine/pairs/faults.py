@@ -149,7 +149,9 @@ def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Matc
         pin = Match(target, how, view, want.dtype if is_float(want.dtype) else None)
         # The trial comes first, since it is quicker than to prove that the two tensors differ.
         trial = _pinned(matching, name, matching.as_read(name, replace(pin, failure=UNMEASURED)), TRIAL_NODES)
-        if _confirmed(name, matching, trial) and (pin := matching.judge(name, pin, want)).failure:
+        if _confirmed(name, matching, trial):
+            if not (pin := matching.judge(name, pin, want)).failure:
+                return  # The two agree in this layout, so it is no fault that they differ in another.
             yield pin
 
 

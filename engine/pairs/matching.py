@@ -16,7 +16,7 @@ from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, ArrayModule, Container, Tensor
 from nodewise.engine.ops.registry import Result
 from nodewise.engine.ops.traits import Trait, bodies_of, draws, is_product, is_quantised, traits_of
-from nodewise.engine.pairs.agreement import likest_view, snr_db
+from nodewise.engine.pairs.agreement import closest_view, snr_db
 from nodewise.engine.pairs.draws import partner_of_draw
 from nodewise.engine.pairs.judging import RegionPair
 from nodewise.engine.pairs.layouts import AS_IT_IS, View, long_axes, views
@@ -202,7 +202,7 @@ class Matching:
         return found
 
     def _best_view(self, name: str, target: str, want: Tensor, options: Iterable[View]) -> tuple[float, View] | None:
-        return likest_view(options, lambda view: self.likeness(name, target, view, want))
+        return closest_view(options, lambda view: self.likeness(name, target, view, want))
 
     def judge(self, name: str, match: Match, want: Tensor, quick: bool = False) -> Match:
         match = replace(match, dtype=want.dtype) if is_float(want.dtype) else match

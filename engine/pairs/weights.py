@@ -174,8 +174,8 @@ def relate(xp: ArrayModule, ours: Sequence[Weight], theirs: Sequence[Weight]) ->
     with np.errstate(all="ignore"):
         for weight in theirs:
             laid = [(own, other) for own in ours for other in _layouts(weight, own.values.shape)]
-            likest = max(laid, key=lambda pair: _correlation(xp, pair[0].values, pair[1].values), default=None)
-            if likest and (relation := _in_blocks(xp, *likest)):
+            closest = max(laid, key=lambda pair: _correlation(xp, pair[0].values, pair[1].values), default=None)
+            if closest and (relation := _in_blocks(xp, *closest)):
                 relations.append(relation)
             else:
                 unrelated.append(weight)

@@ -15,7 +15,7 @@ SITE = "http://localhost/"
 
 
 @pytest.fixture
-def hasty(url):
+def short_lease(url):
     """A store whose leases have run out as soon as they are given."""
     return JobStore(url, lease_seconds=0)
 
@@ -37,9 +37,9 @@ def test_a_live_lease_is_left_alone(store):
     assert store.get(claim.id).progress.done == 1
 
 
-def test_an_expired_lease_requeues_the_job_and_shuts_out_the_old_attempt(store, hasty):
+def test_an_expired_lease_requeues_the_job_and_shuts_out_the_old_attempt(store, short_lease):
     store.submit(ORDER, SITE)
-    first = hasty.claim()
+    first = short_lease.claim()
     store.requeue_expired()
     assert store.unannounced() == 1
     second = store.claim()
@@ -51,10 +51,10 @@ def test_an_expired_lease_requeues_the_job_and_shuts_out_the_old_attempt(store, 
     assert (store.get(first.id).verdict, store.report(first.id)) == ("fail", "fresh")
 
 
-def test_a_job_that_keeps_losing_its_worker_ends_with_an_error_and_a_webhook(store, hasty):
+def test_a_job_that_keeps_losing_its_worker_ends_with_an_error_and_a_webhook(store, short_lease):
     job = store.submit(ORDER, SITE)
     for _ in range(MAX_ATTEMPTS):
-        assert hasty.claim()
+        assert short_lease.claim()
         store.requeue_expired()
     assert (store.get(job.id).error_code, store.claim()) == ("worker_lost", None)
     assert store.claim_delivery(timedelta(minutes=1)).id == job.id

@@ -19,7 +19,7 @@ from nodewise.engine.ir.graph import HostArray, Sample
 from nodewise.engine.ir.values import Tensor, holds_numbers, is_numbers
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.traits import is_quantised
-from nodewise.engine.pairs.agreement import likest_layout
+from nodewise.engine.pairs.agreement import closest_layout
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import REASONS, partly_open, unproven
 from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
@@ -149,5 +149,5 @@ class Against:
 def _likeness(device: Device, ours: HostValue, theirs: Tensor | None) -> float:
     if not is_numbers(ours) or theirs is None or not holds_numbers(theirs.data):
         return -math.inf
-    best = likest_layout(device, device.upload(ours).data, theirs.data)
+    best = closest_layout(device, device.upload(ours).data, theirs.data)
     return best[0] if best else -math.inf

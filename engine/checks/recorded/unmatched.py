@@ -8,7 +8,7 @@ from nodewise.engine.checks.observe import Observation
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.ir.graph import HostArray
-from nodewise.engine.pairs.agreement import likest_layout
+from nodewise.engine.pairs.agreement import closest_layout
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.wording import listed
@@ -21,13 +21,13 @@ def _likeness(derived: Derived, array: HostArray, target: str) -> tuple[float, H
     """The best agreement over all layouts, and the recorded values in that layout."""
     device, got = derived.trace.device, derived.tensor(target)
     assert got is not None
-    best = likest_layout(device, device.upload(array).data, got.data)
+    best = closest_layout(device, device.upload(array).data, got.data)
     assert best is not None
     return best[0], on_host(best[1])
 
 
 def with_unmatched_placed(recording: Recording, seen: Observation) -> Recording:
-    """An output that no name claims takes the likest tensor of its size, however unlike, so that a wrong one fails."""
+    """An output that no name claims is held to the most similar tensor of its shape, so that a wrong one fails."""
     derived, graph = Derived(seen.graph, seen.trace, seen.sample), seen.graph
     scores = [
         (*_likeness(derived, array, target), key, target)
