@@ -97,6 +97,8 @@ def _next_pin(matching: Matching, tried: set[tuple[str, str]], harmless: set[str
         if pin := next(_confirmed_pins(matching, name, target), None):
             if _explains(name, matching, pinned := _pinned(matching, name, pin)):
                 return name, pinned
+            if not pin.failure:
+                harmless.add(name)
             if all(_agrees(matching, later) and _agrees(pinned, later) for later in _closing(matching, name)):
                 harmless.update([name], pinned.matches.keys() - matching.matches.keys())
     return None
@@ -149,10 +151,8 @@ def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Matc
         pin = Match(target, how, view, want.dtype if is_float(want.dtype) else None)
         # The trial comes first, since it is quicker than to prove that the two tensors differ.
         trial = _pinned(matching, name, matching.as_read(name, replace(pin, failure=UNMEASURED)), TRIAL_NODES)
-        if _confirmed(name, matching, trial):
-            if not (pin := matching.judge(name, pin, want)).failure:
-                return  # The two agree in this layout, so it is no fault that they differ in another.
-            yield pin
+        if _confirmed(name, matching, trial) and not (pin := matching.judge(name, pin, want)).doubt:
+            yield pin  # It may agree: open elements can hide a true partner from the search by value.
 
 
 def _agrees(matching: Matching, name: str) -> bool:

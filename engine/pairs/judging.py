@@ -32,7 +32,7 @@ from nodewise.engine.ops.traits import (
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import agreement, snr_db
 from nodewise.engine.pairs.branches import compare_unreached, first_iterations, is_choice, is_loop
-from nodewise.engine.pairs.narrowing import loss_of
+from nodewise.engine.pairs.narrowing import loss_of, on_another_grid
 from nodewise.engine.pairs.pair import Doubt, Match, Pair
 from nodewise.engine.pairs.quantisation import QuantisedRegion
 from nodewise.engine.pairs.region import Region
@@ -234,6 +234,8 @@ class RegionPair:
     def _doubt(self, got: Array) -> Doubt | None:
         """An agreement is no evidence if there was no number to compare, or if nothing at all would have agreed too."""
         xp, right = self._xp, self.want.data
+        if not self.pair.is_export and self.name not in self.pair.outputs and on_another_grid(self.ours, self.theirs):
+            return "tolerance"
         if not is_float(self.want.dtype) or not right.size:
             return None
         gap = reducer_for(xp).gap(got, right)()

@@ -9,7 +9,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 
 from nodewise.engine.arrays.device import on_host
 from nodewise.engine.interpret.perturb import sample_stride
-from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.graph import DType, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
 from nodewise.engine.ops.traits import is_product, nodes_inside, operator_of
@@ -35,7 +35,7 @@ def loss_of(pair: Pair, ours: Region, theirs: Region, want: Tensor) -> Loss:
     # Converters to float16 raise tiny weights to about twice its smallest number, to keep them from vanishing.
     loss = Loss(narrow.unit, 2 * narrow.floor) if narrow.unit > widest.unit else EXACT
     unit = pair.product_unit if any(map(is_product, theirs.nodes)) else 0.0
-    step = 0.0 if pair.is_export else _merged_step(ours)
+    step = 0.0 if pair.is_export else _merged_step(ours, theirs)
     return replace(loss, unit=max(loss.unit, unit), floor=max(loss.floor, step))
 
 
@@ -62,14 +62,25 @@ def _some(weights: Array) -> Array:
     return on_host(weights.reshape(-1)[:: sample_stride(weights.size)])
 
 
-def _merged_step(ours: Region) -> float:
+def _quantisers(region: Region) -> list[Node]:
+    return [node for node in region.nodes if operator_of(node) == "QuantizeLinear"]
+
+
+def _scales(region: Region, *nodes: Node) -> set[float]:
+    scales = (region.leaf(node.inputs[1]) for node in nodes)
+    return {scale.data.item() for scale in scales if scale and scale.data.size == 1}
+
+
+def _merged_step(ours: Region, theirs: Region) -> float:
     """onnxruntime makes one quantiser of two in a row, on a grid of its own. Each of the three errs by half a step."""
+    if len(_quantisers(theirs)) >= len(_quantisers(ours)):
+        return 0.0
     unpacked = {node.outputs[0]: node for node in ours.nodes if operator_of(node) == "DequantizeLinear"}
-    packed = {node.outputs[0] for node in ours.nodes if operator_of(node) == "QuantizeLinear"}
-    step = 0.0
-    for node in ours.nodes:
-        if node.outputs[0] in packed and (first := unpacked.get(node.inputs[0])) and first.inputs[0] in packed:
-            scales = [ours.leaf(each.inputs[1]) for each in (first, node)]
-            if len(sizes := {scale.data.item() for scale in scales if scale and scale.data.size == 1}) == 2:
-                step = max(step, 1.5 * max(sizes))
-    return step
+    pairs = (_scales(ours, first, node) for node in _quantisers(ours) if (first := unpacked.get(node.inputs[0])))
+    return max((1.5 * max(scales) for scales in pairs if len(scales) == 2), default=0.0)
+
+
+def on_another_grid(ours: Region, theirs: Region) -> bool:
+    """Whether the two end in codes of different scales. Those may be alike, and stand for other numbers."""
+    scales = [_scales(region, *set(region.nodes[-1:]).intersection(_quantisers(region))) for region in (ours, theirs)]
+    return all(scales) and scales[0] != scales[1]

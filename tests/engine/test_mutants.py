@@ -5,7 +5,9 @@ import pytest
 from tests.mutation.mutants import KINDS, PRECISIONS, class_of, draw_mutant
 from tests.mutation.scoring import score
 
-SEEDS = range(152)
+# Rare kinds: NaNs that hide a partner, merged quantisers, weights rounded to float16, small biases, float16 bodies.
+RARE = (730, 1612, 1308, 1114, 1138, 1342, 1595)
+SEEDS = (*range(152), *RARE)
 
 
 @pytest.mark.parametrize("kind", KINDS)
