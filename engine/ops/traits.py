@@ -37,7 +37,7 @@ _OPERATORS = {
     Trait.PRODUCT: f"""Conv ConvTranspose DeformConv FusedConv NhwcConv NhwcFusedConv CausalConvWithState MatMul
         FusedMatMul TransposeMatMul GroupedMatMul Gemm FusedGemm Einsum RNN GRU LSTM Attention MultiHeadAttention
         GroupQueryAttention LinearAttention FlexAttention Convolution Times TransposeTimes Recurrence
-        OptimizedRNNStack {_QUANTISED_PRODUCTS}""",
+        OptimizedRNNStack ConvTransposeWithDynamicPads CDist {_QUANTISED_PRODUCTS}""",
     Trait.LOOKUP: """Gather GatherND GatherElements GatherBlockQuantized ArrayFeatureExtractor EmbedLayerNormalization
         QEmbedLayerNormalization""",
     Trait.MOVES: "Transpose Reshape Flatten Squeeze Unsqueeze",
@@ -49,7 +49,7 @@ _OPERATORS = {
     Trait.DECIDES: """Greater GreaterOrEqual Less LessOrEqual Equal ArgMax ArgMin TopK Floor Ceil Round Sign Hardmax
         Cast QuantizeLinear DynamicQuantizeLinear NonMaxSuppression NonZero""",
     Trait.PIECEWISE: "Greater GreaterOrEqual Less LessOrEqual Equal Clip Min Max Where PRelu",
-    Trait.CANCELS: "Sub Add Sum MatMul Gemm Conv ReduceSum ReduceMean",
+    Trait.CANCELS: "Sub Add Sum MatMul Gemm Conv ReduceSum ReduceMean CDist",
 }
 _TRAITS: dict[str, Trait] = {}
 for _trait, _names in _OPERATORS.items():
@@ -132,3 +132,8 @@ def is_quantised(node: Node) -> bool:
 
 def only_copies(node: Node) -> bool:
     return bool(traits_of(node) & (Trait.MOVES | Trait.CONVERTS))
+
+
+def passes_on(node: Node) -> bool:
+    """Whether it computes nothing, so that a difference in its result came from before it."""
+    return (only_copies(node) and not is_quantised(node)) or operator_of(node) in ("ZipMap", "SequenceConstruct")

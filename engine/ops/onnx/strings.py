@@ -10,6 +10,7 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.ir.graph import HostArray
 from nodewise.engine.ir.values import STRING, ArrayModule
 from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.ops.patterns import compiled
 from nodewise.engine.ops.registry import Latitude, Result, op
 
 WHITESPACE = re.compile(r"\s+", re.ASCII)
@@ -32,15 +33,8 @@ def string_concat(xp: ArrayModule, x: HostArray, y: HostArray) -> HostArray:
 
 @op("RegexFullMatch", since=20, host=True)
 def regex_full_match(xp: ArrayModule, x: HostArray, *, pattern: str) -> HostArray:
-    import re2  # Few models need it.
-
-    options = re2.Options()
-    options.log_errors = False
-    try:
-        compiled = re2.compile(pattern, options)
-    except re2.error as error:
-        raise ValueError(f"RE2 refuses the pattern {pattern!r}: {error.args[0].decode(errors='replace')}") from error
-    return _each(lambda text: compiled.fullmatch(text) is not None, x).astype(bool)
+    expression = compiled(pattern)
+    return _each(lambda text: expression.fullmatch(text) is not None, x).astype(bool)
 
 
 @op("StringSplit", since=20, host=True)
