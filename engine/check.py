@@ -88,7 +88,7 @@ def _carry_out(
         ledger.require(number, verification.requirements(trial))
         if not after_death:
             ledger.enter(number, verification.evidence(trial, lambda: progress(min(next(done), total), total)))
-    ledger.enter(0, verification.coverage.limits())
+    ledger.enter(0, [*plan.evidence, *verification.coverage.limits()])
     if after_death:
         samples = (trial.sample for trial in plan.trials)
         ledger.enter(0, [explain_death(subject, samples, runtime, options.deployment, after_death)])

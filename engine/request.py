@@ -60,9 +60,10 @@ class Budget:
     atol: float | None = None
     min_snr: float | None = None
     top_k: int | None = None
+    judged: tuple[str, ...] = ()  # The outputs that it is for. With none, all that it suits.
 
     def __bool__(self) -> bool:
-        return self != Budget()
+        return self != Budget(judged=self.judged)
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,9 @@ def standing(finding: Finding) -> str:
 
 
 def worst_nodes(report: Report) -> list[NodeReport]:
-    """The wrong nodes, and then those that come nearest to their bound. An exact node is of no interest."""
-
-    def gravity(node: NodeReport) -> tuple[bool, float]:
-        return node.status == "wrong", node.local.ratio if node.local else 0
-
-    judged = [node for node in report.nodes if node.status in ("ok", "wrong") and any(gravity(node))]
-    return sorted(judged, key=gravity, reverse=True)[:WORST_NODES]
+    """The wrong nodes. Those that are right are of no interest."""
+    wrong = [node for node in report.nodes if node.status == "wrong"]
+    return sorted(wrong, key=lambda node: node.local.ratio if node.local else 0, reverse=True)[:WORST_NODES]
 
 
 WORST_COLUMNS = ("worst nodes", "operator", "status", "error / bound", "against float64")
@@ -62,8 +58,10 @@ def coverage_lines(report: Report) -> list[str]:
 
 
 def recorded_lines(report: Report) -> list[str]:
-    agreeing = sum(tensor.error is not None and tensor.error.ratio <= 1 for tensor in report.expected)
-    return [f"{agreeing} of {len(report.expected)} agree"] if report.expected else []
+    ratios = [tensor.error.ratio for tensor in report.expected if tensor.error]
+    differing, unjudged = sum(ratio > 1 for ratio in ratios), len(report.expected) - len(ratios)
+    counts = {"agree": len(ratios) - differing, "differ": differing, "have no counterpart or tolerance": unjudged}
+    return [", ".join(f"{count} {what}" for what, count in counts.items() if count)] if report.expected else []
 
 
 def environment_line(report: Report) -> str:

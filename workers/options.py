@@ -108,6 +108,7 @@ class JobOptions:
     atol: Annotated[Tolerance | None, Flag("Your absolute budget for each output element.")] = None
     min_snr: Annotated[Decibels | None, Flag("Your budget as signal to noise.", "DB")] = None
     top_k: Annotated[Positive | None, Flag("Your budget as the same K best classes.", "K")] = None
+    budget_for: Annotated[tuple[str, ...], Flag("An output that the budget is for, if not all.", "NAME")] = ()
     optimization_level: Annotated[
         Level, Valid(before=_plain_level), Flag("none, basic, extended, layout or all.", "LEVEL", str)
     ] = "all"
@@ -136,7 +137,7 @@ class JobOptions:
     def for_engine(self) -> Options:
         return Options(
             device=self.device,
-            budget=Budget(self.rtol, self.atol, self.min_snr, self.top_k),
+            budget=Budget(self.rtol, self.atol, self.min_snr, self.top_k, self.budget_for),
             deployment=Deployment(
                 self.optimization_level,
                 self.disable_optimizer,

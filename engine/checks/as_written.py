@@ -1,14 +1,33 @@
 """What one observation shows of the model as it is written."""
 
+import platform
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from nodewise.engine.checks.description import node_row, types_of
 from nodewise.engine.checks.observe import Observation
-from nodewise.engine.ir.graph import Sample
+from nodewise.engine.ir.graph import Node, Sample
+from nodewise.engine.ops.traits import CODES, is_product, operator_of
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
 from nodewise.engine.report.schema import Limit, OutputReport
 from nodewise.engine.report.wording import title
+from nodewise.engine.runtimes.trace import Trace
+
+ANOTHER_WAY = "Express that node another way, or try another release or provider of onnxruntime."
+SATURATION = (
+    "The likely cause is saturation: on x86 processors without VNNI, onnxruntime adds pairs of 8-bit products in 16 "
+    "bits. Quantise with reduce_range=True, or with unsigned weights."
+)
+
+
+def _may_saturate(node: Node, trace: Trace) -> bool:
+    """Two products of an unsigned and a signed byte exceed 16 bits only if the signed ones exceed 7."""
+    places = CODES.get(operator_of(node), ())[:2]
+    codes = [trace.on_host(node.inputs[place]) for place in places if is_product(node)]
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64") and "CPU" in (trace.providers.get(node.name) or "")
+    return is_x86 and bool(codes) and codes[-1].dtype == np.int8 and abs(codes[-1].astype(int)).max(initial=0) > 64
 
 
 def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
@@ -27,10 +46,10 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
         yield Claim(about, judgement.reason if judgement.status == "unchecked" else None)
         if judgement.status == "wrong":
             headline = f"onnxruntime computes {title(node)} wrongly from its own inputs"
-            advice = "Express that node another way, or try another release or provider of onnxruntime."
-            yield Diagnosis(
-                "kernel", "error", about.nodes, headline, f"{judgement.reason} {advice}", case=FaultCase(feeds)
-            )
+            saturates = _may_saturate(node, seen.trace)
+            explanation = f"{judgement.reason} {SATURATION if saturates else ANOTHER_WAY}"
+            cause = "saturation" if saturates else None
+            yield Diagnosis("kernel", "error", about.nodes, headline, explanation, cause=cause, case=FaultCase(feeds))
         elif judgement.status == "random":
             yield Limit(
                 "open", [node.name], "It draws at random, so its result was only checked to be a possible draw."

@@ -1,21 +1,28 @@
 """The user's own budget for the model's outputs. A clause that cannot fail on an output does not judge it."""
 
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from nodewise.engine.checks.original.loss import Lossy, dominant
 from nodewise.engine.compare.comparison import compare, departure
 from nodewise.engine.compare.reducer import reducer_for
+from nodewise.engine.errors import InputError
+from nodewise.engine.feeds.linking import key_table, suggestion
 from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers, stacked
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Claim, Diagnosis, Requirement
 from nodewise.engine.report.schema import Limit
+from nodewise.engine.report.wording import listed, title
 from nodewise.engine.request import Budget
 
 Clause = Literal["rtol and atol", "min-snr", "top-k"]
+STATE = re.compile(r"^(present|past|new_)|cache|key_values|^state|^[hc]_?n$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,25 @@ def clauses(budget: Budget) -> list[Clause]:
         "top-k": budget.top_k is not None,
     }
     return [clause for clause, is_given in given.items() if is_given]
+
+
+def budgets_of(subject: Subject, budget: Budget) -> dict[str, Budget]:
+    """For each output. The cache or state that a model hands back to itself has no classes."""
+    graph, outputs = subject.model.graph, subject.graph.outputs
+    table = key_table(graph, graph.outputs)
+    for key in budget.judged:
+        if key not in table:
+            raise InputError(
+                "unknown_tensor", f'{subject.model.name} has no output "{key}".{suggestion(key, list(table))}'
+            )
+        if not budget:
+            raise InputError(
+                "wrong_options", f'There is no budget to apply to "{key}". Give a tolerance, an SNR or a K.'
+            )
+    if named := {subject.target(table[key]) for key in budget.judged}:
+        return {name: budget if name in named else Budget() for name in outputs}
+    states = set(filter(STATE.search, outputs))
+    return {name: replace(budget, top_k=None) if name in states != set(outputs) else budget for name in outputs}
 
 
 def clauses_for(budget: Budget, want: Array) -> list[Clause]:
@@ -79,22 +105,34 @@ class BudgetCheck:
     budget: Budget
     xp: ArrayModule
     references: Mapping[str, Reference | None]  # By output. None where the original's could not be computed.
+    losses: list[Lossy]
+
+    @cached_property
+    def _budgets(self) -> dict[str, Budget]:
+        return budgets_of(self.subject, self.budget)
 
     def breaches(self, outputs: Mapping[str, Tensor | None]) -> Iterator[Diagnosis]:
         for name, got, right in self._pairs(outputs):
-            if words := breach(self.xp, self.budget, got, right.values):
+            if words := breach(self.xp, self._budgets[name], got, right.values):
                 headline, explanation = f'"{name}" exceeds the budget', f"Against {right.source}, {words}."
-                yield Diagnosis("expected", "error", self.subject.maker(name), headline, explanation)
+                nodes = maker = self.subject.maker(name)
+                if loss := dominant(self.losses):
+                    nodes = tuple(node.name for node in loss.nodes)
+                    explanation += f" Most is lost at {listed(list(map(title, loss.nodes)))}."
+                yield Diagnosis("expected", "error", nodes, headline, explanation, cause="budget", shown_at=maker)
 
     def claims(self, outputs: Mapping[str, Tensor | None]) -> Iterator[Claim | Limit]:
-        applied = {clause for _, _, right in self._pairs(outputs) for clause in clauses_for(self.budget, right.values)}
+        by_output = {name: clauses_for(self._budgets[name], right.values) for name, _, right in self._pairs(outputs)}
+        applied = {clause for own in by_output.values() for clause in own}
+        if applied and (free := [name for name, own in by_output.items() if not own]):
+            yield Limit("outputs", [], f"The budget was not applied to {listed(free)}.")
         for clause in clauses(self.budget):
             why = "no output has more classes along its last axis" if clause == "top-k" else "no output holds a number"
             idle = f"The budget's {clause} judged nothing: {why}."
             yield Claim(Requirement("budget", clause), None if applied else idle)
             if applied and clause not in applied:
                 yield Limit("outputs", [], idle)
-        for name in (name for name, right in self.references.items() if right is None):
+        for name in (name for name, right in self.references.items() if right is None and self._budgets.get(name)):
             about = Requirement("budget", name, self.subject.maker(name))
             yield Claim(about, "The budget could not be applied: the engine cannot compute the original's output.")
 

@@ -10,6 +10,7 @@ from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.blockwise import Blockwise
 from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.interpret.index_arithmetic import in_own_types
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk
 from nodewise.engine.ir.graph import Graph, Node
 from nodewise.engine.ir.values import Tensor
@@ -41,7 +42,7 @@ def ideal_run(
             return [keep(result) for result in results]
         return list(map(stand_in, node.outputs))
 
-    return walk(device, graph, sample, step)
+    return walk(device, graph, sample, in_own_types(device, graph, step))
 
 
 def running_ahead(steps: Steps, pending: Future[Any]) -> Steps:

@@ -1,5 +1,6 @@
 """From the user's files to the runs that a verification makes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nodewise.engine.arrays.device import Device
@@ -8,15 +9,17 @@ from nodewise.engine.feeds.batches import batch_size, fixed_batch, piece, read_b
 from nodewise.engine.feeds.edges import pair_by_name, unpaired
 from nodewise.engine.feeds.expectations import outputs_in_test_data, read_expected
 from nodewise.engine.feeds.feeding import Feeding
+from nodewise.engine.feeds.generated.trials import Generated, generate
 from nodewise.engine.feeds.recording import Recording
-from nodewise.engine.feeds.samples import generate_sample
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.tensors import holds_test_data
 from nodewise.engine.ir.graph import Sample
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
+from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.remarks import remark
+from nodewise.engine.report.schema import Limit
 from nodewise.engine.request import Request
 
 
@@ -35,6 +38,8 @@ class Plan:
     model: Model
     trials: list[Trial]
     feeding: Feeding | None = None
+    is_generated: bool = False
+    evidence: Sequence[Diagnosis | Limit] = ()  # What generating the inputs has shown of the model's free axes.
 
 
 def make_plan(model: Model, request: Request, device: Device) -> Plan:
@@ -43,7 +48,7 @@ def make_plan(model: Model, request: Request, device: Device) -> Plan:
     if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
         request = replace(request, inputs=(request.model,))
         remark(f"No inputs were given, so the test data in {model.name} was used.")
-    plan = _against(model, request, device) if request.against else _alone(model, request)
+    plan = _against(model, request, device) if request.against else _alone(model, request, device)
     expected = _expected(plan, request)
     plan = replace(plan, trials=[replace(t, recording=_part(expected[t.number], t)) for t in plan.trials])
     if any(trial.rows != slice(None) and trial.rows.start for trial in plan.trials):
@@ -53,16 +58,23 @@ def make_plan(model: Model, request: Request, device: Device) -> Plan:
     return plan
 
 
-def _alone(model: Model, request: Request) -> Plan:
+def _alone(model: Model, request: Request, device: Device) -> Plan:
     graph = model.graph
-    samples = read_batches(model, request.inputs) if request.inputs else [generate_sample(model, request.options)]
+    generated = None if request.inputs else generate(model, request.options, device)
+    samples = generated.samples if generated else read_batches(model, request.inputs)
     trials = []
     for number, sample in enumerate(samples):
         count = batch_size(graph, sample)
         for rows in rows_of(count, fixed_batch(graph)):
             part = sample if rows == slice(None) else piece(graph, sample, rows)
             trials.append(Trial(part, part, rows, count, number))
-    return Plan(model, trials)
+    return Plan(
+        model, trials, None, _invents(generated), [*generated.diagnoses, *generated.limits] if generated else []
+    )
+
+
+def _invents(generated: Generated | None) -> bool:
+    return generated is not None and any(generated.samples)
 
 
 def _trimmed(original: Model, derived: Model, request: Request) -> Model:
@@ -87,11 +99,8 @@ def _against(model: Model, request: Request, device: Device) -> Plan:
     pairs = Feeding(original, model, device).inputs
     aliases = {name: port.name for port in model.graph.inputs for name in pairs if pairs[name] == port.name}
     feeding = Feeding(replace(original, aliases=aliases), model, device)
-    samples = (
-        read_batches(feeding.original, request.inputs)
-        if request.inputs
-        else [generate_sample(original, request.options)]
-    )
+    generated = None if request.inputs else generate(original, request.options, device, feeding.narrower_shapes())
+    samples = generated.samples if generated else read_batches(feeding.original, request.inputs)
     pieces = [feeding.pieces(sample) for sample in samples]
     if None in pieces:
         proto = feeding.relaxed()
@@ -103,7 +112,8 @@ def _against(model: Model, request: Request, device: Device) -> Plan:
             part = feeding.with_defaults(sample if rows == slice(None) else piece(original.graph, sample, rows))
             feeds = feeding.feeds(part, model.graph.inputs)
             trials.append(Trial(feeds, part, rows, batch_size(original.graph, sample), number))
-    return Plan(model, trials, feeding)
+    limits = [replace(limit, nodes=[]) for limit in generated.limits] if generated else []  # Its nodes are not ours.
+    return Plan(model, trials, feeding, _invents(generated), limits)
 
 
 def _expected(plan: Plan, request: Request) -> list[Recording | None]:
@@ -114,9 +124,10 @@ def _expected(plan: Plan, request: Request) -> list[Recording | None]:
             return [None] * samples
         return outputs_in_test_data(plan.model, request.inputs, samples, request.options)
     found = read_expected(plan.model, request.expected, request.options)
-    generated = plan.trials[0].sample and not request.inputs
-    if generated or len(found) != samples:
-        given = "no inputs were" if generated else "one sample was" if samples == 1 else f"{samples} samples were"
+    if plan.is_generated or len(found) != samples:
+        given = (
+            "no inputs were" if plan.is_generated else "one sample was" if samples == 1 else f"{samples} samples were"
+        )
         held = "one sample" if len(found) == 1 else f"{len(found)} samples"
         raise InputError("wrong_options", f"{request.expected.name} belongs to {held} of inputs, but {given} given.")
     return list(found)

@@ -10,9 +10,10 @@ import numpy as np
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.as_written import as_written
-from nodewise.engine.checks.budget import BudgetCheck, Reference, clauses
+from nodewise.engine.checks.budget import BudgetCheck, Reference, budgets_of, clauses
 from nodewise.engine.checks.conversion import check_conversion, conversion_requirements
 from nodewise.engine.checks.coverage import Coverage
+from nodewise.engine.checks.crash import CrashCheck
 from nodewise.engine.checks.deployed.evidence import AsDeployed
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
 from nodewise.engine.checks.observe import Observation, observe
@@ -23,14 +24,9 @@ from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.checks.precision import precision_findings
 from nodewise.engine.checks.recorded.comparison import RecordingCheck
 from nodewise.engine.checks.recorded.unmatched import with_unmatched_placed
-from nodewise.engine.errors import Unsupported
-from nodewise.engine.interpret.run import run_model
 from nodewise.engine.models.subject import Subject
-from nodewise.engine.report.evidence import Diagnosis, Evidence, FaultCase, Requirement
-from nodewise.engine.report.remarks import remark
-from nodewise.engine.report.wording import title
+from nodewise.engine.report.evidence import Evidence, Requirement
 from nodewise.engine.request import Options
-from nodewise.engine.runtimes.crash import locate_crash
 from nodewise.engine.runtimes.protocol import Crash, Runtime
 from nodewise.engine.runtimes.trace import Tracer
 
@@ -42,9 +38,10 @@ class Verification:
 
     def __init__(self, subject: Subject, plan: Plan, options: Options, device: Device, runtime: Runtime) -> None:
         self._subject, self._options, self._runtime, self._once = subject, options, runtime, len(plan.trials) == 1
-        self._against = Against(plan.feeding, subject) if plan.feeding else None
-        self._crashes: set[str] = set()
+        self._against = Against(plan.feeding, subject, runtime) if plan.feeding else None
+        self._crashes, self._is_generated = CrashCheck(subject, plan, runtime), plan.is_generated
         self._advised = False
+        budgets_of(subject, options.budget)  # A wrong name is refused before anything runs.
         self.coverage = Coverage(subject.graph)
         self._use(device)
 
@@ -72,12 +69,12 @@ class Verification:
         try:
             seen, outcome = self._observe(trial, advance)
         except Crash as crash:
-            yield from self._crash(crash, trial)
+            yield from self._crashes.evidence(crash, trial, self._device)
             return
         yield from as_written(seen, subject.feeds(trial.sample))
         if subject.conversion:
             yield from check_conversion(subject.model.graph, subject.graph, subject.conversion, seen.trace)
-        yield from precision_findings(seen)
+        yield from precision_findings(seen, self._is_generated and not self._against)
         self.coverage.add(seen, subject.feeds(trial.sample))
         delivered, original, recorded = _delivered(seen, outcome), None, None
         if self._against:
@@ -105,22 +102,6 @@ class Verification:
             self._device.reclaim()
         return attempt()
 
-    def _crash(self, crash: Crash, trial: Trial) -> Iterator[Diagnosis]:
-        subject, feeds = self._subject, self._subject.feeds(trial.sample)
-        # If the engine cannot run it either, the inputs do not suit the model, and that error says how. But a derived
-        # model was fed what suits its original, so the fault is then its own.
-        if not self._against:
-            with contextlib.suppress(Unsupported):
-                run_model(subject.model, trial.sample, self._device)
-                remark("The engine gets through the whole model: nodewise run gives its results.")
-        if str(crash) not in self._crashes:
-            self._crashes.add(str(crash))
-            node = locate_crash(subject.proto, subject.graph, feeds, crash, self._runtime.open_as_written)
-            headline = f"onnxruntime cannot run {title(node) if node else 'the model'}"
-            yield Diagnosis(
-                "crash", "error", (node.name,) if node else (), headline, f"It says: {crash}", case=FaultCase(feeds)
-            )
-
     def _hold_to_budget(
         self, trial: Trial, delivered: Observation, original: EndToEnd | None, recorded: RecordingCheck | None
     ) -> Iterator[Evidence]:
@@ -131,13 +112,16 @@ class Verification:
         for name, values in original.in_derived_layout().items() if original else ():
             references[name] = None if values is None or original is None else Reference(values, original.original.name)
         references |= recorded.references() if recorded else {}
-        budget = BudgetCheck(self._subject, self._options.budget, self._device.xp, references)
+        losses = original.losses if original else []
+        budget = BudgetCheck(self._subject, self._options.budget, self._device.xp, references, losses)
         outputs = {name: delivered.trace.tensor(name) for name in self._subject.graph.outputs}
         yield from budget.claims(outputs)
         yield from (breaches := list(budget.breaches(outputs)))
         if breaches and original and not self._advised:
             self._advised = True
-            yield from keeping_advice(original.matching, trial.sample, lambda mixed: not any(budget.breaches(mixed)))
+            yield from keeping_advice(
+                original.matching, losses, trial.sample, lambda mixed: not any(budget.breaches(mixed))
+            )
 
 
 def _delivered(seen: Observation, outcome: Outcome) -> Observation:

@@ -53,6 +53,16 @@ class Feeding:
         given = (name for name in self._namesakes if name in sample and name in self.derived.graph.constants)
         return {name: name for name in given} | self.inputs
 
+    def narrower_shapes(self) -> dict[str, tuple[int | str, ...]]:
+        """The original's input shapes, with the sizes that only the derived model fixes."""
+        shapes = {}
+        for port in () if self.original.graph.dynamic_ranks else self.original.graph.inputs:
+            theirs = self._ports[self.inputs[port.name]].shape if port.name in self.inputs else None
+            if theirs is not None and len(theirs) == len(ours := theirs if port.shape is None else port.shape):
+                sizes = zip(ours, theirs, strict=True)
+                shapes[port.name] = tuple(b if isinstance(a, str) and isinstance(b, int) else a for a, b in sizes)
+        return shapes
+
     def with_defaults(self, sample: Sample) -> Sample:
         """The original's default stands for an input that only the derived model requires."""
         defaults = self.original.graph.constants

@@ -13,4 +13,5 @@ class Recording:
     unmatched: dict[str, HostArray] = field(default_factory=dict)
     complaint: str = ""
     guessed: frozenset[str] = frozenset()  # Inner tensors that were matched by value.
+    keys: dict[str, str] = field(default_factory=dict)  # What the user calls the tensors that were placed.
     unplaced: tuple[str, ...] = ()

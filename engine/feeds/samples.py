@@ -1,4 +1,4 @@
-"""A model's inputs from the user's files, or made up when there are none."""
+"""A model's inputs from the user's files."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,19 +6,12 @@ import numpy as np
 
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.fitting import fit, title_of
-from nodewise.engine.feeds.inputs import gather_inputs, required_inputs
-from nodewise.engine.feeds.linking import key_table, suggestion
-from nodewise.engine.formats.limits import require_tensor
+from nodewise.engine.feeds.inputs import gather_inputs
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.stored import Stored
-from nodewise.engine.ir.graph import CNTK_DOMAIN, Graph, Sample, describe, lengths_key
-from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ir.graph import Graph, Sample, lengths_key
 from nodewise.engine.report.remarks import remark
-from nodewise.engine.request import Options, Source
-
-# For a generated input, a free first axis is taken for the batch. Other free axes get a size that a stack of five
-# halvings survives.
-GENERATED_BATCH, GENERATED_SIZE = 1, 32
+from nodewise.engine.request import Source
 
 
 def read_samples(model: Model, sources: Sequence[Source]) -> list[Sample]:
@@ -54,40 +47,3 @@ def _complete_dynamic_axes(graph: Graph, sample: Sample, where: str) -> None:
         if not np.array_equal(lengths, shared) or array.shape[1] != sample[peers[0]].shape[1]:
             problem = f"{title} shares its sequence axis with another input, but not its lengths"
             raise InputError("wrong_shape", f"In {where}, {problem}.")
-
-
-def generate_sample(model: Model, options: Options) -> Sample:
-    graph, ports = model.graph, required_inputs(model.graph)
-    table = key_table(graph, [port.name for port in ports])
-    for key in options.shapes:
-        if key not in table:
-            raise InputError("unknown_input", f'{model.name} has no input "{key}".{suggestion(key, list(table))}')
-    shapes = {table[key]: shape for key, shape in options.shapes.items()}
-    chosen: dict[int | str, int] = {}
-    for port in ports:
-        if port.name in shapes and port.shape is not None:
-            chosen |= {size: n for size, n in zip(port.shape, shapes[port.name], strict=False) if size != "?"}
-    indices = {n.inputs[0] for n in graph.nodes if n.domain == CNTK_DOMAIN and n.op in ("Gather", "OneHot", "Where")}
-    random, given = np.random.default_rng(options.seed), {}
-    for port in ports:
-        if port.dtype.kind == "O" or (port.shape is None and port.name not in shapes):
-            need = "a file of inputs" if port.dtype.kind == "O" else "its shape"
-            raise InputError(
-                "missing_input", f"Cannot generate {title_of(graph, port.name)} of {model.name}; give {need}."
-            )
-        shape = shapes.get(port.name) or [
-            size if isinstance(size, int) else chosen.get(size, GENERATED_SIZE if axis else GENERATED_BATCH)
-            for axis, size in enumerate(port.shape or ())
-        ]
-        require_tensor(f"Generated, the input {title_of(graph, port.name)} of {model.name}", shape, port.dtype.itemsize)
-        # Integers are often indices or masks, and 0 and 1 suit both.
-        values = (
-            random.standard_normal(shape)
-            if is_float(port.dtype) and port.name not in indices
-            else random.integers(0, 2, shape)
-        )
-        given[port.name] = np.asarray(values).astype(port.dtype)
-    if given:
-        listed = ", ".join(f"{title_of(graph, n)} {describe(a.dtype, a.shape)}" for n, a in given.items())
-        remark(f"No inputs were given, so they were generated with seed {options.seed}: {listed}.")
-    return _fit_sample(model, {name: Stored(array, "the shape given") for name, array in given.items()})

@@ -10,6 +10,7 @@ from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.formats.model import Model
 from nodewise.engine.interpret.blockwise import Blockwise
 from nodewise.engine.interpret.evaluate import evaluate
+from nodewise.engine.interpret.index_arithmetic import in_own_types
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk
 from nodewise.engine.ir.graph import CNTK_DOMAIN, HostArray, Node, Sample, lengths_key
 from nodewise.engine.ir.values import Tensor
@@ -41,7 +42,7 @@ def run_model(model: Model, sample: Sample, device: Device, *, all_nodes: bool =
     given = {**graph.constants, **sample}
     tensors = {name: given[name] for name in graph.outputs if name in given}
     wanted = {*graph.outputs, *graph.lengths.values()}
-    for _, made in walk(device, graph, sample, step):
+    for _, made in walk(device, graph, sample, in_own_types(device, graph, step)):
         tensors |= {name: device.download(t) for name, t in made.items() if all_nodes or name in wanted}
     known = {**sample, **tensors}
     shown = {name: array for name, array in tensors.items() if all_nodes or name in graph.outputs}

@@ -17,7 +17,7 @@ class Misfit(Exception):
         given = ", ".join(
             f'"{name}" is {_described(tensor)}'
             for name, tensor in zip(node.inputs, inputs, strict=True)
-            if tensor is not None
+            if tensor is not None and name not in node.captures
         )
         super().__init__(f"{str(cause).strip().rstrip('.')}. {given}.")
         self.node = node

@@ -132,11 +132,11 @@ class Derived:
             return ()
         readers = (node for pack in packs for node in self.wiring.readers.get(pack.outputs[0], []))
         unpacks = [node for node in readers if operator_of(node) == "DequantizeLinear"]
-        if not unpacks or not all(self._same_grid(packs[0], node) for node in (*packs, *unpacks)):
+        if not unpacks or not all(self.same_grid(packs[0], node) for node in (*packs, *unpacks)):
             return ()
         return unpacks[0].outputs[0], *(pack.outputs[0] for pack in packs)
 
-    def _same_grid(self, a: Node, b: Node) -> bool:
+    def same_grid(self, a: Node, b: Node) -> bool:
         grids = [[self.trace.on_host(name) for name in node.inputs[1:] if name] for node in (a, b)]
         for grid in grids:
             grid += [np.zeros(())] * (2 - len(grid))

@@ -14,6 +14,7 @@ REASONS: dict[Doubt, str] = {
     "tolerance": "rounding alone could move it by more than its own size",
     "weights": "the weights differ, and these inputs do not reach them",
     "threshold": "a limit or a threshold differs, and these inputs do not reach it",
+    "attribute": "an attribute differs, and these inputs do not show its effect. Give more varied inputs",
     "input": "it does not read a flag or a mask that the original reads. Give inputs in which that has other values",
     "branch": "a branch or a loop that these inputs do not run differs. Give inputs that run it",
 }

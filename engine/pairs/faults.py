@@ -6,22 +6,35 @@ tensors behind it then agree, the partner plays that tensor's part, and the diff
 """
 
 import itertools
-import math
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ops.traits import only_copies, operator_of
+from nodewise.engine.ops.traits import Trait, only_copies, operator_of, passes_on, traits_of
 from nodewise.engine.pairs import layouts
+from nodewise.engine.pairs.agreement import snr_db
+from nodewise.engine.pairs.culprits import FaultyRegion
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.matching import UNMEASURED, Matching
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.replay import numeric
-from nodewise.engine.pairs.thresholds import GAIN_DB, MAX_DEPTH, MAX_PINS, MAX_TRIALS, TRIAL_NODES
+from nodewise.engine.pairs.thresholds import (
+    CLOSE_DB,
+    GAIN_DB,
+    HUGE,
+    MAX_DEPTH,
+    MAX_PINS,
+    MAX_TRIALS,
+    PLAINLY_SAME_DB,
+    TRIAL_NODES,
+)
 from nodewise.engine.pairs.twins import differences
+
+SATURATING = {"Softmax", "Sigmoid", "Tanh", "ArgMax", "ArgMin"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,7 @@ class Fault:
     derived: list[Node]
     detail: str
     causes: list[str]
+    culprits: list[Node]  # Those of the derived nodes, or of the nodes before them, that can be the cause.
 
 
 def match_pair(pair: Pair) -> Matching:
@@ -48,7 +62,7 @@ def match_pair(pair: Pair) -> Matching:
     for _ in range(MAX_PINS):
         if (found := _next_pin(matching, tried, harmless)) is None:
             break
-        if any(_agrees(matching, later) for later in _closing(matching, found[0])):
+        if _is_a_mask(matching, found[0]) or any(_agrees(matching, later) for later in _closing(matching, found[0])):
             doubtful.append(found[0])
         matching = found[1]
     for name in doubtful:  # A harmless difference on a side branch can have been blamed for a later fault.
@@ -60,6 +74,11 @@ def match_pair(pair: Pair) -> Matching:
         if match.unreached:
             matching.matches[name] = replace(match, failure=match.unreached)
     return matching
+
+
+def _is_a_mask(matching: Matching, name: str) -> bool:
+    want = matching.replay.value(name)
+    return bool(want and is_float(want.dtype) and numeric(want) and (want.data.astype(float) < -(HUGE**2)).any())
 
 
 def _rematched(
@@ -173,11 +192,12 @@ def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
     if any(trial.replay.value(key) is None for key in trusted):
         return False
     behind = {key for node in pair.wiring.after(trusted) for key in node.writes}
+    noisy = (key for key in _closing(before, name) if _agrees(before, key) and before.matches[key].loss_db is not None)
     return any(
         _agrees(trial, key) and (holds_values(key) or not holds_values(name) or key in pair.outputs)
         for key in new
         if key not in behind
-    )
+    ) or any(before.fit_db(key) < CLOSE_DB and _fits_better(key, before, trial) for key in noisy if pair.lossy)
 
 
 def _open_behind(matching: Matching, name: str) -> list[Node]:
@@ -192,11 +212,8 @@ def _closing(matching: Matching, name: str) -> list[str]:
     return [later for node in _open_behind(matching, name) for later in node.writes if later in matching.matches]
 
 
-def _fit_db(matching: Matching, name: str) -> float:
-    match, want = matching.matches[name], matching.replay.value(name)
-    if want is None or not numeric(want) or matching.pair.derived.shape(match.target) is None:
-        return math.inf
-    return matching.likeness(name, match.target, match.view, want)
+def _fits_better(later: str, unpinned: Matching, pinned: Matching) -> bool:
+    return _agrees(pinned, later) and pinned.fit_db(later) > unpinned.fit_db(later) + GAIN_DB
 
 
 def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
@@ -211,7 +228,45 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     if not judged or not all(_agrees(pinned, later) for later in agreeing):
         return False
     mended = (unpinned.matches[n].failure or (unpinned.matches[n].doubt and _agrees(pinned, n)) for n in closing)
-    return any(mended) or any(_fit_db(pinned, later) > _fit_db(unpinned, later) + GAIN_DB for later in agreeing)
+    return (
+        any(mended)
+        or (not _is_a_mask(unpinned, name)
+        and any(
+            _fits_better(later, unpinned, pinned) or _only_saturation_hides(name, later, unpinned, pinned)
+            for later in agreeing
+        ))
+    )
+
+
+def _only_saturation_hides(name: str, later: str, unpinned: Matching, pinned: Matching) -> bool:
+    """A confident classifier gives the same answer for quite other scores. Scaled down, they give another.
+
+    A shift that Softmax ignores, a deeper mask, or a function that keeps the order before an ArgMax stays harmless.
+    """
+    pair = pinned.pair
+    node, xp = pair.original.producers[later], pair.device.xp
+    while passes_on(node) and node.inputs[0] in pair.original.producers:
+        node = pair.original.producers[node.inputs[0]]
+    is_exact = pair.is_export and unpinned.matches[later].loss_db is None and pinned.matches[name].failure
+    if (
+        not is_exact
+        or operator_of(node) not in SATURATING
+        or Trait.PIECEWISE in traits_of(pair.original.producers[name])
+    ):
+        return False
+    ours, theirs = (side.replay.operand(node.inputs[0]) for side in (unpinned, pinned))
+    if not (ours and theirs and is_float(ours.dtype) and ours.data.shape == theirs.data.shape and ours.data.size):
+        return False
+    live = [xp.isfinite(tensor.data) & (tensor.data > -HUGE / 2) for tensor in (ours, theirs)]
+    a, b = (xp.where(live[0] & live[1], tensor.data.astype(xp.float64), 0.0) for tensor in (ours, theirs))
+    if node.op.startswith("Arg"):
+        order = xp.argsort(a, axis=(axis := node.attributes.get("axis", 0)))
+        steps = xp.diff(xp.take_along_axis(b, order, axis), axis=axis)
+        return bool((steps < -abs(b).max() * 10 ** (-CLOSE_DB / 20)).any())
+    size = max(abs(a).max().item(), 1.0)
+    scaled = (replace(ours, data=xp.where(live[0] & live[1], x / size, -HUGE)) for x in (a, b))
+    right, got = (evaluate(pair.device, node, [tensor])[0].value for tensor in scaled)
+    return snr_db(pair.device, got, right) < PLAINLY_SAME_DB
 
 
 def working(nodes: Sequence[Node], wiring: Wiring) -> list[Node]:
@@ -251,5 +306,7 @@ def faults_of(matching: Matching) -> list[Fault]:
             causes = differences(
                 ours, theirs, lambda n: None if n in pair.wiring.varying else matching.weight(n), derived.weight
             )
-            faults.append(Fault(name, match.target, ours, theirs, match.failure.detail, causes))
+            culprits, clues = FaultyRegion(matching, ours, theirs).culprits() if pair.is_export else (theirs, [])
+            causes = list(dict.fromkeys([*clues, *causes]))
+            faults.append(Fault(name, match.target, ours, theirs, match.failure.detail, causes, culprits))
     return faults

@@ -1,5 +1,6 @@
 """Whether one region of the derived model computes what its region of the original does, and whether that is proof."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -38,7 +39,13 @@ from nodewise.engine.pairs.quantisation import QuantisedRegion
 from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import Loss, Replay, numeric
 from nodewise.engine.pairs.twins import same_structure
-from nodewise.engine.pairs.unreached import has_thresholds, ignores_an_input, other_thresholds
+from nodewise.engine.pairs.unreached import (
+    has_thresholds,
+    ignores_an_input,
+    other_attributes,
+    other_settings,
+    other_thresholds,
+)
 from nodewise.engine.pairs.weights import Relation, Weight, relate, weights_of
 from nodewise.engine.report.schema import UNBOUNDED, LocalError
 
@@ -81,8 +88,7 @@ class RegionPair:
 
     @cached_property
     def _weights(self) -> tuple[list[Relation], list[Weight]]:
-        theirs = weights_of(self.theirs, self.loss.unit)
-        return relate(self._xp, weights_of(self.ours) if theirs else [], theirs)
+        return relate(self.ours, weights_of(self.theirs, self.loss.unit))
 
     @property
     def _xp(self) -> ArrayModule:
@@ -106,6 +112,12 @@ class RegionPair:
         if chaotic and (first := self._forced(first_iterations, first_iterations)):
             match = replace(match, doubt=None, failure=first if first.failed else None)
         return self._beyond_the_inputs(match) if self.pair.is_export else match
+
+    def noiseless_db(self) -> float:
+        """The agreement when both regions have the derived weights, and neither rounds its activations."""
+        if not (self.is_quantised and is_float(self.want.dtype)):
+            return -math.inf
+        return QuantisedRegion(self.ours, self.theirs, self._laid_out, *self._weights).noiseless_db(self.want.data)
 
     def _laid_out(self, values: Array | None) -> Array | None:
         derived, match = self.pair.derived, self.match
@@ -260,8 +272,10 @@ class RegionPair:
             return replace(match, unreached=_outliers(flawed))
         if unrelated and not match.doubt and any(self._hides(unrelated)):
             match = replace(match, doubt="weights")
-        if not match.doubt and self._has_another_threshold():
+        if not match.doubt and (self._has_another_threshold() or self._parts_at_another_setting()):
             match = replace(match, doubt="threshold")
+        if not match.doubt and any(other_attributes(self.ours, self.theirs)):
+            match = replace(match, doubt="attribute")
         if not match.doubt and ignores_an_input(self.pair, self.ours, self.theirs):
             match = replace(match, doubt="input")
         if not any(bodies_of(node) for region in (self.ours, self.theirs) for node in region.nodes):
@@ -279,6 +293,15 @@ class RegionPair:
     def _has_another_threshold(self) -> bool:
         both = has_thresholds(self.ours) and has_thresholds(self.theirs)
         return both and any(other_thresholds(self.ours, self.theirs, self.loss))
+
+    def _parts_at_another_setting(self) -> bool:
+        if not has_thresholds(self.ours) and not has_thresholds(self.theirs):
+            return False
+        settings = other_settings(self.pair, self.ours, self.theirs, self.is_same_input)
+        return any(
+            (forced := self._with(*intercepts)) and forced[0]._compare(forced[1]).comparison.failed
+            for intercepts in settings
+        )
 
     def _hides(self, unrelated: list[Weight]) -> Iterator[bool]:
         """Other weights of the same shape give the same result if nothing reaches them."""
@@ -309,17 +332,25 @@ class RegionPair:
                     return False
         return True
 
-    def _forced(self, ours: Intercept, theirs: Intercept) -> Comparison | None:
+    def _with(self, ours: Intercept, theirs: Intercept) -> "tuple[RegionPair, Array] | None":
+        """The pair of regions under these intercepts, and the derived one's result. None if either cannot run."""
         replay = self.replay.with_intercept(ours)
         if not numeric(want := replay.value(self.name)) or want is None:
             return None
         forced = replace(self, replay=replay, theirs=self.theirs.with_intercept(theirs), want=want)
-        if (got := forced._laid_out(forced.theirs.run())) is None:
+        return None if (got := forced._laid_out(forced.theirs.run())) is None else (forced, got)
+
+    def _forced(self, ours: Intercept, theirs: Intercept) -> Comparison | None:
+        if (made := self._with(ours, theirs)) is None:
             return None
+        forced, got = made
         found = forced._compare(got)
         if flawed := next((relation for relation in forced._weights[0] if relation.outliers), None):
             return _outliers(flawed)
-        return None if found.doubt or forced._has_another_threshold() else found.comparison
+        if found.doubt or forced._has_another_threshold():
+            return None
+        hidden = not found.comparison.failed and any(other_attributes(forced.ours, forced.theirs, forced=True))
+        return None if hidden else found.comparison
 
 
 def _everywhere(xp: ArrayModule) -> Callable[[], Latitude]:

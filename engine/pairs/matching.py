@@ -15,14 +15,22 @@ from nodewise.engine.ir.graph import CNTK_DOMAIN, HostArray, Node
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, ArrayModule, Container, Tensor
 from nodewise.engine.ops.registry import Result
-from nodewise.engine.ops.traits import Trait, bodies_of, draws, is_product, is_quantised, traits_of
+from nodewise.engine.ops.traits import Trait, bodies_of, draws, is_product, is_quantised, only_copies, traits_of
 from nodewise.engine.pairs.agreement import closest_view, snr_db
 from nodewise.engine.pairs.draws import partner_of_draw
 from nodewise.engine.pairs.judging import RegionPair
 from nodewise.engine.pairs.layouts import AS_IT_IS, View, long_axes, views
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.replay import Replay, numeric
-from nodewise.engine.pairs.thresholds import FAR, LARGE, LIKENESS_DB, LOSSY_LIKENESS_DB, PLAINLY_SAME_DB, TELLING_SIZE
+from nodewise.engine.pairs.thresholds import (
+    FAR,
+    LARGE,
+    LIKENESS_DB,
+    LOSSY_LIKENESS_DB,
+    PLAINLY_SAME_DB,
+    RECOVERY_DB,
+    TELLING_SIZE,
+)
 from nodewise.engine.pairs.twins import same_operation, same_values
 from nodewise.engine.report.schema import SNR_LIMIT_DB, UNBOUNDED, LocalError
 
@@ -48,13 +56,15 @@ class Matching:
     matches: dict[str, Match] = field(default_factory=dict)
     depths: dict[str, int] = field(default_factory=dict)  # Of unmatched tensors, in nodes behind the last match.
     # Unmatched tensors that differ from their namesake, or lie behind one that does. Little there is likely to agree.
-    spoilt: set[str] = field(default_factory=set)
+    # Each has the likeness that was last found wanting, unless a product has come since.
+    spoilt: dict[str, float] = field(default_factory=dict)
     on_trial: bool = False  # Nor is it behind a pin that is only being tried.
 
     def __post_init__(self) -> None:
         pair = self.pair
         self.taken = {match.target for match in self.matches.values()}
         self.boundary = self.taken | {name for match in self.matches.values() for name in match.copies}
+        self._fits: dict[str, float] = {}
         own = weakref.proxy(self)  # In a cycle, the tensors would stay until Python next looks for garbage.
         self.replay = Replay(pair.device, pair.wiring, pair.feeds, lambda n: own.is_cut(n), lambda n: own.cut(n))
 
@@ -86,8 +96,8 @@ class Matching:
             open_names = [name for name in node.writes if name not in self.matches]
             if open_names and not self._match_twin(node) and not self._match_draw(node):
                 depth = 1 + max((self.depths.get(n, 0) for n in node.reads if n not in self.matches), default=0)
-                if any(name in self.spoilt and name not in self.matches for name in node.reads):
-                    self.spoilt.update(open_names)
+                if wanting := [self.spoilt[n] for n in node.reads if n in self.spoilt and n not in self.matches]:
+                    self.spoilt |= dict.fromkeys(open_names, -math.inf if is_product(node) else max(wanting))
                 for name in open_names:
                     self.depths[name] = depth if self.pair.wiring.carries_values(node) else 0
                     match = self._partner(name)
@@ -204,13 +214,27 @@ class Matching:
     def _best_view(self, name: str, target: str, want: Tensor, options: Iterable[View]) -> tuple[float, View] | None:
         return closest_view(options, lambda view: self.likeness(name, target, view, want))
 
+    def _regions(self, name: str, match: Match, want: Tensor, quick: bool = False) -> RegionPair:
+        theirs, gapless = self.pair.derived.as_region(match.target, self.boundary), partial(self.without_gaps, name)
+        return RegionPair(self.pair, self.replay, match, theirs, want, name, gapless, self._is_same_input, quick)
+
     def judge(self, name: str, match: Match, want: Tensor, quick: bool = False) -> Match:
         match = replace(match, dtype=want.dtype) if is_float(want.dtype) else match
-        theirs, gapless = self.pair.derived.as_region(match.target, self.boundary), partial(self.without_gaps, name)
-        regions = RegionPair(self.pair, self.replay, match, theirs, want, name, gapless, self._is_same_input, quick)
+        regions = self._regions(name, match, want, quick)
         match = self.as_read(name, regions.judged(self._laid_out(name, match.target, match.view, want)))
         lossy = self.pair.is_export and (regions.loss or regions.is_quantised)
         return replace(match, loss_db=self.likeness(name, match.target, match.view, want)) if lossy else match
+
+    def fit_db(self, name: str) -> float:
+        """How well a matched tensor agrees, without the noise of quantisation, which can hide a fault before it."""
+        if name not in self._fits:
+            match, want = self.matches[name], self.replay.value(name)
+            if want is None or not numeric(want) or self.pair.derived.shape(match.target) is None:
+                return math.inf
+            plain = self.likeness(name, match.target, match.view, want)
+            noiseless = self._regions(name, match, want).noiseless_db() if match.loss_db is not None else -math.inf
+            self._fits[name] = max(plain, min(noiseless, PLAINLY_SAME_DB))
+        return self._fits[name]
 
     def _is_same_input(self, ours: str, theirs: str) -> bool:
         match = self.matches.get(ours)
@@ -297,12 +321,15 @@ class Matching:
             match = self._plainly_judged(name, Match(name, "name")) if namesake else None
             return match if match and not (match.failure or match.doubt) else None
         best = self._best_view(name, name, want, self.views_of(name, want)) if namesake else None
-        quick = want.data.size > LARGE and (self.on_trial or name in self.spoilt)
+        quick = (self.on_trial or name in self.spoilt) and self._is_costly(name, want)
         needed = self._needed_likeness(name) if quick or self._is_far(name) else -math.inf
-        if best and best[0] >= needed:
-            match = self.judge(name, Match(name, "name", best[1]), want, quick)
+        judged = None
+        # A large tensor that is as far off as the one that failed before it is not worth judging.
+        hopeless = self.spoilt.get(name, -math.inf) + RECOVERY_DB if quick else -math.inf
+        if best and best[0] >= max(needed, hopeless):
+            match = judged = self.judge(name, Match(name, "name", best[1]), want, quick)
             if match.failure:
-                self.spoilt.add(name)
+                self.spoilt[name] = max(best[0], self.spoilt.get(name, -math.inf))
             elif match.doubt == "tolerance":  # A later tensor may be easier to judge.
                 return None
             elif (
@@ -314,10 +341,16 @@ class Matching:
                 return match
         if found := self._lookalike(name, want):
             likeness, match = found
-            if not self._next_fits_better(name, match, want, likeness):
+            failed = judged and judged.failure and (match.target, match.view) == (name, judged.view)
+            if likeness >= hopeless and not failed and not self._next_fits_better(name, match, want, likeness):
                 match = self.judge(name, match, want, quick)
                 return None if match.failure or match.doubt else match
         return None
+
+    def _is_costly(self, name: str, want: Tensor) -> bool:
+        if want.data.size > LARGE or self._is_far(name):
+            return bool(want.data.size > LARGE)
+        return any(math.prod(self.pair.derived.shape(start) or ()) > LARGE for start in self._starts(name))
 
     def _needed_likeness(self, name: str) -> float:
         return PLAINLY_SAME_DB if self._is_far(name) else LOSSY_LIKENESS_DB if self.pair.lossy else LIKENESS_DB
@@ -340,8 +373,47 @@ class Matching:
             best = self._best_view(name, target, want, options)
             if best and best[0] >= needed and (best[0] > PLAINLY_SAME_DB or self._could_be(name, target)):
                 found.append((best[0], Match(target, "value", best[1])))
+        found = [item for item in found if not self._plays_another_part(name, item[1].target)]
+        targets = {match.target for _, match in found}
+        found = [
+            item for item in found if item[0] > PLAINLY_SAME_DB or not self._is_a_step_on(name, item[1].target, targets)
+        ]
         # Among copies of one tensor, that with the same shape is meant, and else the first.
         return max(found, key=lambda item: (round(item[0], 1), item[1].view.shape is None), default=None)
+
+    def _plays_another_part(self, name: str, target: str) -> bool:
+        """A fault can give a tensor the values of another. Its name and operator, or its readers, then tell."""
+        producers = self.pair.original.producers
+        op = self.pair.derived.graph.producers[target].op
+        namesake = producers.get(target) if target not in self.matches else None
+        is_later = namesake is not None and self.pair.wiring.places[namesake] > self.pair.wiring.places[producers[name]]
+        is_named_so = (
+            namesake is not None and is_later and namesake.op == op != producers[name].op and not only_copies(namesake)
+        )
+        return is_named_so or self._is_done_again(name, target)
+
+    def _is_done_again(self, name: str, target: str) -> bool:
+        """Whether the original's node still follows the target, as when a normalisation was folded and also kept."""
+        pair, node = self.pair, self.pair.original.producers[name]
+        weights = [place for place, read in enumerate(node.inputs) if read and read not in pair.wiring.varying]
+        if not (pair.is_export and weights and node.op in SMALL_STEPS - {"Clip"}):
+            return False
+        twins = (other for other in pair.derived.wiring.readers.get(target, ()) if same_operation(node, other))
+        return pair.derived.graph.producers[target].op != node.op and any(
+            all(self._same_tensor(node.inputs[place], twin.inputs[place]) for place in weights) for twin in twins
+        )
+
+    def _is_a_step_on(self, name: str, target: str, others: set[str]) -> bool:
+        """Whether the target is another candidate after the very step that the original takes next.
+
+        A factor near 1 or a small bias can vanish in quantisation noise, so the values do not tell the two apart.
+        """
+        derived, readers = self.pair.derived, self.pair.wiring.readers.get(name, [])
+        step = (maker := derived.graph.producers[target]).op.removeprefix("QLinear")
+        is_next = step in SMALL_STEPS and [node.op for node in readers] == [step] != [
+            self.pair.original.producers[name].op
+        ]
+        return is_next and any(others.intersection(derived.with_sources(read)) for read in maker.reads)
 
     def _starts(self, name: str) -> Iterator[str]:
         """The derived tensors at which this tensor's region begins, unless that is far."""

@@ -1,6 +1,6 @@
 """The rounding that a derived region may add to the original's on purpose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import ml_dtypes
@@ -28,7 +28,7 @@ def loss_of(pair: Pair, ours: Region, theirs: Region, want: Tensor) -> Loss:
     if pair.is_export:
         # The original may start from a rounded copy of what the derived region reads.
         types |= {tensor.data.dtype for tensor in ours.inputs()}
-        types |= {*_types_used(pair, theirs), *(set(_rounded_to(theirs)) - set(_rounded_to(ours)))}
+        types |= {*_types_used(pair, theirs), *(_rounded_to(theirs, ()) - _rounded_to(ours, HALVES))}
     widest = precision_of(want.dtype if is_float(want.dtype) else FLOAT32)
     floats = (precision_of(dtype) for dtype in types if is_float(dtype) and dtype.itemsize > 1)
     narrow = max(floats, key=lambda precision: precision.unit, default=widest)
@@ -47,15 +47,16 @@ def _types_used(pair: Pair, region: Region) -> Iterator[DType]:
         yield from (tensor_dtype_to_np_dtype(cast.attributes["to"]) for cast in casts)
 
 
-def _rounded_to(region: Region) -> Iterator[DType]:
+def _rounded_to(region: Region, if_too_few: Iterable[DType]) -> set[DType]:
     """The narrow floats that hold all its weights exactly. Constant folding leaves such weights in float32."""
     made = {name for node in region.nodes for name in node.writes}
     names = {name for node in region.nodes for name in node.reads if name not in region.varying and name not in made}
     weights = [t.data for t in map(region.leaf, names) if t and holds_numbers(t.data) and is_float(t.dtype)]
     values = np.concatenate([np.zeros(0), *map(_some, weights)])
-    if np.count_nonzero(values != np.rint(values)) >= thresholds.FEW_VALUES:
-        with np.errstate(all="ignore"):
-            yield from [dtype for dtype in HALVES if (values.astype(dtype).astype(np.float64) == values).all()]
+    if np.count_nonzero(values != np.rint(values)) < thresholds.FEW_VALUES:
+        return set(if_too_few)
+    with np.errstate(all="ignore"):
+        return {dtype for dtype in HALVES if (values.astype(dtype).astype(np.float64) == values).all()}
 
 
 def _some(weights: Array) -> Array:
@@ -72,12 +73,15 @@ def _scales(region: Region, *nodes: Node) -> set[float]:
 
 
 def _merged_step(ours: Region, theirs: Region) -> float:
-    """onnxruntime makes one quantiser of two in a row, on a grid of its own. Each of the three errs by half a step."""
+    """onnxruntime makes one quantiser of two in a row, on a grid of its own. Each of the three errs by half a step.
+
+    The steps are the finer one's: if a much coarser rounding disappears, the model computes something else.
+    """
     if len(_quantisers(theirs)) >= len(_quantisers(ours)):
         return 0.0
     unpacked = {node.outputs[0]: node for node in ours.nodes if operator_of(node) == "DequantizeLinear"}
     pairs = (_scales(ours, first, node) for node in _quantisers(ours) if (first := unpacked.get(node.inputs[0])))
-    return max((1.5 * max(scales) for scales in pairs if len(scales) == 2), default=0.0)
+    return max((1.5 * min(scales) for scales in pairs if len(scales) == 2), default=0.0)
 
 
 def on_another_grid(ours: Region, theirs: Region) -> bool:

@@ -24,6 +24,7 @@ Doubt = Literal[
     "tolerance",  # The tolerance is wider than the values.
     "weights",  # Its weights differ, and the inputs do not reach them.
     "threshold",  # It cuts at another constant, and the inputs do not lie between the two.
+    "attribute",  # One of its nodes has another attribute, which happens not to matter for these inputs.
     "input",  # It does not read an input that the original's reads, and whose values here are too plain to show that.
     "branch",  # A branch or a loop that did not run differs, and could not be compared.
 ]

@@ -20,6 +20,7 @@ from nodewise.engine.ir.values import Array, ArrayModule, Tensor
 from nodewise.engine.ops.registry import Result, Saturation, tensor_of
 from nodewise.engine.ops.traits import draws, is_quantised
 from nodewise.engine.pairs import thresholds
+from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.weights import Key, Relation, Weight, moving_codes, substituting
@@ -67,6 +68,11 @@ class QuantisedRegion:
                 if residue is None:
                     return right
             return xp.where(xp.isfinite(right) & xp.isfinite(residue), right + residue, got)
+
+    def noiseless_db(self, right: Array) -> float:
+        *_, (reference, _) = self._references(right)
+        answers = (answer for answer in (self._unsaturated, self._ideal("at zero")) if answer is not None)
+        return max((snr_db(self.ours.device, answer, reference) for answer in answers), default=-math.inf)
 
     def quantised_nans(self, got: Array, right: Array) -> Array | None:
         """The elements that are numbers only because a quantiser on their way cannot hold NaN."""

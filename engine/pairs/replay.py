@@ -25,6 +25,8 @@ from nodewise.engine.pairs.region import Region, in_turn
 
 # Each draw comes with both signs, so that a value on a threshold is seen on either side of it.
 DRAWS = (1, -1, 2, -2, 3, -3)
+# Equal values round alike, so over a flat area the errors of a sum add up. This last draw really rounds the operands.
+REALLY_ROUNDED = 4
 WHOLE_BOUND = 1.0  # A region is short, so each sum in it is pushed by all of its bound.
 KEPT_BYTES = 64 << 20
 
@@ -63,6 +65,13 @@ def _narrowed(xp: ArrayModule, chance: tuple[np.random.Generator, int], tensor: 
         return tensor
     size = abs(finite(xp, tensor.data.astype(np.float64)))
     return moved(xp, *chance, tensor, size * loss.unit + (size > 0) * loss.floor)
+
+
+def _really_rounded(xp: ArrayModule, tensor: Tensor, loss: Loss) -> Tensor:
+    if not rounds(xp, tensor):
+        return tensor
+    fraction, exponent = xp.frexp(tensor.data.astype(np.float64))
+    return Tensor(xp.ldexp(xp.rint(fraction / loss.unit) * loss.unit, exponent), tensor.dtype)
 
 
 def _stored_in_bodies(node: Node) -> Iterator[str]:
@@ -110,7 +119,7 @@ class Replay:
         """The tensor in each of a few runs in which every rounding is pushed to its bound."""
         ideal = self.value(name)
         assert ideal is not None
-        for draw in DRAWS:
+        for draw in (*DRAWS, REALLY_ROUNDED) if loss.unit else DRAWS:
             other = self._value(name, loss, draw)
             if other is not None and other.data.shape == ideal.data.shape:
                 yield other.data
@@ -205,6 +214,8 @@ class Replay:
         tensor = self._cut(name) if self._is_cut(name) else None
         if tensor is None and name in self._given:
             tensor = self._device.upload(self._given[name])
+        if tensor and draw == REALLY_ROUNDED:
+            return _really_rounded(self._device.xp, tensor, loss)
         return _narrowed(self._device.xp, _chance(name, draw), tensor, loss) if tensor and loss else tensor
 
     def _step(self, node: Node, loss: Loss, draw: int) -> Outputs:

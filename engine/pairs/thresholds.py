@@ -7,6 +7,8 @@ LIKENESS_DB, LOSSY_LIKENESS_DB, TELLING_SIZE = 40.0, 10.0, 4
 # Behind a fault nothing agrees, and measuring a tolerance for each tensor there would take a run of the whole tail.
 # So this many nodes behind the last match, only a tensor that is all but equal is judged.
 FAR, PLAINLY_SAME_DB = 32, 80.0
+# Behind a tensor that failed, a large one is judged only if it fits this much better, as after a scale is undone.
+RECOVERY_DB = 3.0
 # Past these limits the search for faults stops, and a difference is reported at the output that it reaches.
 MAX_PINS, MAX_TRIALS = 40, 2000
 MAX_DEPTH = 24  # Nodes from the last agreeing tensors, on either side.
@@ -61,3 +63,7 @@ FEW_VALUES = 8
 CHAOTIC_DB = 20.0
 # Above this, outputs need no explanation beyond their regions'. Below it, they may be this much worse than measured.
 CLOSE_DB, UNEXPLAINED_DB = 60.0, 20.0
+# Below this it matters where the loss arises, which takes a run of the original for each lossy region.
+WORTH_RANKING_DB = 45.0
+# Calibration clips outliers. To clip this share of many values, and so spoil an output this far, is a wrong range.
+SATURATED_SHARE, MANY_VALUES, SPOILT_DB = 0.25, 64, 20.0

@@ -15,7 +15,7 @@ from nodewise.engine.arrays.blocks import blocks_of
 from nodewise.engine.arrays.mapped import count_read
 from nodewise.engine.compare.comparison import compare
 from nodewise.engine.ir.bodies import Body, FunctionNode
-from nodewise.engine.ir.graph import Graph, HostArray, Node, describe
+from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, describe
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array
 from nodewise.engine.ops.traits import bodies_of, operator_of
@@ -152,6 +152,11 @@ def _weight_change(name: str, ours: HostArray, theirs: HostArray) -> str:
     return f'the weight "{name}" differs in {np.count_nonzero(ours != theirs)} of {ours.size} values'
 
 
+def _as_type(values: HostArray, dtype: DType) -> HostArray:
+    with np.errstate(all="ignore"):
+        return values.astype(dtype)
+
+
 def _tally(ops: Mapping[str, int]) -> str:
     return ", ".join(op if count == 1 else f"{count} {op}" for op, count in ops.items())
 
@@ -194,6 +199,6 @@ def differences(
         return clauses
     for reader, ours_name, name in ((b, *names) for a, b in aligned for names in zip(a.inputs, b.inputs, strict=False)):
         before, after = our_weight(ours_name), their_weight(name)
-        if before is not None and after is not None and not same_values(before.astype(after.dtype), after):
+        if before is not None and after is not None and not same_values(_as_type(before, after.dtype), after):
             clauses.append(f"at {reader.name}, {_weight_change(name, before, after)}")
     return clauses

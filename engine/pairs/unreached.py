@@ -1,24 +1,28 @@
 """Differences between two regions that their values do not show, because these inputs happen not to reach them."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from nodewise.engine.compare.comparison import compare
-from nodewise.engine.interpret.evaluate import evaluate
-from nodewise.engine.interpret.walk import Inputs
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.interpret.evaluate import Intercept, evaluate
+from nodewise.engine.interpret.walk import Inputs, Misfit
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Tensor
-from nodewise.engine.ops.traits import Trait, operator_of, traits_of
+from nodewise.engine.ops.traits import Trait, bodies_of, is_product, only_copies, operator_of, traits_of
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.pair import Pair
 from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import Loss, numeric
+from nodewise.engine.pairs.twins import changed_attributes
 
 
 def has_thresholds(region: Region) -> bool:
@@ -67,6 +71,102 @@ def other_thresholds(ours: Region, theirs: Region, loss: Loss) -> Iterator[Node]
             results = (evaluate(device, node, given)[0].value for given in (inputs, exchanged))
             if not compare(device.xp, *results).failed:
                 yield other
+
+
+def _calls(region: Region) -> dict[Node, Inputs]:
+    """Its nodes that work on data, each with the inputs that it met first."""
+    found: dict[Node, Inputs] = {}
+
+    def intercept(node: Node, inputs: Inputs) -> Inputs:
+        if inputs and all(numeric(tensor) for tensor in inputs if tensor) and not bodies_of(node):
+            found.setdefault(node, inputs)
+        return inputs
+
+    region.with_intercept(intercept).run()
+    return {node: inputs for node, inputs in found.items() if 0 not in region.weight_places.get(node, [0])}
+
+
+def _may_differ(node: Node, other: Node) -> bool:
+    """A product's attributes show on any data, and those of a copy are a matter of layout."""
+    is_plain = node.domain == other.domain and not (is_product(node) or only_copies(node) or bodies_of(node))
+    return node.op == other.op != "Constant" and is_plain and bool(changed_attributes(node, other))
+
+
+def other_attributes(ours: Region, theirs: Region, forced: bool = False) -> Iterator[Node]:
+    """The derived nodes that have the inputs of one of the original's, and an attribute that matters for other data.
+
+    Where it matters for these too, another node must have made up for it. But the inputs were not meant for a `forced`
+    branch, so there its effect may merely have been cut off.
+    """
+    if not any(_may_differ(node, other) for node in ours.weight_places for other in theirs.weight_places):
+        return
+    device, derived = ours.device, _calls(theirs)
+
+    def is_same(a: Tensor | None, b: Tensor | None) -> bool:
+        return a is b if a is None or b is None else snr_db(device, b.data, a.data) > thresholds.LOSSY_LIKENESS_DB
+
+    def parts_on(node: Node, other: Node, inputs: Inputs) -> bool:
+        with contextlib.suppress(Misfit, Unsupported):
+            right, got = (evaluate(device, each, inputs)[0].value for each in (node, other))
+            return right.shape == got.shape and snr_db(device, got, right) < thresholds.PLAINLY_SAME_DB
+        return False
+
+    for node, inputs in (own := _calls(ours)).items():
+        alike = [other for other, given in derived.items() if other.op == node.op and len(given) == len(inputs)]
+        alike = [other for other in alike if all(map(is_same, inputs, derived[other]))]
+        if not alike or not all(_may_differ(node, other) for other in alike):
+            continue
+        if parts_on(node, alike[0], inputs):
+            yield from alike[: forced or len(own) == 1]
+        elif _has_other_numbers(node, alike[0]) or any(parts_on(node, alike[0], x) for x in _other_data(ours, inputs)):
+            yield alike[0]
+
+
+def _has_other_numbers(node: Node, other: Node) -> bool:
+    """As many of them, such as a tree's thresholds, of which other data would hardly find the one."""
+    pairs = [tuple(map(np.asarray, pair)) for pair in changed_attributes(node, other).values()]
+    alike = all(a.dtype.kind == b.dtype.kind == "f" and a.shape == b.shape and a.size > 1 for a, b in pairs)
+    return alike and not all(np.allclose(a, b, 1e-6, 0) for a, b in pairs)
+
+
+def _other_data(region: Region, inputs: Inputs) -> Iterator[Inputs]:
+    """Ordinary values show an axis or a slope, and small ones an epsilon."""
+    if (data := inputs[0]) and is_float(data.dtype):
+        noise = region.device.xp.asarray(np.random.default_rng(0).standard_normal(data.data.shape))
+        yield from ([replace(data, data=noise * size), *inputs[1:]] for size in (2.0, 0.02))
+
+
+def other_settings(
+    pair: Pair, ours: Region, theirs: Region, is_same_input: Callable[[str, str], bool]
+) -> Iterator[tuple[Intercept, Intercept]]:
+    """For each region, an intercept that sets a lone integer on or beside a constant that either compares with."""
+    leaves = [
+        {name for node in region.nodes for name in node.reads if name in region.varying} for region in (ours, theirs)
+    ]
+    for name in sorted(leaves[0] - pair.wiring.sizes - {name for node in ours.nodes for name in node.writes}):
+        if (given := ours.leaf(name)) is None or given.data.dtype.kind not in "iu" or given.data.size != 1:
+            continue
+        partners = {other for other in leaves[1] if is_same_input(name, other)}
+        constants = (
+            int(tensor.data.item())
+            for region in (ours, theirs)
+            for nodes in _thresholds(region).values()
+            for node, inputs in nodes.items()
+            for place in region.weight_places[node]
+            if (tensor := inputs[place]) and numeric(tensor) and tensor.data.size == 1 and abs(tensor.data) < 1 << 30
+        )
+        values = dict.fromkeys(constant + step for constant in constants for step in (0, -1, 1))
+        for value in list(values)[: thresholds.MAX_FORCED_RUNS] if partners else ():
+            yield partial(_setting, {name}, value), partial(_setting, partners, value)
+
+
+def _setting(names: Container[str], value: int, node: Node, inputs: Inputs) -> Inputs:
+    return [
+        replace(tensor, data=(tensor.data.astype(np.int64) * 0 + value).astype(tensor.data.dtype))
+        if tensor and name in names
+        else tensor
+        for name, tensor in zip(node.inputs, inputs, strict=True)
+    ]
 
 
 def _plain_sources(wiring: Wiring, region: Region, plain: frozenset[str]) -> set[str]:

@@ -6,7 +6,7 @@ if one is the other times a gain for each row and column. Whether that gain is r
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -49,6 +49,7 @@ class Weight:
     rounding: tuple[float, float]  # The unit roundoff of its float type, and what underflow can cost.
     quantised: bool
     has_row_scales: bool = False  # It is a table of codes, and the region looks up something else for each row too.
+    unread: Array | None = None  # Where it is multiplied by nothing but zeros, as behind a one-hot code.
 
     @property
     def node(self) -> Node:
@@ -74,6 +75,7 @@ class Relation:
     outliers: int
     worst: int  # An outlier's place in the flattened weight.
     spread: float  # Nine in ten lie within this many steps.
+    axes: Axes
 
 
 def moving_codes(region: Region, random: np.random.Generator | None = None) -> Intercept:
@@ -168,14 +170,47 @@ def weights_of(region: Region, unit: float = 0.0) -> list[Weight]:
     return weights
 
 
-def relate(xp: ArrayModule, ours: Sequence[Weight], theirs: Sequence[Weight]) -> tuple[list[Relation], list[Weight]]:
-    """The relations that were found, and the derived weights that have none."""
+def _summed_axis(weight: Weight) -> int | None:
+    """The axis along which its product sums over the first input's channels."""
+    node, rank = weight.node, weight.values.ndim
+    if weight.key[1] != 1 or weight.values.shape[:2] != long_axes(weight.values.shape)[:2]:
+        return None
+    if operator_of(node) in ("MatMul", "Gemm") and rank == 2 and not node.attributes.get("transA"):
+        return int(node.attributes.get("transB", 0))
+    return 1 if operator_of(node) == "Conv" and node.attributes.get("group", 1) == 1 else None
+
+
+def _with_unread_lines(region: Region, weight: Weight, axis: int) -> Weight | None:
+    xp, shape = region.device.xp, weight.values.shape
+    read = [xp.zeros(shape[axis], dtype=bool)]
+
+    def intercept(node: Node, inputs: Inputs) -> Inputs:
+        if node is weight.node and (data := inputs[0]):
+            channels = xp.moveaxis(data.data, 1, -1) if node.op == "Conv" else data.data
+            read[0] = read[0] | (channels != 0).reshape(-1, shape[axis]).any(axis=0)
+        return inputs
+
+    region.with_intercept(intercept).run()
+    lines = read[0].reshape([-1 if each == axis else 1 for each in range(len(shape))])
+    return replace(weight, unread=xp.broadcast_to(~lines, shape)) if lines.any() and not lines.all() else None
+
+
+def relate(region: Region, theirs: Sequence[Weight]) -> tuple[list[Relation], list[Weight]]:
+    """The relations to the weights of the original's region, and the derived weights that have none."""
+    xp, ours = region.device.xp, weights_of(region) if theirs else []
     relations, unrelated = [], []
     with np.errstate(all="ignore"):
         for weight in theirs:
             laid = [(own, other) for own in ours for other in _layouts(weight, own.values.shape)]
             closest = max(laid, key=lambda pair: _correlation(xp, pair[0].values, pair[1].values), default=None)
             if closest and (relation := _in_blocks(xp, *closest)):
+                axis = _summed_axis(relation.ours)
+                if (
+                    axis is not None
+                    and axis in relation.axes
+                    and (own := _with_unread_lines(region, relation.ours, axis))
+                ):
+                    relation = _in_blocks(xp, own, relation.theirs) or relation
                 relations.append(relation)
             else:
                 unrelated.append(weight)
@@ -210,13 +245,17 @@ def _correlation(xp: ArrayModule, a: Array, b: Array) -> float:
 def _part(weight: Weight, box: Box) -> Weight:
     """`box` runs along the axes that are longer than 1."""
     sizes = long_axes(weight.values.shape)
-    return replace(weight, values=weight.values.reshape(sizes)[box], step=weight.step.reshape(sizes)[box])
+    unread = None if weight.unread is None else weight.unread.reshape(sizes)[box]
+    return replace(
+        weight, values=weight.values.reshape(sizes)[box], step=weight.step.reshape(sizes)[box], unread=unread
+    )
 
 
 def _in_blocks(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None:
     shape, (rows, *rest) = ours.values.shape, long_axes(ours.values.shape)
     restored, clipped = xp.empty((rows, *rest), ours.values.dtype), xp.empty((rows, *rest), bool)
     count, outliers, worst, spread = max(min(rows // BLOCK_ROWS, ours.values.size // BLOCK_ELEMENTS), 1), 0, 0, 0.0
+    axes: Axes = ()
     for start, end in itertools.pairwise(rows * number // count for number in range(count + 1)):
         box = (slice(start, end),)
         parts = _part(ours, box), _part(theirs, box)
@@ -228,7 +267,8 @@ def _in_blocks(xp: ArrayModule, ours: Weight, theirs: Weight) -> Relation | None
         restored[box], clipped[box] = found.restored, found.clipped
         worst = worst if outliers or not found.outliers else start * math.prod(rest) + found.worst
         outliers, spread = outliers + found.outliers, max(spread, found.spread)
-    return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), outliers, worst, spread)
+        axes += found.axes
+    return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), outliers, worst, spread, axes)
 
 
 def _plainest_relation(xp: ArrayModule, ours: Weight, theirs: Weight, spare_ends: bool = False) -> Relation | None:
@@ -278,12 +318,26 @@ def _relation(xp: ArrayModule, ours: Weight, theirs: Weight, axes: Axes, spare_e
             return None
         spread = thresholds.ROUNDING_Q90
     most = thresholds.OUTLIER_STEPS + thresholds.OUTLIER_GROWTH * max(spread - thresholds.ROUNDING_Q90, 0.0)
+    if ours.unread is not None and axes:
+        steps = _with_one_gain(xp, steps, ours.unread.reshape(w.shape), gain, lambda g: abs(stored - w * g) / step)
     outliers = (steps > most) & ~clipped
     restored = stored / gain
     # A gain of zero has lost the weights, and that is for the values to show.
     restored = xp.where(outliers | ~xp.isfinite(restored) | (abs(wanted).sum() == 0) | (gain == 0), w, restored)
     count, worst = int(outliers.sum().item()), int(xp.where(outliers, steps, 0.0).argmax().item())
-    return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), count, worst, spread)
+    return Relation(ours, theirs, restored.reshape(shape), clipped.reshape(shape), count, worst, spread, axes)
+
+
+def _with_one_gain(
+    xp: ArrayModule, steps: Array, unread: Array, gain: Array, steps_for: Callable[[Array], Array]
+) -> Array:
+    """No value shows the gain of an unread line. If the other lines share one gain, it must have that too."""
+    axis = int(unread[0].any() and not unread[0].all())
+    read = ~unread.any(axis=(1 - axis, 2))
+    if gain.shape[axis] == 1 or not read.any():
+        return steps
+    plain = steps_for(xp.median(gain.take(xp.flatnonzero(read), axis), axis=axis, keepdims=True))
+    return xp.where(unread, plain, steps) if _q90(xp, plain[~unread]) <= 1 else steps
 
 
 def _at_the_end_of_its_range(xp: ArrayModule, stored: Array, wanted: Array, step: Array) -> Array:

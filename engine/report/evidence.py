@@ -64,6 +64,7 @@ class Diagnosis:
     cause: str | None = None
     case: FaultCase | None = None
     waived: bool = False
+    shown_at: tuple[str, ...] = ()  # Nodes that only show the fault. A waiver may name them too.
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ def with_waivers(diagnoses: Sequence[Diagnosis], waivers: Collection[str]) -> li
     """An error whose kind or one of whose nodes is waived becomes a note. Other places with its cause stay errors."""
 
     def words(found: Diagnosis) -> set[str]:
-        return {found.kind, *found.nodes} if found.severity == "error" else set()
+        return {found.kind, *found.nodes, *found.shown_at} if found.severity == "error" else set()
 
     if idle := [word for word in waivers if all(word not in words(found) for found in diagnoses)]:
         remark(f"No fault matches the waiver of {listed(idle)}.")

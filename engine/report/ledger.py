@@ -72,7 +72,8 @@ class Ledger:
         """What several trials repeat is told once. A note never stands in for an error."""
         once = found.kind == "quantization" and found.severity == "note"
         self._diagnoses.setdefault(
-            (found.kind, found.severity, found.cause if once else found.nodes or found.headline), found
+            (found.kind, found.severity, found.cause if once else found.shown_at or found.nodes or found.headline),
+            found,
         )
 
     @property

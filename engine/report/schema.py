@@ -9,7 +9,9 @@ from nodewise.engine.deployment import Deployment
 Verdict = Literal["pass", "fail", "incomplete"]
 Status = Literal["ok", "wrong", "ambiguous", "random", "unchecked"]
 Format = Literal["onnx", "cntk-v2", "cntk-v1"]
-Kind = Literal["kernel", "optimizer", "conversion", "crash", "expected", "precision", "quantization", "ambiguous"]
+Kind = Literal[
+    "kernel", "optimizer", "conversion", "crash", "model", "expected", "precision", "quantization", "ambiguous"
+]
 
 # JSON has no infinity, and readers sort and compare these figures, so they stop at a limit and stay numbers.
 UNBOUNDED = 1e300

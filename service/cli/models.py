@@ -66,9 +66,11 @@ def convert(
     require_writable([output, names], [model, *(inputs or ())])
     if inputs and not test_data:
         raise InputError("wrong_options", "convert reads INPUTS only to write test data. Add --test-data DIR.")
+    from nodewise.engine.arrays.device import CPU
     from nodewise.engine.cntk.convert.model import convert as convert_model
     from nodewise.engine.cntk.convert.saving import require_empty, save_model, save_test_data
-    from nodewise.engine.feeds.samples import generate_sample, read_samples
+    from nodewise.engine.feeds.generated.trials import generate
+    from nodewise.engine.feeds.samples import read_samples
     from nodewise.engine.models.loading import load_model
     from nodewise.engine.models.outputs import with_outputs
 
@@ -80,7 +82,7 @@ def convert(
             require_empty(test_data)
         sources = list(map(Source.local, inputs or ()))
         with collected_remarks() as assumed:
-            samples = read_samples(loaded, sources) if sources else [generate_sample(loaded, Options())]
+            samples = read_samples(loaded, sources) if sources else generate(loaded, Options(), CPU).samples[:1]
         with writing(test_data):
             save_test_data(loaded, conversion, samples, test_data)
         remarks += [*assumed, f"Wrote test data. To run it: python {test_data / 'run.py'}"]

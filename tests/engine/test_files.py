@@ -199,7 +199,7 @@ def test_files_that_fill_different_inputs_are_one_sample(tmp_path):
 def test_generated_inputs_follow_the_shapes_and_the_seed_and_are_owned_up_to(tmp_path):
     model, _ = write_case(tmp_path, parse("(float[n, m] a, float[n, m] b) => (float[n, m] y) { y = Div (a, b) }"))
     first, again, other = (report_on(model, shapes={"a": (2, 5)}, seed=seed) for seed in (1, 1, 2))
-    assert 'generated with seed 1: "a" float32[2, 5], "b" float32[2, 5]' in first.remarks[0]
+    assert 'generated with seed 1: "a", "b" float32[2, 5]' in first.remarks[0]
     assert first.nodes == again.nodes != other.nodes
 
 

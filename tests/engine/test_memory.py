@@ -244,7 +244,7 @@ def test_a_reproduction_holds_its_own_weights(tmp_path, weights_are_large):
 
 def test_with_one_sample_no_session_outlives_its_run(tmp_path, monkeypatch):
     alive, runtime = [], FaultyRuntime()
-    monkeypatch.setattr(verification, "precision_findings", lambda seen: alive.extend(runtime.alive()) or [])
+    monkeypatch.setattr(verification, "precision_findings", lambda *_: alive.extend(runtime.alive()) or [])
     assert report_on(*write_case(tmp_path, chain(), x=noise(4, 64)), runtime=runtime).verdict == "pass"
     assert alive == [False] * 3
 

@@ -1,6 +1,7 @@
 """Bodies, untaken branches and unread weights are compared with the original's, or there is no verdict."""
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support.models import blamed, noise, parse, report_on, write_case
@@ -152,3 +153,37 @@ def test_an_export_that_ignores_a_mask_of_ones_does_not_pass(tmp_path):
 def test_a_function_is_held_to_its_body_written_out(tmp_path, op, faults):
     flat = parse(f"(float[4, 8] x) => (float[4, 8] y) {{ [first] r = Relu (x)  [second] y = {op} (r) }}")
     assert blamed(report_on_pair(tmp_path, calling("Block", "r = Relu (a)  b = Tanh (r)"), flat, x=X)) == faults
+
+
+def test_an_attribute_in_a_forced_branch_counts_though_these_inputs_cut_its_effect_off(tmp_path):
+    def padding(mode):
+        body = f'p = Pad <mode = "{mode}"> (x, pads)  choice_e = Slice (p, start, end, axis)'
+        model = choosing(body)
+        constants = {"pads": [0, 0, 0, 2], "start": [0], "end": [8], "axis": [1]}
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(np.int64(v), k) for k, v in constants.items())
+        return model
+
+    assert report_on_pair(tmp_path, padding("reflect"), padding("constant"), **INPUTS).verdict == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("condition", "verdict"),
+    [("c = Less (rate, above)", "incomplete"), ("d = Sub (rate, high)  b = Cast <to = 9> (d)  c = Not (b)", "pass")],
+)
+def test_a_condition_on_a_setting_is_compared_beside_its_constants(tmp_path, condition, verdict):
+    def model(condition):
+        body = branch("choice", "c", "Relu (x)", "choice_e = Neg (x)")
+        text = f"(float[4, 8] x, int64 rate) => (float[4, 8] choice_y) {{ {condition} {body} }}"
+        return parse(text, high=np.int64(16000), above=np.int64(16001))
+
+    report = report_on_pair(tmp_path, model("c = Equal (rate, high)"), model(condition), x=X, rate=np.int64(16000))
+    assert report.verdict == verdict
+
+
+@pytest.mark.parametrize("gain", [-1, 0, 2])
+def test_rows_that_a_one_hot_code_does_not_select_are_compared(device, tmp_path, gain):
+    table, text = noise(32, 16), "(float[8, 32] x) => (float[8, 16] y) { [lookup] y = MatMul (x, w) }"
+    spoilt = np.concatenate([table[:16], gain * table[16:]])
+    x = np.eye(8, 32, dtype="float32")
+    report = report_on_pair(tmp_path, parse(text, w=table), parse(text, w=spoilt), {"device": device}, x=x)
+    assert blamed(report) == [("conversion", ["lookup"])]

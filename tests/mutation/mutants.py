@@ -12,6 +12,7 @@ from tests.mutation.editing import all_nodes, copy_of, pick, tidy
 from tests.mutation.faults import spoil
 from tests.mutation.isolation import Died, isolated
 from tests.mutation.networks import draw_network
+from tests.mutation.successors import successors
 from tests.mutation.truth import Redraw, Truth
 from tests.support.tampering import scrambled
 
@@ -140,6 +141,7 @@ def draw_pair(precision, kind, rng, redraws):
             fault, names = spoil(model, rng)
             model = stages(tidy(model), steps[place:], network.calibration)[-1]
             evidence = truth.evidence_against(model)
+            names |= successors(model, twins[-1], names)
             words.insert(place + 1, f"[{fault}]")
             return Mutant(network.model, model, network.probes[0], f"{', '.join(words)}; {evidence}", names)
     raise Redraw("no fault shows in the network")

@@ -42,8 +42,12 @@ class Result:
 
 
 def locates(report, names):
-    """Converters add prefixes and suffixes to a node's name."""
-    nodes = {node for _, nodes in blamed(report) for node in nodes}
+    """Among those that are blamed, or else those that got no verdict. Converters add to a node's name.
+
+    A spoilt node can also lead onnxruntime's optimiser astray, which is a finding of its own.
+    """
+    nodes = {node for kind, nodes in blamed(report) if kind != "optimizer" for node in nodes}
+    nodes = nodes or {node.name for node in report.nodes if node.status == "unchecked"}
     return len(nodes) <= 3 and any(re.search(rf"{re.escape(name)}(?!\d)", node) for name in names for node in nodes)
 
 

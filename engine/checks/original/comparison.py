@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from nodewise.engine.arrays.device import Device, HostValue
+from nodewise.engine.checks.float_range import out_of_range
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.original.codes import grids_of
-from nodewise.engine.checks.original.loss import loss_note, ranked_losses
+from nodewise.engine.checks.original.loss import loss_note
 from nodewise.engine.checks.original.outputs import EndToEnd
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.feeds.edges import pair_by_name, unpaired
@@ -30,7 +31,10 @@ from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
 from nodewise.engine.report.schema import Limit, Name
 from nodewise.engine.report.wording import listed, title
+from nodewise.engine.runtimes.protocol import Runtime
 from nodewise.engine.runtimes.trace import Tracer
+
+MOST_LOOKED_AT = 32  # Of a faulty region's nodes, for an overflow.
 
 
 def _right(matching: Matching, fault: Fault) -> dict[str, HostArray]:
@@ -51,6 +55,7 @@ class Against:
 
     feeding: Feeding
     subject: Subject
+    runtime: Runtime
     _outputs: dict[str, str] | None = None
 
     def requirements(self) -> list[Requirement]:
@@ -70,13 +75,13 @@ class Against:
         }
         pair = Pair(trace.device, original, sample, derived, inputs, self._outputs, is_export=True, wrong=seen.wrong)
         matching = match_pair(pair)
-        return EndToEnd(self.subject, self.feeding.original, matching, delivered, ranked_losses(matching))
+        return EndToEnd(self.subject, self.feeding.original, matching, delivered, self.runtime)
 
     def evidence(self, compared: EndToEnd) -> Iterator[Evidence]:
         matching, seen, original = compared.matching, compared.seen, self.feeding.original
         faults, doubts = faults_of(matching), unproven(matching)
         for fault in faults:
-            yield self._diagnosis(fault, FaultCase(seen.sample, right=_right(matching, fault)))
+            yield self._diagnosis(fault, matching.pair.derived, FaultCase(seen.sample, right=_right(matching, fault)))
         for about in self.requirements():
             yield Claim(about)
             if about.name not in matching.pair.outputs:
@@ -124,16 +129,23 @@ class Against:
         label = self.feeding.original.graph.labels.get(name)
         return f'"{label}" ({name})' if label else f'"{name}"'
 
-    def _diagnosis(self, fault: Fault, case: FaultCase) -> Diagnosis:
+    def _diagnosis(self, fault: Fault, derived: Derived, case: FaultCase) -> Diagnosis:
+        region = tuple(node.name for node in fault.derived)
+        ranges = (out_of_range(node, derived.trace) for node in fault.derived[:MOST_LOOKED_AT])
+        if over := next((found for found in ranges if found and found.kind == "overflow"), None):
+            explanation = f'In "{fault.target}", {fault.detail}. {over.advice}'
+            return Diagnosis(
+                "conversion", "error", (over.node.name,), over.words, explanation, (), "overflow", case, shown_at=region
+            )
         ours = [title(node) for node in fault.original if node.op != "Block"]
         headline = (
-            f"{listed([title(node) for node in fault.derived]) or fault.target} computes something other than "
+            f"{listed([title(node) for node in fault.culprits]) or fault.target} computes something other than "
             f"{listed(ours) or self._called(fault.tensor)} in {self.feeding.original.name}"
         )
         causes = f"It differs thus: {'; '.join(fault.causes[:4])}. " if fault.causes else ""
         explanation = f'{causes}In "{fault.target}", {fault.detail}. Correct that part, or export it again.'
-        nodes = tuple(dict.fromkeys(node.name for node in fault.derived))
-        return Diagnosis("conversion", "error", nodes, headline, explanation, case=case)
+        nodes = tuple(dict.fromkeys(node.name for node in fault.culprits))
+        return Diagnosis("conversion", "error", nodes, headline, explanation, case=case, shown_at=region)
 
     def _names(self, matching: Matching) -> list[Name]:
         graph = self.feeding.original.graph

@@ -1,15 +1,19 @@
-"""The regions of a quantised or half-precision model, ranked by the noise that each adds itself."""
+"""The regions of a quantised or half-precision model, and the noise that each adds."""
 
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
+from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.values import Array
 from nodewise.engine.ops.traits import is_product, operator_of
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.faults import working
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.pair import Match
-from nodewise.engine.pairs.thresholds import FEW_VALUES
+from nodewise.engine.pairs.thresholds import FEW_VALUES, HUGE, MANY_VALUES
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.schema import SNR_LIMIT_DB
 from nodewise.engine.report.wording import counted, title
@@ -24,10 +28,55 @@ class Lossy:
     noise: float  # Its power, as a share of the signal's.
     is_telling: bool  # It has enough values for that share to mean something.
     nodes: tuple[Node, ...]  # `node`, and the quantisers of its result.
+    effect: float | None = None  # The share of the outputs' noise that restoring it removes, if that was measured.
 
     @property
     def snr_db(self) -> float:
         return -10 * math.log10(self.noise)
+
+
+def _is_rectified(matching: Matching, name: str) -> bool:
+    """A quantiser whose range starts at 0 does the work of the Relu that follows, and that is no loss."""
+    readers = matching.pair.wiring.readers.get(name, ())
+    return bool(readers) and all(node.op in ("Relu", "Clip", "ReLU") for node in readers)
+
+
+def _sides(matching: Matching, name: str) -> tuple[Array, Array]:
+    """What the derived model goes on from, and what the original's region gives. A mask's depth does not count."""
+    xp, tensors = matching.pair.device.xp, (matching.cut(name), matching.replay.value(name))
+    got, want = (tensor.data.astype(np.float64) for tensor in tensors if tensor)
+    if got.shape != want.shape:
+        return want, want
+    harmless = ~xp.isfinite(got) | ~xp.isfinite(want) | ((want <= -HUGE) & (got <= -HUGE / 2))
+    return xp.where(harmless | ((want < 0) & (got <= 0) & _is_rectified(matching, name)), want, got), want
+
+
+def finite_range(matching: Matching, name: str) -> tuple[float, float] | None:
+    """That of the derived tensor, if a quantiser has made a number of an infinity in it."""
+    xp, got, want = matching.pair.device.xp, matching.cut(name), matching.replay.value(name)
+    if got and want and got.data.size and xp.isinf(want.data).any() and xp.isfinite(got.data).all():
+        return got.data.min().item(), got.data.max().item()
+    return None
+
+
+def error_of(matching: Matching, name: str) -> Array:
+    got, want = _sides(matching, name)
+    with np.errstate(all="ignore"):
+        return finite(matching.pair.device.xp, got - want)
+
+
+def saturated_share(matching: Matching, loss: Lossy) -> float:
+    """Of the values that lie well beyond the range that the region's result can take."""
+    got, want = _sides(matching, loss.tensor)
+    if got.size < MANY_VALUES or not math.isfinite(span := (got.max() - got.min()).item()):
+        return 0.0
+    beyond = (got == got.max()) & (want > got + span / 64) | (got == got.min()) & (want < got - span / 64)
+    return float(beyond.mean().item()) if span else 0.0
+
+
+def dominant(losses: list[Lossy]) -> Lossy | None:
+    """The region that causes most of the outputs' noise."""
+    return losses[0] if losses and (losses[0].effect or 0.0) > 0.5 else None
 
 
 def _requantising_db(matching: Matching, name: str, match: Match) -> float:
@@ -35,10 +84,11 @@ def _requantising_db(matching: Matching, name: str, match: Match) -> float:
     before, after = derived.tensor(match.target), derived.tensor(match.read_as)
     if before is None or after is None:
         return SNR_LIMIT_DB
-    # A quantiser whose range starts at 0 does the work of the Relu that follows, and that is no loss.
-    rectified = all(node.op in ("Relu", "Clip", "ReLU") for node in matching.pair.wiring.readers.get(name, ()))
-    right = device.xp.maximum(before.data, 0) if rectified and after.data.min() >= 0 else before.data
-    return snr_db(device, after.data, right)
+    right = (
+        device.xp.maximum(before.data, 0) if _is_rectified(matching, name) and after.data.min() >= 0 else before.data
+    )
+    is_masked = (right <= -HUGE) & (after.data <= -HUGE / 2)  # Its size would drown all the rest.
+    return snr_db(device, device.xp.where(is_masked, 0, after.data), device.xp.where(is_masked, 0, right))
 
 
 def ranked_losses(matching: Matching) -> list[Lossy]:
@@ -54,15 +104,23 @@ def ranked_losses(matching: Matching) -> list[Lossy]:
             quantisers = [derived.graph.producers[codes] for codes in match.copies[1:]] or [
                 node for node in region if operator_of(node) == "QuantizeLinear"
             ]
-            noise, size = sum(10 ** (-part / 10) for part in parts), math.prod(derived.shape(match.target) or ())
+            noise, size = (
+                sum(10 ** (-max(part, 0.0) / 10) for part in parts),
+                math.prod(derived.shape(match.target) or ()),
+            )
             losses.append(Lossy(name, main, noise, size >= FEW_VALUES, tuple(dict.fromkeys([*quantisers, main]))))
     return sorted(losses, key=lambda loss: loss.noise, reverse=True)
 
 
 def loss_note(losses: list[Lossy]) -> list[Diagnosis]:
-    total, largest = sum(loss.noise for loss in losses), losses[:RANKED]
-    shares = [f"{title(x.node)} at {x.snr_db:.1f} dB ({x.noise / total:.0%})" for x in largest]
-    headline = f"{counted(len(losses), 'region gives', 'regions give')} up precision on purpose"
-    explanation = f"By the noise that each adds to its own result, the largest losses are: {'; '.join(shares)}."
+    total, headline = sum(loss.noise for loss in losses), counted(len(losses), "region gives", "regions give")
+    headline += " up precision on purpose"
+    if largest := [loss for loss in losses[:RANKED] if loss.effect]:
+        gains = [f"{title(x.node)}, {-10 * math.log10(max(1 - (x.effect or 0), 1e-10)):.1f} dB" for x in largest]
+        explanation = f"Restoring one of them would gain the outputs about this much: {'; '.join(gains)}."
+    else:
+        largest = losses[:RANKED]
+        shares = [f"{title(x.node)} at {x.snr_db:.1f} dB ({x.noise / total:.0%})" for x in largest]
+        explanation = f"By the noise that each adds to its own result, the largest losses are: {'; '.join(shares)}."
     nodes = tuple(dict.fromkeys(loss.node.name for loss in largest))
     return [Diagnosis("quantization", "note", nodes, headline, explanation, cause="loss")] if losses else []

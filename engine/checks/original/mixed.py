@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from nodewise.engine.checks.original.loss import ranked_losses
+from nodewise.engine.checks.original.loss import Lossy
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk
@@ -51,10 +51,11 @@ def _mixed_run(matching: Matching, feeds: Mapping[str, HostArray], kept: Collect
 
 
 def keeping_advice(
-    matching: Matching, feeds: Mapping[str, HostArray], meets: Callable[[Mapping[str, Tensor]], bool]
+    matching: Matching,
+    losses: list[Lossy],
+    feeds: Mapping[str, HostArray],
+    meets: Callable[[Mapping[str, Tensor]], bool],
 ) -> list[Diagnosis]:
-    losses = ranked_losses(matching)
-
     def enough(count: int) -> bool:
         return meets(_mixed_run(matching, feeds, {loss.tensor for loss in losses[:count]}))
 

@@ -10,7 +10,8 @@ import numpy as np
 from nodewise.engine.arrays.device import storage_type
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.observe import Observation
-from nodewise.engine.checks.original.loss import Lossy
+from nodewise.engine.checks.original.effect import by_effect
+from nodewise.engine.checks.original.loss import Lossy, dominant, ranked_losses, saturated_share
 from nodewise.engine.compare.comparison import departure
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.formats.model import Model
@@ -29,6 +30,7 @@ from nodewise.engine.pairs.replay import numeric
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
 from nodewise.engine.report.schema import Distance, Limit, OutputReport
 from nodewise.engine.report.wording import listed, title
+from nodewise.engine.runtimes.protocol import Runtime
 
 KINDS = {"f": "floats", "i": "integers", "u": "integers", "b": "Booleans"}
 
@@ -51,7 +53,21 @@ class EndToEnd:
     original: Model
     matching: Matching
     seen: Observation
-    losses: list[Lossy]
+    runtime: Runtime
+
+    @cached_property
+    def losses(self) -> list[Lossy]:
+        """The largest first."""
+        losses, device = ranked_losses(self.matching), self.matching.pair.device
+        if len(losses) < 2 or self.original.proto is None:
+            return losses
+        for name, target in self.matching.pair.outputs.items():
+            got, right = self.seen.trace.tensor(target), self.right.get(name)
+            if not (got and right and numeric(got) and is_float(right.dtype)):
+                continue
+            if snr_db(device, self._laid_out(name, got.data, right.data), right.data) < thresholds.WORTH_RANKING_DB:
+                return by_effect(losses, self.matching, self.original.proto, self.runtime)
+        return losses
 
     @cached_property
     def right(self) -> dict[str, Tensor]:
@@ -141,6 +157,7 @@ class EndToEnd:
         distance, behind = snr_db(device, got, values), self._behind(name)
         losses = [loss for loss in self.losses if loss.tensor in behind]
         if losses and distance >= thresholds.NOTHING_KEPT_DB:
+            yield from self._saturation(target, distance, losses) if distance < thresholds.SPOILT_DB else ()
             return
         figure = f'"{target}" agrees with {self.original.name} to only {distance:.1f} dB'
         if self._stability_db(name) < thresholds.CHAOTIC_DB if losses else self._is_rounding(name, target, distance):
@@ -162,6 +179,15 @@ class EndToEnd:
         else:
             why = "It follows a choice among near values" if decided else "It has too few values to judge that by"
             yield Limit("outputs", list(maker), f"{figure}. {why}, so set a budget.")
+
+    def _saturation(self, target: str, distance: float, losses: list[Lossy]) -> Iterator[Diagnosis]:
+        if (loss := dominant(losses)) and (share := saturated_share(self.matching, loss)) >= thresholds.SATURATED_SHARE:
+            headline = f'{listed(list(map(title, loss.nodes)))} saturates: {share:.0%} of "{loss.tensor}" is clipped'
+            explanation = (
+                f'Mainly for that reason, "{target}" agrees with {self.original.name} to only {distance:.1f} dB. '
+                "Correct the scale and the zero point there, or calibrate on data like these inputs."
+            )
+            yield Diagnosis("conversion", "error", tuple(node.name for node in loss.nodes), headline, explanation)
 
     def _is_rounding(self, name: str, target: str, distance: float) -> bool:
         """As the derived model's drift shows it, or else as pushed runs of the original do."""

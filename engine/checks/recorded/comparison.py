@@ -7,14 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
+from nodewise.engine.arrays.device import on_host
 from nodewise.engine.arrays.sequences import filled
-from nodewise.engine.checks.budget import Reference, breach, clauses_for
+from nodewise.engine.checks.budget import Reference, breach, budgets_of, clauses_for
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.observe import Observation
+from nodewise.engine.checks.recorded.diagnosis import Difference
 from nodewise.engine.checks.recorded.spread import measure_tolerances
 from nodewise.engine.checks.recorded.unconverted import unconverted_tensors
 from nodewise.engine.compare.comparison import Comparison, compare, departure
 from nodewise.engine.compare.reducer import reducer_for
+from nodewise.engine.compare.statistics import distance_of
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.graph import lengths_key
@@ -26,7 +29,7 @@ from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.thresholds import CONCLUSIVE_DB
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
 from nodewise.engine.report.schema import UNBOUNDED, Distance, Limit, OutputReport, RecordedReport
-from nodewise.engine.report.wording import listed
+from nodewise.engine.report.wording import listed, title
 from nodewise.engine.request import Options
 
 
@@ -86,6 +89,7 @@ class RecordingCheck:
     def evidence(self) -> Iterator[Evidence]:
         recording, outputs, xp = self.recording, self.subject.graph.outputs, self.seen.trace.device.xp
         reports, departed, compared = dict[str, RecordedReport](), dict[str, Comparison](), set[str]()
+        budgets = budgets_of(self.subject, self.options.budget)
         for name in recording.tensors:
             target, reports[name] = self._target(name), RecordedReport(name, None)
             about = Requirement("recorded", name, self.subject.maker(target))
@@ -99,10 +103,10 @@ class RecordingCheck:
                     yield OutputReport(
                         target, None, Distance(distance.drift.max_abs, distance.drift.snr_db, recording.file)
                     )
-                if clauses_for(self.options.budget, want):  # The budget judges it, in place of the measured tolerance.
-                    ratio = (
-                        UNBOUNDED if breach(xp, self.options.budget, got, want) else min(comparison.error.ratio, 1.0)
-                    )
+                if clauses_for(
+                    budget := budgets[target], want
+                ):  # The budget judges it, in place of the measured tolerance.
+                    ratio = UNBOUNDED if breach(xp, budget, got, want) else min(comparison.error.ratio, 1.0)
                     reports[name] = RecordedReport(name, replace(comparison.error, ratio=ratio))
                     compared.add(target)
                     continue
@@ -121,11 +125,11 @@ class RecordingCheck:
             del departed[name]
         yield from reports.values()
         yield from (RecordedReport(name, None) for name in recording.unplaced)
-        yield from self._diagnoses(departed)
+        yield from self._diagnoses(departed, compared - set(map(self._target, departed)))
         yield from self._as_a_whole(compared)
 
-    def _compare(self, name: str, got: Tensor, want: Tensor) -> Comparison:
-        """To the measured tolerance, and the rounding of each side to its own type."""
+    def _tolerance(self, name: str, got: Tensor, want: Tensor) -> Array:
+        """The measured one, and the rounding of each side to its own type."""
         tolerance = self._tolerances.get(self._target(name))
         tolerance = 0.0 if tolerance is None or tolerance.shape != want.data.shape else tolerance
         xp = self.seen.trace.device.xp
@@ -135,7 +139,21 @@ class RecordingCheck:
                 + ARITHMETIC * precision.unit * abs(finite(xp, want.data.astype(np.float64)))
                 + precision.floor
             )
-        return compare(xp, got.data, want.data, tolerance)
+        return tolerance
+
+    def _compare(self, name: str, got: Tensor, want: Tensor) -> Comparison:
+        return compare(self.seen.trace.device.xp, got.data, want.data, self._tolerance(name, got, want))
+
+    def _difference(self, name: str, agreeing: set[str]) -> Difference:
+        tensors, xp, off = self._tensors(name, self.seen), self.seen.trace.device.xp, None
+        assert tensors is not None
+        got, want = (tensor.data for tensor in tensors)
+        is_traced = self._target(name) in self.seen.trace.arrays
+        if is_traced and holds_numbers(got) and holds_numbers(want) and got.shape == want.shape:
+            with np.errstate(all="ignore"):
+                off = on_host(xp.asarray(distance_of(xp, got, want) > self._tolerance(name, *tensors)))
+        feeds = self.subject.feeds(self.seen.sample)
+        return Difference(self.seen, feeds, self._target(name), on_host(want), off, agreeing)
 
     def _obstacle(self, name: str, comparison: Comparison, got: Tensor, want: Tensor) -> str | None:
         """Why this comparison shows nothing, either way."""
@@ -178,24 +196,37 @@ class RecordingCheck:
         nodes = self.seen.graph.upstream(map(self._target, names))
         return {read for node in nodes for read in node.reads}
 
-    def _diagnoses(self, departed: dict[str, Comparison]) -> Iterator[Diagnosis]:
+    def _diagnoses(self, departed: dict[str, Comparison], agreeing: set[str]) -> Iterator[Diagnosis]:
         """One for each tensor whose difference does not come from an earlier one's."""
+        differences = {name: self._difference(name, agreeing) for name in departed}
+        for name, difference in differences.items():
+            if node := difference.tied_at():
+                headline = f"{self._called(name)} differs from {self.recording.file} only in the choice among ties"
+                yield Diagnosis(
+                    "ambiguous", "note", (node.name,), headline, f"{title(node)} picks equal values in both."
+                )
+                departed = {other: found for other, found in departed.items() if other != name}
         targets = {self._target(name) for name in departed}
         first = {name: found for name, found in departed.items() if targets.isdisjoint(self._behind(name))}
         if self.options.waive and len(first) < len(departed):  # A waived difference must not hide a later one.
             first |= self._differing_anew(departed)
         for name, comparison in first.items():
-            target, file = self._target(name), self.recording.file
-            more = f" It is the first of {len(departed)} recorded tensors that differ." * (len(departed) > 1)
-            explanation = f"Taking that file to be right, {comparison.detail}.{more}{_cause(self.seen, target)}"
+            file, (nodes, why) = self.recording.file, differences[name].culprits()
+            more = f"It is the first of {len(departed)} recorded tensors that differ." * (len(departed) > 1)
+            sentences = f"Taking that file to be right, {comparison.detail}.", differences[name].pattern(), more, why
             yield Diagnosis(
                 "expected",
                 "error",
-                self.subject.maker(target),
-                f'"{name}" differs from {file}',
-                explanation,
+                tuple(node.name for node in nodes),
+                f"{self._called(name)} differs from {file}",
+                " ".join(filter(None, sentences)),
                 cause=file,
+                shown_at=self.subject.maker(self._target(name)),
             )
+
+    def _called(self, name: str) -> str:
+        key = self.recording.keys.get(name, name)
+        return f'"{key}"' if key == name else f'"{key}" (in the model, "{name}")'
 
     def _differing_anew(self, departed: dict[str, Comparison]) -> dict[str, Comparison]:
         """Those that still differ when the engine goes on from the recorded value of each."""
@@ -232,14 +263,3 @@ class RecordingCheck:
         if lacking and not obstacle:
             nodes = [node for name in lacking for node in self.subject.maker(name)]
             yield Limit("outputs", nodes, f"{recording.file} does not hold the output {listed(lacking)}.")
-
-
-def _cause(seen: Observation, target: str) -> str:
-    for status, clause in {
-        "wrong": "is computed wrongly",
-        "random": "is random",
-        "ambiguous": "has no one answer",
-    }.items():
-        if node := seen.first_upstream(target, status):
-            return f' It depends on "{node.name}", which {clause}.'
-    return " No node before it was found wrong, so the model or its inputs differ from what made the recording."

@@ -1,0 +1,184 @@
+"""Which of the axes that a model declares free really are."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from nodewise.engine.arrays.device import Device
+from nodewise.engine.feeds.generated.candidates import Candidate, Candidates
+from nodewise.engine.feeds.generated.dry_run import DryRun
+from nodewise.engine.feeds.generated.search import MOST_WORK, Search
+from nodewise.engine.feeds.inputs import required_inputs
+from nodewise.engine.formats.model import Model
+from nodewise.engine.ir.graph import Node, Sample
+from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ops.traits import is_product, only_copies, operator_of
+from nodewise.engine.report.evidence import Diagnosis
+from nodewise.engine.report.schema import Limit
+from nodewise.engine.report.wording import title
+
+TAKES_A_SHAPE = {"Reshape", "Resize"}
+
+
+def _next_size(size: int) -> int:
+    """A batch of two, or an odd length."""
+    return 2 if size == 1 else size + 5 - size % 2
+
+
+def _other_sizes(size: int) -> list[int]:
+    """A size of 1 would show nothing, since it broadcasts."""
+    sizes = [2, 3] if size == 1 else [_next_size(size), 2 * size, size + 32, size + 8, size // 2, size - 1]
+    return [other for other in dict.fromkeys(sizes) if other > 1]
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The model ran with an axis at one size, and not at another."""
+
+    axis: int
+    before: Candidate
+    after: Candidate
+
+
+@dataclass
+class Variation:
+    """Changes each axis of a candidate that runs, and keeps each change that still runs."""
+
+    search: Search
+    candidate: Candidate
+    free: set[int] = field(default_factory=set)
+    refusals: dict[int, Refusal] = field(default_factory=dict)  # The first for each axis.
+    fixed: list[Refusal] = field(default_factory=list)  # Of the axes that took no other size.
+
+    def vary(self, axes: Iterable[int]) -> None:
+        axes, most_work = list(axes), self.search.work + MOST_WORK
+        sizes, declared = self.candidate.sizes, self.search.candidates.axes
+        # Axes of one input get sizes of their own, so that a height which is taken for a width shows.
+        odd = {axis: _next_size(sizes[axis]) for axis in axes}
+        apart = {axis: size + 2 * declared[axis].places[0][1] * (sizes[axis] > 1) for axis, size in odd.items()}
+        if any(self._takes(changes) for changes in (apart, odd)):
+            return
+        for axis in axes:
+            forms = {(declared[refusal.axis].form, sizes[refusal.axis]) for refusal in self.fixed}
+            if axis in self.free or (declared[axis].form, sizes[axis]) in forms or self.search.work > most_work:
+                continue
+            if not any(self._tries(axis, size) for size in _other_sizes(sizes[axis])) and axis in self.refusals:
+                self.fixed.append(self.refusals[axis])
+        self.fixed = [refusal for refusal in self.fixed if refusal.axis not in self.free]
+
+    def _tries(self, axis: int, size: int) -> bool:
+        sizes, declared = self.candidate.sizes, self.search.candidates.axes
+        groups = self.search.groups(self.candidate, axis, range(len(sizes)))
+        changes = [dict.fromkeys(group, size) for group in groups]
+        # An axis of another input may be a sum or a multiple of this one, as a mask covers the past and the new tokens.
+        others = [other for other, each in enumerate(declared) if each.inputs != declared[axis].inputs]
+        for other in {(declared[other].form, sizes[other]): other for other in others if sizes[other] > 1}.values():
+            alike = self.search.groups(self.candidate, other, others)[0]
+            for follows in (size, sizes[other] + size - sizes[axis], sizes[other] * size / sizes[axis]):
+                if follows == int(follows) and follows > 1:
+                    changes += [dict.fromkeys(alike, int(follows)) | own for own in changes[:2]]
+        for change in changes:
+            before = self.candidate
+            if self._takes(change):
+                return True
+            if self.search.is_small(after := before.resized(change)):
+                self.refusals.setdefault(axis, Refusal(axis, before, after))
+        return False
+
+    def _takes(self, changes: dict[int, int]) -> bool:
+        changed = self.candidate.resized(changes)
+        if not self.search.is_small(changed) or self.search.run(changed).misfit or self._loses_its_batch(changed):
+            return False
+        self.candidate = changed
+        self.free.update(changes)
+        return True
+
+    def _loses_its_batch(self, changed: Candidate) -> bool:
+        """A Reshape to [1, -1] runs with any batch, and joins the samples."""
+        before, after = map(self.search.run, (self.candidate, changed))
+        proto = self.search.candidates.model.proto
+        for axis, old, new in zip(self.search.candidates.axes, self.candidate.sizes, changed.sizes, strict=True):
+            for output in proto.graph.output if proto and axis.name and axis.is_batch and old != new else ():
+                first = [dim.dim_param for dim in output.type.tensor_type.shape.dim[:1]]
+                kept = [run.shapes.get(output.name, ())[:1] for run in (before, after)] == [(old,), (old,)]
+                if first == [axis.name] and kept and self._holding(before, after, old, new, [output.name]):
+                    return True
+        return False
+
+    def _holding(self, before: DryRun, after: DryRun, old: int, new: int, tensors: Iterable[str]) -> Node | None:
+        """The last node on the way to these tensors whose shape operand keeps the old size for the axis."""
+        for node in reversed(self.search.candidates.model.graph.upstream(tensors)):
+            if operator_of(node) in TAKES_A_SHAPE and node in before.calls and node in after.calls:
+                was, now = before.calls[node], after.calls[node]
+                if (old, new, old) in zip(was.shapes[0], now.shapes[0], now.sizes, strict=False):
+                    return node
+        return None
+
+    def _culprit(self, refusal: Refusal) -> tuple[Node, str]:
+        """The node of the main graph that needs the one size, and what happens with another."""
+        before, after = map(self.search.run, (refusal.before, refusal.after))
+        old, new = refusal.before.sizes[refusal.axis], refusal.after.sizes[refusal.axis]
+        graph = self.search.candidates.model.graph
+        holding = self._holding(before, after, old, new, after.misfit.node.reads if after.misfit else graph.outputs)
+        if after.misfit is None:
+            assert holding is not None
+            return holding, f"With {new}, the output's first axis is still {old}."
+        return holding or after.misfit.node, f"With {new}, {title(after.misfit.node)} cannot run: {after.misfit}"
+
+    def _meets_weights(self, refusal: Refusal) -> bool:
+        """Whether the axis is stopped by learned weights, and not by a constant that a trace left behind."""
+        graph, node = self.search.candidates.model.graph, self._culprit(refusal)[0]
+        for name in node.reads:
+            while name in graph.producers and only_copies(graph.producers[name]):
+                name = graph.producers[name].inputs[0]
+            stored = graph.producers[name].attributes.get("value") if name in graph.producers else None
+            weight = graph.constants.get(name, stored)
+            is_float_table = weight is not None and is_float(weight.dtype) and len(np.unique(weight.ravel()[:4096])) > 2
+            if weight is not None and (is_float_table or (weight.dtype.itemsize == 1 and weight.dtype.kind in "iu")):
+                return True
+        return False
+
+    @cached_property
+    def _without_promise(self) -> set[str]:
+        """The inputs whose very channels are declared free. Some exporters do that to every axis, and mean nothing."""
+        inputs, declared = set(), self.search.candidates.axes
+        for refusal in self.fixed:
+            last, size = self.search.run(refusal.after).last, refusal.after.sizes[refusal.axis]
+            is_channel = last and is_product(last.node) and size in (*last.shapes[0][1:2], *last.shapes[0][-1:])
+            if is_channel and not declared[refusal.axis].is_batch and self._meets_weights(refusal):
+                inputs |= declared[refusal.axis].inputs
+        return inputs
+
+    def diagnoses(self) -> Iterator[Diagnosis]:
+        candidates = self.search.candidates
+        for refusal in self.fixed:
+            (node, what), axis = self._culprit(refusal), candidates.axes[refusal.axis]
+            size = refusal.before.sizes[refusal.axis]
+            headline = f"{candidates.title(refusal.axis)} is declared free, but works only at {size}"
+            if axis.inputs <= self._without_promise and not axis.is_batch and self._meets_weights(refusal):
+                advice = f"The weights of {title(node)} need that size, so declare it."
+                yield Diagnosis("model", "note", (node.name,), headline, advice)
+            else:
+                advice = f"{title(node)} has that size built in. Compute it from the input's shape, or declare it."
+                yield Diagnosis("model", "error", (node.name,), headline, f"{what} {advice}")
+
+    def limits(self) -> Iterator[Limit]:
+        """The sizes that the model was seen to refuse."""
+        for axis, refusal in self.refusals.items():
+            if misfit := self.search.run(refusal.after).misfit:
+                sizes = refusal.before.sizes[axis], refusal.after.sizes[axis]
+                what = f"{self.search.candidates.title(axis)} takes {sizes[0]}, but not {sizes[1]}."
+                yield Limit("shapes", [misfit.node.name], what)
+
+
+def axes_at_fault(model: Model, sample: Sample, device: Device) -> list[Diagnosis]:
+    """For a sample that the model cannot run: the axes that are declared free, and work at one other size only."""
+    unranked = {port.name: sample[port.name].shape for port in required_inputs(model.graph) if port.shape is None}
+    search = Search(Candidates(model, 0, unranked), device)
+    if (given := search.candidates.like(sample)) is None or search.run(working := search.repaired(given)).misfit:
+        return []
+    variation = Variation(search, working)
+    variation.vary(axis for axis, size in enumerate(working.sizes) if size != given.sizes[axis])
+    return [found for found in variation.diagnoses() if found.severity == "error"]
