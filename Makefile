@@ -22,6 +22,8 @@ test: lint
 soak: .venv/.dev$(GPU)
 	$(BIN)/python -m tests.soak $(ARGS)
 	$(BIN)/python -m tests.mutation $(MUTATION_ARGS)
+	$(install) ".[soak]"
+	$(BIN)/python -m tests.published
 
 benchmark: .venv/.dev$(GPU)
 	$(install) ".[benchmark]"

@@ -3,7 +3,8 @@
 A region is as large as the matching left it. Most of its nodes do just what the original's do, or only pass values on.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cached_property
@@ -12,12 +13,13 @@ import numpy as np
 
 from nodewise.engine.ir.graph import HostArray, Node
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ops.traits import Trait, is_product, only_copies, operator_of, passes_on, traits_of
+from nodewise.engine.ops.traits import Trait, is_product, is_quantised, only_copies, operator_of, traits_of
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.twins import changed_attributes, same_operation
 
 FEW = 3
-QUANTISERS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+STATIC_QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
+Clues = Iterator[tuple[Node, str]]
 
 
 def _kind(node: Node) -> str:
@@ -27,10 +29,11 @@ def _kind(node: Node) -> str:
 
 
 def _computes(node: Node) -> bool:
-    return not only_copies(node) and operator_of(node) not in QUANTISERS
+    return not only_copies(node) and operator_of(node) != "DynamicQuantizeLinear"
 
 
 def _is_rounded(ours: HostArray, theirs: HostArray) -> bool:
+    """To float16, at most."""
     with np.errstate(all="ignore"):
         return ours.size == theirs.size and np.allclose(theirs.ravel(), ours.ravel(), 2**-9, 2**-23, equal_nan=True)
 
@@ -39,133 +42,150 @@ def _is_rounded(ours: HostArray, theirs: HostArray) -> bool:
 class FaultyRegion:
     matching: Matching
     ours: Sequence[Node]  # The nodes that work on data, producers first.
-    theirs: Sequence[Node]
+    region: Sequence[Node]  # The derived model's.
 
     def culprits(self) -> tuple[list[Node], list[str]]:
         """Derived nodes, and what has been found of them, as clauses."""
         for clues in (self._other_layouts, self._other_grids, self._other_edges):
             if found := dict(clues()):
-                return list(found)[:FEW], list(found.values())[:FEW]
-        nodes = list(self.theirs)
-        if len(self._computing[1]) > 1:
-            nodes = self._unexplained or self._after_the_gap or nodes
-        keeps: tuple[Callable[[Node], bool], ...] = (
-            lambda node: not passes_on(node) or self._is_another_move(node),
-            lambda node: operator_of(node) != "DynamicQuantizeLinear",
-            _computes,
-        )
-        for number, keep in enumerate(keeps):
-            if len(nodes) > FEW or number == 0:
-                nodes = list(filter(keep, nodes)) or nodes
-        return nodes, []
+                return list(found)[:FEW], list(dict.fromkeys(found.values()))[:FEW]
+        partners = {b: a for a, b in self._aligned}
+        differing = [b for b, a in partners.items() if self._differs(a, b)]
+        unexplained = [node for node in self._computing if node not in partners or node in differing]
+        if not unexplained and (nodes := self._after_the_gap() or self._extra_readers()):
+            return nodes[:FEW], []
+        # What the graphs do not show may lie in a quantised or fused node, in a layout, or in a quantiser.
+        unverified = [b for b, a in partners.items() if not self._is_comparable(a, b)]
+        scales = [node for node in self._theirs if _computes(node) and node not in self._computing]
+        packs = [node for node in reversed(self._theirs) if operator_of(node) in STATIC_QUANTISERS]
+        likely = unexplained or unverified or self._computing
+        possible = [*unverified, *filter(self._is_another_move, self._theirs), *(() if differing else scales + packs)]
+        # Had the first of them been right, it would have been matched, unless they stand for one fused node together.
+        count = max(FEW, len(likely)) if len(list(filter(_computes, self.ours))) == 1 else FEW
+        chosen = list(dict.fromkeys([*differing, *likely, *possible]))[:count]
+        return [node for node in self._theirs if node in chosen] or list(self._theirs), []
+
+    def _copies(self, name: str) -> list[str]:
+        """A derived tensor, and those that it was cast or dequantised from."""
+        maker = self.matching.pair.derived.graph.producers.get(name)
+        is_copy = maker and operator_of(maker) in ("Cast", "Identity", *STATIC_QUANTISERS)
+        return [name, *(self._copies(maker.inputs[0]) if maker and is_copy else ())]
 
     @cached_property
-    def _computing(self) -> tuple[list[Node], list[Node]]:
-        """The factors that follow an integer product are part of it."""
-        scaling: set[str] = set()
-        for node in self.theirs:
-            if operator_of(node) == "DynamicQuantizeLinear":
-                scaling.add(node.outputs[1])
-            elif node.op == "Mul" and not scaling.isdisjoint(node.reads):
-                scaling.update(node.writes if self._reads(node) <= scaling else ())
-        theirs = [node for node in self.theirs if node.op != "Mul" or scaling.isdisjoint(node.reads)]
-        return list(filter(_computes, self.ours)), list(filter(_computes, theirs))
+    def _sources(self) -> list[str]:
+        """The derived tensors that the region should start from, once for each time that the original reads them."""
+        matching = self.matching
+        return [matching.matches[name].target for node in self.ours for name in node.reads if matching.is_cut(name)]
 
-    def _reads(self, node: Node) -> set[str]:
+    @cached_property
+    def _theirs(self) -> list[Node]:
+        """Without the nodes that make those tensors, which a match with a copy on a side branch leaves in."""
+        starts = {copy for source in self._sources for copy in self._copies(source)}
+        needed, kept = set(self.region[-1].writes if self.region else ()), list[Node]()
+        for node in reversed(self.region):
+            if not needed.isdisjoint(node.writes):
+                needed.update(name for name in node.reads if name not in starts)
+                kept.append(node)
+        return kept[::-1]
+
+    def _reads(self, node: Node) -> list[str]:
         wiring = self.matching.pair.derived.wiring
-        return {name for name in node.reads if name in wiring.varying and name not in wiring.sizes}
+        return [name for name in node.reads if name in wiring.varying and name not in wiring.sizes]
+
+    @cached_property
+    def _computing(self) -> list[Node]:
+        """The factors that follow an integer product are part of it."""
+        scales: set[str] = set()
+        for node in self._theirs:
+            if operator_of(node) == "DynamicQuantizeLinear":
+                scales.add(node.outputs[1])
+            elif node.op == "Mul" and scales.issuperset(self._reads(node)):
+                scales.update(node.writes)
+        return [node for node in filter(_computes, self._theirs) if node.op != "Mul" or scales.isdisjoint(node.reads)]
 
     @cached_property
     def _aligned(self) -> list[tuple[Node, Node]]:
         """From the end, where the two regions are known to meet."""
-        ours, theirs = (nodes[::-1] for nodes in self._computing)
+        ours, theirs = list(filter(_computes, self.ours))[::-1], self._computing[::-1]
         blocks = SequenceMatcher(None, list(map(_kind, ours)), list(map(_kind, theirs)), False).get_matching_blocks()
         return [(ours[i + n], theirs[j + n]) for i, j, count in blocks for n in range(count)][::-1]
 
+    def _is_comparable(self, ours: Node, theirs: Node) -> bool:
+        """Whether the two are one operator with weights in floats."""
+        derived = self.matching.pair.derived
+        weights = [name for name in theirs.reads if name not in derived.wiring.varying]
+        stored = (derived.weight(name) for name in weights)
+        packed = any(map(is_quantised, derived.graph.upstream(weights))) or is_quantised(theirs)
+        return ours.op == theirs.op and not packed and all(w is None or w.dtype.itemsize > 1 for w in stored)
+
     def _differs(self, ours: Node, theirs: Node) -> bool:
-        matching, derived = self.matching, self.matching.pair.derived
+        matching = self.matching
+        if not self._is_comparable(ours, theirs):
+            return False
         if not same_operation(ours, theirs):
             return True
-        varying = matching.pair.wiring.varying
-        weights = (
-            (matching.weight(a), derived.weight(b))
+        stored = (
+            (a, b)
             for a, b in zip(ours.inputs, theirs.inputs, strict=True)
-            if a and a not in varying
+            if a and a not in matching.pair.wiring.varying
         )
+        weights = ((matching.weight(a), matching.pair.derived.weight(b)) for a, b in stored)
         return any(a is None or b is None or (is_float(a.dtype) and not _is_rounded(a, b)) for a, b in weights)
 
-    @cached_property
-    def _unexplained(self) -> list[Node]:
-        """Those that have no counterpart, or that plainly differ from theirs."""
-        partners = {b: a for a, b in self._aligned}
-        return [
-            b
-            for b in self._computing[1]
-            if b not in partners or (b.op == partners[b].op and self._differs(partners[b], b))
-        ]
-
-    @cached_property
     def _after_the_gap(self) -> list[Node]:
         """Where the original has a node that the derived model lacks, the node that should have read it."""
         partners, gap = dict(self._aligned), False
-        for node in self._computing[0]:
+        for node in filter(_computes, self.ours):
             if gap and node in partners:
-                return [partners[node]]
+                first = reader = partners[node]
+                while earlier := [n for n in self._theirs if n.outputs[0] in first.inputs[:1] and not _computes(n)]:
+                    first = earlier[0]
+                return list(dict.fromkeys([first, reader]))
             gap = gap or node not in partners
         return []
 
+    def _extra_readers(self) -> list[Node]:
+        """The readers of a tensor that is read more often than in the original."""
+        made = {name for node in self._theirs for name in node.writes}
+        reads = [
+            (node, self._copies(name)[-1]) for node in self._theirs for name in self._reads(node) if name not in made
+        ]
+        extra = Counter(name for _, name in reads) - Counter(self._copies(source)[-1] for source in self._sources)
+        return list(dict.fromkeys(node for node, name in reads if name in extra))
+
     def _is_another_move(self, node: Node) -> bool:
         twins = [other for other in self.ours if other.op == node.op]
-        return (
-            Trait.MOVES in traits_of(node)
-            and all(changed_attributes(other, node) for other in twins)
-            and (bool(twins) or not self._computing[1])
-        )
+        is_changed = all(changed_attributes(other, node) for other in twins) and (bool(twins) or not self._computing)
+        return Trait.MOVES in traits_of(node) and is_changed
 
-    def _other_layouts(self) -> Iterator[tuple[Node, str]]:
+    def _other_layouts(self) -> Clues:
         """A wrong Transpose has the right values, so it was matched, and the difference shows at its reader."""
         matching, pair = self.matching, self.matching.pair
         for name in dict.fromkeys(read for node in self.ours for read in node.reads if matching.is_cut(read)):
-            ours, theirs = (
-                pair.original.producers.get(name),
-                pair.derived.graph.producers.get(matching.matches[name].target),
-            )
-            if ours and theirs and ours.op == theirs.op == "Transpose" and matching.matches[name].view.order:
+            match = matching.matches[name]
+            ours, theirs = pair.original.producers.get(name), pair.derived.graph.producers.get(match.target)
+            if ours and theirs and ours.op == theirs.op == "Transpose" and match.view.order:
                 for was, now in changed_attributes(ours, theirs).values():
                     yield theirs, f"{theirs.name} has perm = {now} where the original has {was}"
 
-    def _other_grids(self) -> Iterator[tuple[Node, str]]:
+    def _other_grids(self) -> Clues:
         derived = self.matching.pair.derived
-        for node in self.theirs:
+        for node in self._theirs:
             pack = derived.graph.producers.get(node.inputs[0]) if operator_of(node) == "DequantizeLinear" else None
             if pack and operator_of(pack) == "QuantizeLinear" and not derived.same_grid(pack, node):
-                yield node, f"{node.name} has another scale or zero point than {pack.name}, whose codes it reads"
+                clause = f"{node.name} has another scale or zero point than {pack.name}, whose codes it reads"
+                yield from ((pack, clause), (node, clause))
 
-    def _other_edges(self) -> Iterator[tuple[Node, str]]:
-        matching, derived = self.matching, self.matching.pair.derived
-        sources = {name for node in self.ours for name in node.reads if matching.is_cut(name)}
-        made = {name for node in self.theirs for name in node.writes}
-        originals = {
-            copy: name
-            for name, match in matching.matches.items()
-            for target in (match.target, *match.copies)
-            for copy in derived.with_sources(target)
-        }
-        expected = {
-            copy
-            for name in sources
-            for target in (matching.matches[name].target, *matching.matches[name].copies)
-            for copy in derived.with_sources(target)
-        }
-        for node in self.theirs:
-            for read in sorted(self._reads(node) - made):
-                if read in originals and expected.isdisjoint(derived.with_sources(read)):
+    def _other_edges(self) -> Clues:
+        made = {name for node in self._theirs for name in node.writes}
+        matched = {copy for match in self.matching.matches.values() for copy in self._copies(match.target)}
+        expected = {copy for source in self._sources for copy in self._copies(source)}
+        for node in self._theirs:
+            for read in (name for name in self._reads(node) if name not in made):
+                if not matched.isdisjoint(copies := self._copies(read)) and expected.isdisjoint(copies):
+                    # The wrong edge may end at a quantiser or a copy, or have been led through them since.
+                    last = node
+                    while not _computes(last) and (later := [n for n in self._theirs if last.outputs[0] in n.reads]):
+                        last = later[0]
                     clause = f'{node.name} reads "{read}", and the original reads no such tensor there'
-                    yield from ((each, clause) for each in self._to_the_first_that_computes(node))
-
-    def _to_the_first_that_computes(self, node: Node) -> list[Node]:
-        """The wrong edge may end at a quantiser or a copy, or have been led through them since."""
-        chain = [node]
-        while not _computes(chain[-1]) and (later := [n for n in self.theirs if chain[-1].outputs[0] in n.reads]):
-            chain.append(later[0])
-        return list(dict.fromkeys([chain[0], chain[-1]]))
+                    yield from ((node, clause), (last, clause))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nodewise.engine.pairs.culprits import FEW, FaultyRegion
 from nodewise.engine.pairs.faults import working
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.pair import Doubt
@@ -34,7 +35,9 @@ def unproven(matching: Matching) -> list[Unproven]:
         if match.doubt and not match.failure:
             ours = working(matching.replay.region(name), pair.wiring)
             theirs = working(pair.derived.region(match.target, matching.boundary), pair.derived.wiring)
-            found.append(Unproven(name, match.doubt, *(tuple(n.name for n in nodes[-1:]) for nodes in (ours, theirs))))
+            suspects = FaultyRegion(matching, ours, theirs).culprits()[0] if pair.is_export else []
+            places = ours[-1:], suspects if 0 < len(suspects) <= FEW else theirs[-1:]
+            found.append(Unproven(name, match.doubt, *(tuple(node.name for node in nodes) for nodes in places)))
     return found
 
 

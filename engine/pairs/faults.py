@@ -32,7 +32,7 @@ from nodewise.engine.pairs.thresholds import (
     PLAINLY_SAME_DB,
     TRIAL_NODES,
 )
-from nodewise.engine.pairs.twins import differences
+from nodewise.engine.pairs.twins import changed_attributes, differences
 
 SATURATING = {"Softmax", "Sigmoid", "Tanh", "ArgMax", "ArgMin"}
 
@@ -228,14 +228,23 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     if not judged or not all(_agrees(pinned, later) for later in agreeing):
         return False
     mended = (unpinned.matches[n].failure or (unpinned.matches[n].doubt and _agrees(pinned, n)) for n in closing)
-    return (
-        any(mended)
-        or (not _is_a_mask(unpinned, name)
-        and any(
-            _fits_better(later, unpinned, pinned) or _only_saturation_hides(name, later, unpinned, pinned)
-            for later in agreeing
-        ))
+    if any(mended) or _has_another_attribute(name, pinned):
+        return True
+    return not _is_a_mask(unpinned, name) and any(
+        _fits_better(later, unpinned, pinned) or _only_saturation_hides(name, later, unpinned, pinned)
+        for later in agreeing
     )
+
+
+def _has_another_attribute(name: str, pinned: Matching) -> bool:
+    """No tool changes one and leaves the rest as it is, so that is a fault whatever swallows its effect here."""
+    if (pin := pinned.matches.get(name)) is None:
+        return False
+    pair = pinned.pair
+    makers = pair.original.producers[name], pair.derived.graph.producers[pin.target]
+    is_alike = makers[0].op == makers[1].op and not only_copies(makers[0]) and _same_operand(pinned, *makers)
+    changes = changed_attributes(*makers).values() if pair.is_export and pin.failure and is_alike else ()
+    return any(isinstance(was, float) and isinstance(now, float) for was, now in changes)
 
 
 def _only_saturation_hides(name: str, later: str, unpinned: Matching, pinned: Matching) -> bool:
@@ -247,7 +256,12 @@ def _only_saturation_hides(name: str, later: str, unpinned: Matching, pinned: Ma
     node, xp = pair.original.producers[later], pair.device.xp
     while passes_on(node) and node.inputs[0] in pair.original.producers:
         node = pair.original.producers[node.inputs[0]]
-    is_exact = pair.is_export and unpinned.matches[later].loss_db is None and pinned.matches[name].failure
+    is_exact = (
+        pair.is_export
+        and unpinned.matches[later].loss_db is None
+        and name in pinned.matches
+        and pinned.matches[name].failure
+    )
     if (
         not is_exact
         or operator_of(node) not in SATURATING
@@ -307,6 +321,7 @@ def faults_of(matching: Matching) -> list[Fault]:
                 ours, theirs, lambda n: None if n in pair.wiring.varying else matching.weight(n), derived.weight
             )
             culprits, clues = FaultyRegion(matching, ours, theirs).culprits() if pair.is_export else (theirs, [])
+            culprits = culprits or derived.graph.upstream([match.target])[-1:]
             causes = list(dict.fromkeys([*clues, *causes]))
             faults.append(Fault(name, match.target, ours, theirs, match.failure.detail, causes, culprits))
     return faults

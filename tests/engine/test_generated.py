@@ -30,6 +30,12 @@ HEALTHY = {
     "audio under a long window": parse(
         "(float[b, 1, t] x) => (float[b, 4, u] y) { y = Conv <strides = [160]> (x, w) }", w=noise(4, 1, 400)
     ),
+    "frames that may be none": parse(
+        "(float[b, t] x) => (float[b, u] y) { y = Slice (x, first, last, axis) }",
+        first=ints(100),
+        last=ints(1 << 30),
+        axis=ints(1),
+    ),
     "a reflection": parse(
         '(float[b, t] x) => (float[b, u] y) { y = Pad <mode = "reflect"> (x, pads) }', pads=ints(0, 100, 0, 100)
     ),

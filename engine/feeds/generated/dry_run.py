@@ -15,9 +15,10 @@ from nodewise.engine.ir.graph import CNTK_DOMAIN, Graph, Node, Sample, Shape
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Tensor, holds_numbers
 from nodewise.engine.ops.registry import tensor_of
-from nodewise.engine.ops.traits import operator_of
+from nodewise.engine.ops.traits import is_product, nodes_inside, operator_of
 
 MOST_SIZES = 8  # A vector of integers up to this long may be a shape.
+SELECTING = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ def _require_room(node: Node, inputs: Inputs, outputs: Sequence[Tensor]) -> None
             raise Misfit(node, inputs, ValueError("it reflects more than its input holds"))
 
 
+def _has_run_empty(graph: Graph, node: Node, outputs: Sequence[Tensor]) -> bool:
+    """As when audio is shorter than one frame. The model may run, but it shows nothing."""
+    is_empty = bool(outputs) and holds_numbers(outputs[0].data) and not outputs[0].data.size
+    return is_empty and (is_product(node) or node.outputs[0] in graph.outputs)
+
+
 def _largest_magnitude(tensor: Tensor) -> float:
     if not (holds_numbers(tensor.data) and is_float(tensor.dtype) and tensor.data.size):
         return 0.0
@@ -74,6 +81,7 @@ def _largest_magnitude(tensor: Tensor) -> float:
 
 def dry_run(device: Device, graph: Graph, sample: Sample) -> DryRun:
     run, origins = DryRun(), dict[str, Node]()
+    selected: set[str] = set()  # The tensors that may be empty because nothing was selected.
 
     def watch(node: Node, inputs: Inputs) -> Inputs:
         run.last = run.calls[node] = Call.of(node, inputs)
@@ -94,6 +102,12 @@ def dry_run(device: Device, graph: Graph, sample: Sample) -> DryRun:
             run.is_whole = False
             return []
         _require_room(node, inputs, outputs)
+        if any(operator_of(each) in SELECTING for each in (node, *nodes_inside(node))) or not selected.isdisjoint(
+            node.reads
+        ):
+            selected.update(node.writes)
+        elif _has_run_empty(graph, node, outputs):
+            raise Misfit(node, inputs, ValueError("its result is empty"))
         return outputs
 
     try:

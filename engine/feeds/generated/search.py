@@ -123,7 +123,11 @@ class Search:
                 if group in idle or size >= too_large.get(group, math.inf) or moved == candidate:
                     continue
                 yield moved
-                if (after := self._runs.get(moved)) and after.last == run.last and size > 2 * candidate.sizes[group[0]]:
+                if (
+                    (after := self._runs.get(moved))
+                    and after.last == run.last
+                    and size > 64 * candidate.sizes[group[0]]
+                ):
                     idle.add(group)  # The node is given the same as before.
                 if after and after.largest > max(LARGE_TENSOR, 2 * run.largest):
                     too_large[group] = size
