@@ -24,7 +24,7 @@ def worst_nodes(report: Report) -> list[NodeReport]:
     return sorted(wrong, key=lambda node: node.local.ratio if node.local else 0, reverse=True)[:WORST_NODES]
 
 
-WORST_COLUMNS = ("worst nodes", "operator", "status", "error / bound", "against float64")
+WORST_COLUMNS = ("wrong nodes", "operator", "status", "error / bound", "against float64")
 
 
 def worst_row(node: NodeReport) -> tuple[str, ...]:

@@ -53,7 +53,7 @@ class FaultyRegion:
         differing = [b for b, a in partners.items() if self._differs(a, b)]
         unexplained = [node for node in self._computing if node not in partners or node in differing]
         if not unexplained and (nodes := self._after_the_gap() or self._extra_readers()):
-            return nodes[:FEW], []
+            return list(dict.fromkeys([*nodes, *self._before]))[:FEW], []
         # What the graphs do not show may lie in a quantised or fused node, in a layout, or in a quantiser.
         unverified = [b for b, a in partners.items() if not self._is_comparable(a, b)]
         scales = [node for node in self._theirs if _computes(node) and node not in self._computing]
@@ -63,7 +63,21 @@ class FaultyRegion:
         # Had the first of them been right, it would have been matched, unless they stand for one fused node together.
         count = max(FEW, len(likely)) if len(list(filter(_computes, self.ours))) == 1 else FEW
         chosen = list(dict.fromkeys([*differing, *likely, *possible]))[:count]
-        return [node for node in self._theirs if node in chosen] or list(self._theirs), []
+        chosen = [node for node in self._theirs if node in chosen] or list(self._theirs)
+        return [*self._before[: 0 if differing else max(FEW - len(chosen), 0)], *chosen], []
+
+    @cached_property
+    def _before(self) -> list[Node]:
+        """The products just before the region that were matched loosely: a fused one may have lost its bias."""
+        matching, found = self.matching, []
+        originals, derived = matching.pair.original.producers, matching.pair.derived.graph.producers
+        for name in dict.fromkeys(read for node in self.ours for read in node.reads if matching.is_cut(read)):
+            maker = derived.get(matching.matches[name].target)
+            while maker and only_copies(maker):
+                maker = derived.get(maker.inputs[0])
+            if maker and is_product(maker) and name in originals and originals[name].op != maker.op:
+                found.append(maker)
+        return found
 
     def _copies(self, name: str) -> list[str]:
         """A derived tensor, and those that it was cast or dequantised from."""

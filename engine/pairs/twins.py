@@ -21,6 +21,9 @@ from nodewise.engine.ir.values import Array
 from nodewise.engine.ops.traits import bodies_of, operator_of
 from nodewise.engine.pairs.region import Region
 
+CLAMPED = "was clamped to"
+LISTED = 8  # A longer list, such as a tree ensemble's, is told by the first entry that differs.
+
 
 @cache
 def _schema(domain: str, op: str, opset: int) -> tuple[int, dict[str, Any]]:
@@ -140,7 +143,24 @@ def same_structure(ours: Region, theirs: Region, unit: float, is_same_input: Cal
     return same(ours.name, theirs.name)
 
 
+def _clamp(ours: HostArray, theirs: HostArray) -> tuple[float, float] | None:
+    """The value that was moved most, and what it became, if all that changed lay beyond a converter's limits."""
+    if ours.shape != theirs.shape or not is_float(ours.dtype) or theirs.dtype != np.float16:
+        return None
+    was, now = (values.astype(np.float64).ravel() for values in (ours, theirs))
+    with np.errstate(all="ignore"):
+        changed = ~np.isclose(now, was, 2**-10, 0, equal_nan=True)
+        moved = abs(np.log(now / was))
+    clamped = (np.isin(abs(now), (1e4, 65504)) & (abs(was) > abs(now))) | ((abs(was) < abs(now)) & (abs(now) < 2e-7))
+    if not (changed & clamped).any() or (changed & ~clamped & (abs(was) > 2**-14)).any():
+        return None
+    worst = np.where(changed & clamped, moved, 0).argmax()
+    return was[worst], now[worst]
+
+
 def _weight_change(name: str, ours: HostArray, theirs: HostArray) -> str:
+    if clamp := _clamp(ours, theirs):
+        return f'"{name}" {CLAMPED} {clamp[1]:.7g}, where the original has {clamp[0]:.7g}'
     if ours.size == theirs.size == 1:
         return f'"{name}" is {theirs.item():.7g} where the original has {ours.item():.7g}'
     if ours.ndim > 1 and any(same_values(swapped, theirs) for swapped in (ours.swapaxes(-1, -2), ours.swapaxes(0, 1))):
@@ -180,6 +200,13 @@ def differences(
     clauses = []
     for a, b in aligned:
         for key, (was, now) in changed_attributes(a, b).items() if a.op != "Constant" else ():
+            if isinstance(was, list) and isinstance(now, list) and len(was) == len(now) > LISTED:
+                places = [place for place, values in enumerate(zip(was, now, strict=True)) if values[0] != values[1]]
+                key, was, now = (
+                    f"{key}[{places[0]}]{f' (one of {len(places)})' * (len(places) > 1)}",
+                    was[places[0]],
+                    now[places[0]],
+                )
             shown = [f"{v:.7g}" if isinstance(v, float) else "none" if v is None else str(v)[:80] for v in (now, was)]
             clauses.append(f"{b.name} has {key} = {shown[0]} where the original has {shown[1]}")
         for ours_body, body in zip(bodies_of(a), bodies_of(b), strict=False):

@@ -28,6 +28,7 @@ from nodewise.engine.pairs.inlining import inlined, inlined_with_trace
 from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.pair import Match, Pair
+from nodewise.engine.pairs.twins import CLAMPED
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
 from nodewise.engine.report.schema import Limit, Name
 from nodewise.engine.report.wording import listed, title
@@ -143,9 +144,12 @@ class Against:
             f"{listed(ours) or self._called(fault.tensor)} in {self.feeding.original.name}"
         )
         causes = f"It differs thus: {'; '.join(fault.causes[:4])}. " if fault.causes else ""
-        explanation = f'{causes}In "{fault.target}", {fault.detail}. Correct that part, or export it again.'
+        is_clamped = any(CLAMPED in cause for cause in fault.causes)
+        advice = "Restore it, or keep that node in float32." if is_clamped else "Correct that part, or export it again."
+        explanation = f'{causes}In "{fault.target}", {fault.detail}. {advice}'
         nodes = tuple(dict.fromkeys(node.name for node in fault.culprits))
-        return Diagnosis("conversion", "error", nodes, headline, explanation, case=case, shown_at=region)
+        cause = CLAMPED if is_clamped else " ".join(nodes) or None
+        return Diagnosis("conversion", "error", nodes, headline, explanation, (), cause, case, shown_at=region)
 
     def _names(self, matching: Matching) -> list[Name]:
         graph = self.feeding.original.graph
