@@ -324,4 +324,9 @@ def faults_of(matching: Matching) -> list[Fault]:
             culprits = culprits or derived.graph.upstream([match.target])[-1:]
             causes = list(dict.fromkeys([*clues, *causes]))
             faults.append(Fault(name, match.target, ours, theirs, match.failure.detail, causes, culprits))
-    return faults
+    # A wrong edge shows in every region that it leads to, and most plainly in one of them.
+    narrowest = sorted((fault.culprits for fault in faults if fault.culprits and pair.is_export), key=len)
+    return [
+        replace(fault, culprits=next((own for own in narrowest if set(own) <= set(fault.culprits)), fault.culprits))
+        for fault in faults
+    ]

@@ -107,6 +107,18 @@ def test_block_products_in_narrow_floats(device, dtype, level):
     assert_tight(device, *node, accuracy_level=level, allowed=EITHER, share=5e-2, **settings)
 
 
+def test_a_kernel_may_quantise_its_input_row_by_row(device):
+    (*head, a, b, scale, zero, index, bias), settings = block_product(4, 64, 4, 32, "none")
+    low, high = a.min(axis=-1, keepdims=True), a.max(axis=-1, keepdims=True)
+    factor = 255 / (high - low)
+    zero_point = np.rint(-128 - low * factor)
+    rounded = (np.clip(np.rint(a * factor) + zero_point, -128, 127) - zero_point) / factor
+    got = traced(device, *head, rounded, b, scale, zero, index, bias, **settings)[1].arrays["y0"]
+    for level, status in ((4, "ambiguous"), (0, "wrong")):
+        case = traced(device, *head, a, b, scale, zero, index, bias, accuracy_level=level, **settings)
+        assert status_with(*case, got) == status
+
+
 def test_rounding_the_input_to_eight_bits_is_wrong_unless_asked_for(device):
     node, settings = block_product(4, 64, 4, 32, "none")
     exact, coarse = (traced(device, *node, accuracy_level=level, **settings) for level in (0, 4))

@@ -13,7 +13,7 @@ from nodewise.engine.checks.budget import Reference, breach, budgets_of, clauses
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.recorded.diagnosis import Difference
-from nodewise.engine.checks.recorded.spread import measure_tolerances
+from nodewise.engine.checks.recorded.spread import chaotic_elements, measure_tolerances
 from nodewise.engine.checks.recorded.unconverted import unconverted_tensors
 from nodewise.engine.compare.comparison import Comparison, compare, departure
 from nodewise.engine.compare.reducer import reducer_for
@@ -25,6 +25,7 @@ from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers, stacked
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.ops.onnx.recurrent import AMPLIFIED
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.thresholds import CONCLUSIVE_DB
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
@@ -60,9 +61,17 @@ class RecordingCheck:
     def _tolerances(self) -> dict[str, Array]:
         subject, targets = self.subject, set(map(self._target, self.recording.tensors))
         return (
-            measure_tolerances(subject.graph, subject.feeds(self.seen.sample), self.seen.trace, targets)
+            measure_tolerances(subject.graph, subject.feeds(self.seen.sample), self.seen.trace, targets, self._chaotic)
             | self._unconverted[1]
         )
+
+    @cached_property
+    def _chaotic(self) -> dict[str, Array]:
+        if all(judgement.reason != AMPLIFIED for judgement in self.seen.judgements.values()):
+            return {}
+        subject, targets = self.subject, set(map(self._target, self.recording.tensors))
+        found = chaotic_elements(subject.graph, subject.feeds(self.seen.sample), self.seen.trace, targets)
+        return {target: where for target, where in found.items() if where.any()}
 
     def _tensors(self, name: str, run: Observation) -> tuple[Tensor, Tensor] | None:
         """The model's and the recorded one, with nothing in a sequence's gaps."""
@@ -96,7 +105,7 @@ class RecordingCheck:
             if (tensors := self._tensors(name, self.seen)) is None:
                 yield Claim(about, f"onnxruntime cannot hand it over, to be compared with {recording.file}.")
                 continue
-            comparison = self._compare(name, *tensors)
+            comparison, chaotic = self._compare(name, *tensors), self._chaotic.get(target)
             if target in outputs and (final := self._tensors(name, self.delivered)):
                 got, want = (tensor.data for tensor in final)
                 if distance := departure(reducer_for(xp), got, want)():
@@ -110,6 +119,17 @@ class RecordingCheck:
                     reports[name] = RecordedReport(name, replace(comparison.error, ratio=ratio))
                     compared.add(target)
                     continue
+            if chaotic is not None and chaotic.shape == tensors[1].data.shape:
+                why = f'"{name}" depends on a chaotic recurrence, on which honest runtimes part.'
+                if chaotic.all():
+                    is_close = snr_db(self.seen.trace.device, tensors[0].data, tensors[1].data) >= CONCLUSIVE_DB
+                    compared.update([target] * is_close)
+                    if target in outputs and not is_close:
+                        yield Claim(about, f"{why} Record a shorter sequence.")
+                    continue
+                yield Limit("open", list(about.nodes), f"{why} Only the steps before that were compared.")
+                tensors = tensors[0], replace(tensors[1], data=xp.where(chaotic, tensors[0].data, tensors[1].data))
+                comparison = self._compare(name, *tensors)
             if obstacle := self._obstacle(name, comparison, *tensors):
                 if target in outputs or comparison.failed:
                     yield Claim(about, obstacle)

@@ -62,18 +62,31 @@ def _through_int8(xp: ArrayModule, a: Array, block_size: int) -> tuple[Array, Ar
     return (codes * step).reshape(flat.shape)[..., :length], (movable * step).reshape(flat.shape)[..., :length]
 
 
+def _through_int8_by_rows(xp: ArrayModule, a: Array) -> tuple[Array, Array]:
+    """The same for Arm's KleidiAI kernels, which spread all 256 codes over each row's range, with a zero point."""
+    low, high = xp.minimum(a.min(axis=-1, keepdims=True), 0), xp.maximum(a.max(axis=-1, keepdims=True), 0)
+    step = xp.where(high > low, (high - low) / 255, 1.0)
+    steps, lowest = a / step, xp.rint(low / step)
+    codes = xp.rint(steps)
+    movable = 0.5 - abs(steps - codes) <= (RESCALING * SINGLE.unit) * abs(steps)
+    return xp.clip(codes, lowest, lowest + 255) * step, movable * step
+
+
 def _or_through_int8(xp: ArrayModule, exact: Result, a: Array, weights: Array, block_size: int) -> Result:
-    """Allow a second answer: the product of `a` quantised block by block."""
+    """Allow two more answers: the product of `a` quantised block by block, or row by row."""
 
     def bound(p: Precision) -> Array:
         assert exact.bound is not None
-        return exact.bound(p) + xp.matmul(_through_int8(xp, a, block_size)[1], abs(weights).T)
+        ties = xp.maximum(_through_int8(xp, a, block_size)[1], _through_int8_by_rows(xp, a)[1])
+        return exact.bound(p) + xp.matmul(ties, abs(weights).T)
 
     def latitude() -> list[Latitude]:
-        other = exact.value + xp.matmul(_through_int8(xp, a, block_size)[0] - a, weights.T)
-        unheld = xp.broadcast_to(~xp.isfinite(a).all(axis=-1, keepdims=True), other.shape)
+        rounded = _through_int8(xp, a, block_size)[0], _through_int8_by_rows(xp, a)[0]
+        others = [exact.value + xp.matmul(each - a, weights.T) for each in rounded]
+        unheld = xp.broadcast_to(~xp.isfinite(a).all(axis=-1, keepdims=True), exact.value.shape)
+        reason = "accuracy_level 4 lets a kernel round its input to 8 bits, or not."
         return [
-            Latitude(other != exact.value, "accuracy_level 4 lets a kernel round its input to 8 bits, or not.", other),
+            *(Latitude(other != exact.value, reason, other) for other in others),
             Latitude(unheld, "accuracy_level 4 lets a kernel round its input to 8 bits, which cannot hold NaN."),
         ]
 
@@ -127,7 +140,7 @@ def matmul_n_bits(
     weights, sizes = n_bits_weights(xp, b, scales, zeros, g_idx, K=K, N=N, block_size=block_size, bits=bits)
     narrow_unit = precision_of(NARROW_LEVELS[accuracy_level]).unit if accuracy_level in NARROW_LEVELS else 0
     result = _product(xp, a, weights, bias, sizes, narrow_unit)
-    return _or_through_int8(xp, result, a, weights, block_size) if accuracy_level == INT8_LEVEL else result
+    return _or_through_int8(xp, result, a, weights, block_size) if accuracy_level == INT8_LEVEL and a.size else result
 
 
 def bnb4_weights(

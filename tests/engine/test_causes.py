@@ -1,0 +1,224 @@
+"""A finding names the node that can be the cause, says what the cause is, and says it once."""
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from nodewise.engine.errors import InputError
+from tests.support.models import blamed, noise, parse, report_on, write_case
+from tests.support.pairs import limits, report_on_pair, report_on_recording
+
+X, W = noise(8, 16), noise(16, 16, seed=1) / 4
+
+
+def network(body, outputs="float[8, 16] y", **weights):
+    return parse(f"(float[8, 16] x) => ({outputs}) {{ {body} }}", **{"w": W, "v": W.T.copy()} | weights)
+
+
+def run(model, **inputs):
+    return dict(zip((o.name for o in model.graph.output), ReferenceEvaluator(model).run(None, inputs), strict=True))
+
+
+def messages(report):
+    return " ".join(finding.message for finding in report.findings)
+
+
+def test_a_changed_transpose_is_blamed_and_not_its_reader(tmp_path):
+    text = """(float[4, 4, 4] x) => (float[4, 4, 4] y) {{
+        [turn] t = Transpose <perm = {}> (x)  [product] y = MatMul (t, w) }}"""
+    original, derived = (parse(text.format(perm), w=noise(4, 4)) for perm in ([0, 2, 1], [1, 0, 2]))
+    assert blamed(report_on_pair(tmp_path, original, derived, x=noise(4, 4, 4))) == [("conversion", ["turn"])]
+
+
+def test_a_wrong_edge_is_one_finding_at_its_node_however_many_outputs_it_reaches(tmp_path):
+    body = "a = Relu (x)  b = Tanh (x)  [product] p = MatMul ({}, w)  s = Add (p, a)  y = Sin (s)  z = Mul (p, b)"
+    original, derived = (network(body.format(edge), "float[8, 16] y, float[8, 16] z") for edge in "ab")
+    report = report_on_pair(tmp_path, original, derived, x=X)
+    assert (blamed(report), 'product reads "b"' in messages(report)) == ([("conversion", ["product"])], True)
+
+
+def test_a_step_that_was_folded_and_also_kept_is_blamed_on_the_weights(tmp_path):
+    body, gain = "[product] p = MatMul (x, w)  q = Mul (p, gain)  y = Relu (q)", 1 + noise(16) / 4
+    original, derived = (network(body, w=w, gain=gain) for w in (W, W * gain))
+    assert blamed(report_on_pair(tmp_path, original, derived, x=X)) == [("conversion", ["product"])]
+
+
+@pytest.mark.parametrize("end", ["y = Softmax (s)", "y = Sigmoid (s)"])
+def test_a_confident_classifier_hides_no_fault(tmp_path, end):
+    body = "[act] a = {} (x)  p = MatMul (a, w)  s = Add (p, sure)  " + end
+    sure = np.float32([200] + [-200] * 15)
+    original, derived = (network(body.format(op), sure=sure) for op in ("Tanh", "Erf"))
+    assert blamed(report_on_pair(tmp_path, original, derived, x=X)) == [("conversion", ["act"])]
+
+
+def test_a_shift_that_softmax_ignores_is_no_fault(tmp_path):
+    original, derived = (network("s = Add (x, k)  t = Identity (s)  y = Softmax (t)", k=np.float32(k)) for k in (1, 3))
+    assert report_on_pair(tmp_path, original, derived, x=X).verdict == "pass"
+
+
+def test_an_attribute_that_these_inputs_do_not_show_gives_no_verdict(tmp_path):
+    original, derived = (
+        parse(f"(float[4, 4] x) => (float[4, 4] y) {{ y = Softmax <axis = {n}> (x) }}") for n in (1, 0)
+    )
+    assert report_on_pair(tmp_path, original, derived, x=np.eye(4, dtype="float32")).verdict == "incomplete"
+
+
+def eight_bit_weights(body):
+    step = np.float32(abs(W).max() / 7)
+    return network(f"w = DequantizeLinear (codes, step)  {body}", codes=np.rint(W / step).astype("int8"), step=step)
+
+
+def test_the_noise_of_quantised_weights_hides_no_fault_before_them(tmp_path):
+    body = "[act] a = {} (x)  y = MatMul (a, w)"
+    derived = eight_bit_weights(body.format("Tanh"))
+    del derived.graph.initializer[0]
+    assert blamed(report_on_pair(tmp_path, network(body.format("Erf")), derived, x=X)) == [("conversion", ["act"])]
+
+
+def in_float16(body, **weights):
+    text = f"h = Cast <to = 10> (x)  {body}  y = Cast <to = 1> (out)"
+    return network(text, **{name: np.float16(value) for name, value in {"w": W, **weights}.items()})
+
+
+NORMALISE = "[square{n}] s{n} = Mul ({x}, {x})  m{n} = ReduceMean (s{n})  r{n} = Sqrt (m{n})  n{n} = Div ({x}, r{n})"
+
+
+def twice_normalised(x):
+    steps = NORMALISE.format(n=1, x=x), "again = Mul (n1, k)", NORMALISE.format(n=2, x="again")
+    return "  ".join(steps)
+
+
+def test_overflows_are_one_finding_that_says_so(tmp_path):
+    original = network(f"{twice_normalised('x')}  y = Identity (n2)", k=np.float32(300))
+    derived = in_float16(f"{twice_normalised('h')}  out = Identity (n2)", k=300)
+    report = report_on_pair(tmp_path, original, derived, x=300 * X)
+    assert [kind for kind, _ in blamed(report)] == ["conversion"]
+    assert "square1 (Mul) overflows float16" in report.findings[0].message
+
+
+def test_an_overflow_that_the_cpu_provider_hides_gets_a_note(tmp_path):
+    model = in_float16(f"{NORMALISE.format(n=1, x='h')}  out = MatMul (n1, w)")
+    (finding,) = report_on(*write_case(tmp_path, model, x=300 * X)).findings
+    assert (finding.severity, finding.nodes, "65,504" in finding.message) == ("note", ["square1"], True)
+
+
+def test_lost_digits_are_blamed_where_they_underflow(tmp_path):
+    model = network("[square] s = Mul (x, x)  r = Sqrt (s)  [divide] y = Div (x, r)")
+    report = report_on(*write_case(tmp_path, model, x=X * np.float32(1e-30)))
+    assert (blamed(report), "underflows float32" in messages(report)) == ([("precision", ["square"])], True)
+
+
+def test_a_clamped_constant_is_called_so(tmp_path):
+    original, derived = network("y = Div (x, k)", k=np.float32(32768)), in_float16("[scale] out = Div (h, k)", k=1e4)
+    report = report_on_pair(tmp_path, original, derived, x=1000 * X)
+    assert (blamed(report), "was clamped to 10000" in messages(report)) == ([("conversion", ["scale"])], True)
+
+
+def test_float16_passes_on_a_flat_image_whose_roundings_all_lean_one_way(tmp_path):
+    text = "(float[1, 64, 16, 16] x) => (float[1, 64, 14, 14] y)"
+    w = np.float16(abs(noise(64, 64, 3, 3)) * np.repeat([1, -1], 32).reshape(64, 1, 1))
+    x = np.repeat(np.float32([1 + 0.499 * 2**-10, 1 + 0.501 * 2**-10]), 32 * 16 * 16).reshape(1, 64, 16, 16)
+    original = parse(f"{text} {{ y = Conv (x, w) }}", w=np.float32(w))
+    derived = parse(f"{text} {{ h = Cast <to = 10> (x)  c = Conv (h, w)  y = Cast <to = 1> (c) }}", w=w)
+    assert report_on_pair(tmp_path, original, derived, x=x).verdict == "pass"
+
+
+def test_index_arithmetic_is_done_in_the_models_own_types(tmp_path):
+    text = """(int64[16] n) => (float[16] y) { f = Cast <to = 1> (n)  l = Log (f)  q = Div (l, base)
+        i = Cast <to = 7> (q)  y = Gather (table, i) }"""
+    model = parse(text, base=np.log(np.float32(2)), table=noise(8))
+    report = report_on_pair(tmp_path, model, model, {"min_snr": 60}, n=np.tile([2, 4], 8))
+    assert (report.verdict, report.outputs[0].against.snr_db) == ("pass", 400)
+
+
+def requantised(tensor, scale):
+    grid = f"{scale}, z"
+    pack = f"[pack_{tensor}] {tensor}q = QuantizeLinear ({tensor}, {grid})"
+    return f"{pack}  {tensor}d = DequantizeLinear ({tensor}q, {grid})"
+
+
+def two_branches(quantise=False, coarse=0.5, fine=0.1, zero=0):
+    """The coarser quantiser lies on a branch that hardly counts."""
+    packs, read = (f"{requantised('a', 'coarse')}  {requantised('b', 'fine')}", "d") if quantise else ("", "")
+    body = f"""[minor] a = MatMul (x, w)  [major] b = MatMul (x, v)  {packs}
+        small = Mul (a{read}, k)  y = Add (small, b{read})"""
+    return network(body, k=np.float32(0.01), coarse=np.float32(coarse), fine=np.float32(fine), z=np.int8(zero))
+
+
+def test_quantisation_loss_is_ranked_by_what_it_costs_the_outputs(tmp_path):
+    report = report_on_pair(tmp_path, two_branches(), two_branches(True), {"min_snr": 50}, x=X)
+    assert blamed(report) == [("expected", ["pack_b", "major"])]
+    assert next(finding for finding in report.findings if "Restoring" in finding.message).nodes[0] == "major"
+
+
+def test_a_quantiser_that_clips_the_bulk_of_its_values_is_a_fault(tmp_path):
+    report = report_on_pair(tmp_path, two_branches(), two_branches(True, fine=0.005), x=X)
+    assert (blamed(report), "saturates" in report.summary) == ([("conversion", ["pack_b", "major"])], True)
+
+
+DECODER = "logits = MatMul (x, w)  present = Add (x, k)", "float[8, 16] logits, float[8, 16] present"
+
+
+def test_top_k_leaves_a_cache_alone_unless_it_is_named(tmp_path):
+    model = network(*DECODER, k=np.float32(1e4))
+    recorded = run(model, x=X / 1e4)
+    recorded["present"] = recorded["present"] + np.float32(1e-3) * (np.arange(16) == 3)
+    assert report_on_recording(tmp_path, model, recorded, {"top_k": 1}, x=X / 1e4).verdict == "pass"
+    report = report_on_recording(tmp_path, model, recorded, {"top_k": 1, "judged": ("present",)}, x=X / 1e4)
+    assert (report.verdict, "not applied to logits" in report.coverage[0].message) == ("fail", True)
+    with pytest.raises(InputError, match=r'no output "logit".*logits'):
+        report_on_recording(tmp_path, model, recorded, {"top_k": 1, "judged": ("logit",)}, x=X)
+
+
+def test_a_node_that_only_passes_values_on_is_not_blamed_but_can_be_waived(tmp_path):
+    model = network("[product] p = MatMul (x, w)  c = Cast <to = 1> (p)  [last] y = Identity (c)")
+    recorded = {"y": X @ W + (np.arange(16) == 5)}
+    report = report_on_recording(tmp_path, model, recorded, x=X)
+    assert (blamed(report), "only 5 of 16 differ" in messages(report)) == ([("expected", ["product"])], True)
+    assert report_on_recording(tmp_path, model, recorded, {"waive": ("last",)}, x=X).verdict == "pass"
+
+
+def test_rows_with_nan_are_named(tmp_path):
+    x = X.copy()
+    x[2, 3] = np.nan
+    report = report_on_recording(tmp_path, network("y = Neg (x)"), {"y": -np.nan_to_num(x)}, x=x)
+    assert 'Only rows with NaN in "x" differ' in messages(report)
+
+
+def test_a_row_that_depends_on_its_neighbours_names_the_node_that_mixes_them(tmp_path):
+    model = parse(
+        "(float[n, 16] x) => (float[n, 16] y) { p = MatMul (x, w)  [peak] m = ReduceMax (p)  y = Div (p, m) }", w=W
+    )
+    recorded = {"y": np.concatenate([run(model, x=row[None])["y"] for row in X])}
+    assert blamed(report_on_recording(tmp_path, model, recorded, x=X)) == [("expected", ["peak"])]
+
+
+@pytest.mark.parametrize(("index", "verdict"), [(2, "pass"), (1, "fail")])
+def test_another_choice_among_ties_is_no_fault(tmp_path, index, verdict):
+    model = parse("(float[1, 3] x) => (int64[1] y) { y = ArgMax <axis = 1, keepdims = 0> (x) }")
+    report = report_on_recording(tmp_path, model, {"y": np.array([index])}, x=np.float32([[5, 1, 5]]))
+    assert (report.verdict, "ties" in messages(report)) == (verdict, verdict == "pass")
+
+
+def test_a_recording_by_module_is_told_in_its_own_keys(tmp_path):
+    model = network("p = MatMul (x, w)  a = Relu (p)  y = MatMul (a, v)")
+    for node, name in zip(
+        model.graph.node, ("/block/block.0/fc/MatMul", "/block/block.0/act/Relu", "/head/MatMul"), strict=True
+    ):
+        node.name = name
+    other = noise(8, 16, seed=5)
+    recorded = {"block.0.fc": other, "block.0.bn": -other, "block.0.act": np.maximum(-other, 0)}
+    report = report_on_recording(tmp_path, model, recorded | {"y": recorded["block.0.act"] @ W.T}, x=X)
+    assert blamed(report) == [("expected", ["/block/block.0/fc/MatMul"])]
+    assert report.summary.startswith('"block.0.bn" (in the model, "p") differs')
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "pass"), (1.01, "fail")])
+def test_a_chaotic_recurrence_is_held_to_its_recording_until_it_becomes_so(tmp_path, gain, verdict):
+    def model(gain):
+        text = "(float[200, 2, 4] x) => (float[200, 1, 2, 48] y) { y = RNN <hidden_size = 48> (x, w, r) }"
+        return parse(text, w=noise(1, 48, 4) * np.float32(gain / 10), r=noise(1, 48, 48, seed=1) / 2)
+
+    x = noise(200, 2, 4)
+    report = report_on_recording(tmp_path, model(1), run(model(gain), x=x), x=x)
+    assert (report.verdict, "open" in limits(report)) == (verdict, True)
