@@ -15,9 +15,10 @@ from nodewise.engine.ir.graph import CNTK_DOMAIN, HostArray, Node
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, ArrayModule, Container, Tensor
 from nodewise.engine.ops.registry import Result
-from nodewise.engine.ops.traits import Trait, bodies_of, draws, is_product, is_quantised, only_copies, traits_of
+from nodewise.engine.ops.traits import Trait, bodies_of, draws, is_product, is_quantised, traits_of
 from nodewise.engine.pairs.agreement import closest_view, snr_db
 from nodewise.engine.pairs.draws import partner_of_draw
+from nodewise.engine.pairs.impostors import SMALL_STEPS, is_a_step_on, plays_another_part
 from nodewise.engine.pairs.judging import RegionPair
 from nodewise.engine.pairs.layouts import AS_IT_IS, View, long_axes, views
 from nodewise.engine.pairs.pair import Match, Pair
@@ -34,13 +35,6 @@ from nodewise.engine.pairs.thresholds import (
 from nodewise.engine.pairs.twins import same_operation, same_values
 from nodewise.engine.report.schema import SNR_LIMIT_DB, UNBOUNDED, LocalError
 
-# What a fused kernel may have taken in after the node that it is named for, with little change to the values.
-SMALL_STEPS = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Relu", "Clip"} | {
-    "Plus",
-    "Minus",
-    "ElementTimes",
-    "ReLU",
-}
 EIGHT_BIT = {np.dtype(np.int8), np.dtype(np.uint8)}
 UNMEASURED = Comparison(LocalError(UNBOUNDED, UNBOUNDED, []))  # Stands for a far output's failure until it is measured.
 
@@ -373,47 +367,15 @@ class Matching:
             best = self._best_view(name, target, want, options)
             if best and best[0] >= needed and (best[0] > PLAINLY_SAME_DB or self._could_be(name, target)):
                 found.append((best[0], Match(target, "value", best[1])))
-        found = [item for item in found if not self._plays_another_part(name, item[1].target)]
+        found = [item for item in found if not plays_another_part(self.pair, name, item[1].target, self.matches)]
         targets = {match.target for _, match in found}
         found = [
-            item for item in found if item[0] > PLAINLY_SAME_DB or not self._is_a_step_on(name, item[1].target, targets)
+            item
+            for item in found
+            if item[0] > PLAINLY_SAME_DB or not is_a_step_on(self.pair, name, item[1].target, targets)
         ]
         # Among copies of one tensor, that with the same shape is meant, and else the first.
         return max(found, key=lambda item: (round(item[0], 1), item[1].view.shape is None), default=None)
-
-    def _plays_another_part(self, name: str, target: str) -> bool:
-        """A fault can give a tensor the values of another. Its name and operator, or its readers, then tell."""
-        producers = self.pair.original.producers
-        op = self.pair.derived.graph.producers[target].op
-        namesake = producers.get(target) if target not in self.matches else None
-        is_later = namesake is not None and self.pair.wiring.places[namesake] > self.pair.wiring.places[producers[name]]
-        is_named_so = (
-            namesake is not None and is_later and namesake.op == op != producers[name].op and not only_copies(namesake)
-        )
-        return is_named_so or self._is_done_again(name, target)
-
-    def _is_done_again(self, name: str, target: str) -> bool:
-        """Whether the original's node still follows the target, as when a normalisation was folded and also kept."""
-        pair, node = self.pair, self.pair.original.producers[name]
-        weights = [place for place, read in enumerate(node.inputs) if read and read not in pair.wiring.varying]
-        if not (pair.is_export and weights and node.op in SMALL_STEPS - {"Clip"}):
-            return False
-        twins = (other for other in pair.derived.wiring.readers.get(target, ()) if same_operation(node, other))
-        return pair.derived.graph.producers[target].op != node.op and any(
-            all(self._same_tensor(node.inputs[place], twin.inputs[place]) for place in weights) for twin in twins
-        )
-
-    def _is_a_step_on(self, name: str, target: str, others: set[str]) -> bool:
-        """Whether the target is another candidate after the very step that the original takes next.
-
-        A factor near 1 or a small bias can vanish in quantisation noise, so the values do not tell the two apart.
-        """
-        derived, readers = self.pair.derived, self.pair.wiring.readers.get(name, [])
-        step = (maker := derived.graph.producers[target]).op.removeprefix("QLinear")
-        is_next = step in SMALL_STEPS and [node.op for node in readers] == [step] != [
-            self.pair.original.producers[name].op
-        ]
-        return is_next and any(others.intersection(derived.with_sources(read)) for read in maker.reads)
 
     def _starts(self, name: str) -> Iterator[str]:
         """The derived tensors at which this tensor's region begins, unless that is far."""

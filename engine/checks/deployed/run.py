@@ -22,9 +22,10 @@ from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ops.traits import draws, is_product
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import Unproven, partly_open, unproven
-from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
+from nodewise.engine.pairs.faults import Fault, faults_of
 from nodewise.engine.pairs.inlining import inlined
 from nodewise.engine.pairs.pair import Match, Pair
+from nodewise.engine.pairs.pins import match_pair
 from nodewise.engine.pairs.twins import same_values
 from nodewise.engine.runtimes.protocol import Crash, Runtime, Saving, Session
 from nodewise.engine.runtimes.segments import HEAVY_BYTES, Segment, weight_bytes

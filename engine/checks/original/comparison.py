@@ -23,11 +23,12 @@ from nodewise.engine.ops.traits import is_quantised
 from nodewise.engine.pairs.agreement import closest_layout
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import REASONS, partly_open, unproven
-from nodewise.engine.pairs.faults import Fault, faults_of, match_pair
+from nodewise.engine.pairs.faults import Fault, faults_of
 from nodewise.engine.pairs.inlining import inlined, inlined_with_trace
 from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.pair import Match, Pair
+from nodewise.engine.pairs.pins import match_pair
 from nodewise.engine.pairs.twins import CLAMPED
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
 from nodewise.engine.report.schema import Limit, Name

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from functools import partial
+from types import MappingProxyType
 
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.interpret.choices import open_elements
@@ -19,7 +20,11 @@ def _run(graph: Graph, sample: Sample, trace: Trace, names: Collection[str], kee
 
 
 def measure_tolerances(
-    graph: Graph, sample: Sample, trace: Trace, names: Collection[str], chaotic: Mapping[str, Array]
+    graph: Graph,
+    sample: Sample,
+    trace: Trace,
+    names: Collection[str],
+    chaotic: Mapping[str, Array] = MappingProxyType({}),
 ) -> dict[str, Array]:
     """The `chaotic` elements are left out, or their spread would widen that of the others."""
     xp = trace.device.xp
