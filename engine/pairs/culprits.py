@@ -53,7 +53,7 @@ class FaultyRegion:
         differing = [b for b, a in partners.items() if self._differs(a, b)]
         unexplained = [node for node in self._computing if node not in partners or node in differing]
         if not unexplained and (nodes := self._after_the_gap() or self._extra_readers()):
-            return list(dict.fromkeys([*nodes, *self._before]))[:FEW], []
+            return list(dict.fromkeys([*nodes, *self._quantisers_before(), *self._before]))[:FEW], []
         # What the graphs do not show may lie in a quantised or fused node, in a layout, or in a quantiser.
         unverified = [b for b, a in partners.items() if not self._is_comparable(a, b)]
         scales = [node for node in self._theirs if _computes(node) and node not in self._computing]
@@ -78,6 +78,14 @@ class FaultyRegion:
             if maker and is_product(maker) and name in originals and originals[name].op != maker.op:
                 found.append(maker)
         return found
+
+    def _quantisers_before(self) -> Iterator[Node]:
+        """One whose range starts at 0 stands for a Relu, which a wrong zero point loses."""
+        matching = self.matching
+        for node in self.ours:
+            if node.op in ("Relu", "Clip") and matching.is_cut(node.inputs[0]):
+                codes = matching.matches[node.inputs[0]].copies[1:]
+                yield from (matching.pair.derived.graph.producers[name] for name in codes)
 
     def _copies(self, name: str) -> list[str]:
         """A derived tensor, and those that it was cast or dequantised from."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ops.traits import operator_of
+from nodewise.engine.ops.traits import is_quantised, operator_of
 from nodewise.engine.pairs.culprits import FaultyRegion
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.matching import Matching
@@ -59,7 +59,11 @@ def faults_of(matching: Matching) -> list[Fault]:
             if pair.is_export and not any(operator_of(node) == "Cast" for node in ours):
                 theirs = [node for node in theirs if not _casts_floats(derived, node)] or theirs
             causes = differences(
-                ours, theirs, lambda n: None if n in pair.wiring.varying else matching.weight(n), derived.weight
+                ours,
+                theirs,
+                lambda n: None if n in pair.wiring.varying else matching.weight(n),
+                derived.weight,
+                lambda n: any(map(is_quantised, derived.graph.upstream([n]))),
             )
             culprits, clues = FaultyRegion(matching, ours, theirs).culprits() if pair.is_export else (theirs, [])
             culprits = culprits or derived.graph.upstream([match.target])[-1:]

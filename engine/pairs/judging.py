@@ -309,7 +309,10 @@ class RegionPair:
         alike = [weight for weight in unrelated if tuple(sorted(weight.values.shape)) in shapes]
         yield any(weight.is_table for weight in alike)
         floats = [self.want.data, *(tensor.data for tensor in self.ours.inputs() if is_float(tensor.dtype))]
-        yield bool(alike) and any(x.size and not finite(self._xp, x).any() for x in floats)
+        blank = [x.size and not finite(self._xp, x).any() for x in floats]
+        # A recurrence that starts from a state of zeros reaches all its weights in the next step.
+        is_recurrent = all(weight.node.op.endswith(("LSTM", "GRU", "RNN")) for weight in alike)
+        yield bool(alike) and (blank[0] or all(blank[1:]) if is_recurrent else any(blank))
 
     @staticmethod
     def _may_idle(region: Region, wiring: Wiring) -> bool:

@@ -1,6 +1,7 @@
 """Nodes that the derived model left alone, and what differs where it did not."""
 
 import difflib
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -172,6 +173,11 @@ def _weight_change(name: str, ours: HostArray, theirs: HostArray) -> str:
     return f'the weight "{name}" differs in {np.count_nonzero(ours != theirs)} of {ours.size} values'
 
 
+def _is_near(ours: HostArray, theirs: HostArray) -> bool:
+    """Within the noise of eight bits."""
+    return ours.shape == theirs.shape and bool(np.linalg.norm(theirs - ours) < np.linalg.norm(ours) / 20)
+
+
 def _as_type(values: HostArray, dtype: DType) -> HostArray:
     with np.errstate(all="ignore"):
         return values.astype(dtype)
@@ -191,6 +197,7 @@ def differences(
     derived: Sequence[Node],
     our_weight: Callable[[str], HostArray | None],
     their_weight: Callable[[str], HostArray | None],
+    is_dequantised: Callable[[str], bool] = lambda name: False,
 ) -> list[str]:
     """What can be told of how two regions differ, as clauses."""
     ops = [[node.op for node in nodes] for nodes in (original, derived)]
@@ -209,10 +216,12 @@ def differences(
                 )
             shown = [f"{v:.7g}" if isinstance(v, float) else "none" if v is None else str(v)[:80] for v in (now, was)]
             clauses.append(f"{b.name} has {key} = {shown[0]} where the original has {shown[1]}")
+        for place, (was, now) in enumerate(itertools.zip_longest(a.inputs, b.inputs) if not bodies_of(a) else ()):
+            if bool(was) != bool(now):
+                clauses.append(f"{b.name} {'lacks' if was else 'has'} input {place}, unlike the original")
         for ours_body, body in zip(bodies_of(a), bodies_of(b), strict=False):
-            inner = differences(
-                ours_body.graph.nodes, body.graph.nodes, *(_constants(x.graph) for x in (ours_body, body))
-            )
+            graphs = ours_body.graph, body.graph
+            inner = differences(graphs[0].nodes, graphs[1].nodes, _constants(graphs[0]), _constants(graphs[1]))
             clauses += [f"in a body of {b.name}, {clause}" for clause in inner]
     if ops[0] != ops[1]:  # Weights then differ by design, since nodes were folded into them.
         ours, theirs = map(Counter, ops)
@@ -227,5 +236,7 @@ def differences(
     for reader, ours_name, name in ((b, *names) for a, b in aligned for names in zip(a.inputs, b.inputs, strict=False)):
         before, after = our_weight(ours_name), their_weight(name)
         if before is not None and after is not None and not same_values(_as_type(before, after.dtype), after):
+            if is_dequantised(name) and _is_near(before, after):
+                continue
             clauses.append(f"at {reader.name}, {_weight_change(name, before, after)}")
     return clauses

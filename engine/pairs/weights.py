@@ -221,8 +221,8 @@ def _layouts(weight: Weight, shape: Shape) -> Iterator[Weight]:
     sizes = long_axes(weight.values.shape)
     if sizes == long_axes(shape):
         yield replace(weight, values=weight.values.reshape(shape), step=weight.step.reshape(shape))
-    if len(sizes) == 2 and sizes[::-1] == long_axes(shape):
-        values, step = (array.reshape(sizes).T.reshape(shape) for array in (weight.values, weight.step))
+    if len(sizes) in (2, 3) and (*sizes[:-2], *sizes[:-3:-1]) == long_axes(shape):  # Also for each of two directions.
+        values, step = (array.reshape(sizes).swapaxes(-1, -2).reshape(shape) for array in (weight.values, weight.step))
         yield replace(weight, values=values, step=step)
 
 

@@ -78,8 +78,18 @@ class Ledger:
 
     @property
     def diagnoses(self) -> list[Diagnosis]:
-        errors = {(found.kind, found.nodes) for found in self._diagnoses.values() if found.severity == "error"}
-        return [d for d in self._diagnoses.values() if d.severity == "error" or (d.kind, d.nodes) not in errors]
+        errors = {
+            (key, found.nodes)
+            for found in self._diagnoses.values()
+            if found.severity == "error"
+            for key in (found.kind, found.cause)
+            if key
+        }
+        return [
+            d
+            for d in self._diagnoses.values()
+            if d.severity == "error" or errors.isdisjoint([(d.kind, d.nodes), (d.cause, d.nodes)])
+        ]
 
     def close(self, blank: Report, waivers: Collection[str]) -> Report:
         """`blank` has a row for each node and output, as they stand if nothing runs."""

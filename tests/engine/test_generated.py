@@ -137,6 +137,16 @@ BAKED = {
         "(float[n, 4, 2] x) => (float[n, 8] y) { [baked] flat = Reshape (x, shape)  y = Relu (flat) }",
         shape=ints(1, -1),
     ),
+    "the batch, in a slice": parse(
+        "(float[n, 4] x) => (float[n, 4] y) { r = Relu (x)  [baked] y = Slice (r, start, end) }",
+        start=ints(0),
+        end=ints(1),
+    ),
+    "a grid of patches": parse(
+        """(float[n, 1, h, w] x) => (float[n, 1, 14, 14] y) {
+            p = AveragePool <kernel_shape = [16, 16], strides = [16, 16]> (x)  [baked] y = Add (p, places) }""",
+        places=noise(14, 14),
+    ),
     "a length": parse(
         "(float[n, t, 8] x) => (float[n, 7, 2, 4] y) { [baked] y = Reshape (x, shape) }", shape=ints(0, 7, 2, 4)
     ),

@@ -104,7 +104,7 @@ class Against:
             *wrong,
         )
         yield from compared.evidence(set(places))
-        yield from loss_note(compared.losses)
+        yield from loss_note(compared.losses, matching)
         yield from self._names(matching)
 
     def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:

@@ -19,6 +19,7 @@ from nodewise.engine.report.schema import SNR_LIMIT_DB
 from nodewise.engine.report.wording import counted, title
 
 RANKED = 5
+NOTABLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,14 @@ def ranked_losses(matching: Matching) -> list[Lossy]:
     return sorted(losses, key=lambda loss: loss.noise, reverse=True)
 
 
-def loss_note(losses: list[Lossy]) -> list[Diagnosis]:
+def loss_note(losses: list[Lossy], matching: Matching) -> list[Diagnosis]:
     total, headline = sum(loss.noise for loss in losses), counted(len(losses), "region gives", "regions give")
     headline += " up precision on purpose"
     if largest := [loss for loss in losses[:RANKED] if loss.effect]:
         gains = [f"{title(x.node)}, {-10 * math.log10(max(1 - (x.effect or 0), 1e-10)):.1f} dB" for x in largest]
         explanation = f"Restoring one of them would gain the outputs about this much: {'; '.join(gains)}."
+        if (share := saturated_share(matching, largest[0])) >= NOTABLE_SHARE:
+            explanation += f" The first saturates: {share:.0%} of its values lie beyond its range."
     else:
         largest = losses[:RANKED]
         shares = [f"{title(x.node)} at {x.snr_db:.1f} dB ({x.noise / total:.0%})" for x in largest]

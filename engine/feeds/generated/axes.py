@@ -8,29 +8,26 @@ import numpy as np
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.feeds.generated.candidates import Candidate, Candidates
-from nodewise.engine.feeds.generated.dry_run import DryRun
+from nodewise.engine.feeds.generated.output_axes import node_with_size
 from nodewise.engine.feeds.generated.search import MOST_WORK, Search
 from nodewise.engine.feeds.inputs import required_inputs
 from nodewise.engine.formats.model import Model
 from nodewise.engine.ir.graph import Node, Sample
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ops.traits import is_product, only_copies, operator_of
+from nodewise.engine.ops.traits import is_product, only_copies
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.schema import Limit
 from nodewise.engine.report.wording import title
 
-TAKES_A_SHAPE = {"Reshape", "Resize"}
 
+def _other_sizes(size: int, was_sought: bool) -> list[int]:
+    """First a batch of two, or an odd length. A size of 1 would show nothing, since it broadcasts.
 
-def _next_size(size: int) -> int:
-    """A batch of two, or an odd length."""
-    return 2 if size == 1 else size + 5 - size % 2
-
-
-def _other_sizes(size: int) -> list[int]:
-    """A size of 1 would show nothing, since it broadcasts."""
-    sizes = [2, 3] if size == 1 else [_next_size(size), 2 * size, size + 32, size + 8, size // 2, size - 1]
-    return [other for other in dict.fromkeys(sizes) if other > 1]
+    A size that had to be sought must change by much: a few more pixels or frames may fall into the same patches.
+    """
+    near = [size + 5 - size % 2, 2 * size, size + 32, size + 8, size // 2, size - 1]
+    far = [size * 5 // 4 | 1, 2 * size, size // 2, size * 3 // 2, size * 3 // 4]
+    return [other for other in dict.fromkeys([2, 3] if size == 1 else far if was_sought else near) if 1 < other != size]
 
 
 @dataclass(frozen=True)
@@ -55,8 +52,10 @@ class Variation:
     def vary(self, axes: Iterable[int]) -> None:
         axes, most_work = list(axes), self.search.work + MOST_WORK
         sizes, declared = self.candidate.sizes, self.search.candidates.axes
+        first = self.search.candidates.first.sizes
+        others = {axis: _other_sizes(sizes[axis], sizes[axis] != first[axis]) for axis in axes}
+        odd = {axis: others[axis][0] for axis in axes}
         # Axes of one input get sizes of their own, so that a height which is taken for a width shows.
-        odd = {axis: _next_size(sizes[axis]) for axis in axes}
         apart = {axis: size + 2 * declared[axis].places[0][1] * (sizes[axis] > 1) for axis, size in odd.items()}
         if any(self._takes(changes) for changes in (apart, odd)):
             return
@@ -64,7 +63,7 @@ class Variation:
             forms = {(declared[refusal.axis].form, sizes[refusal.axis]) for refusal in self.fixed}
             if axis in self.free or (declared[axis].form, sizes[axis]) in forms or self.search.work > most_work:
                 continue
-            if not any(self._tries(axis, size) for size in _other_sizes(sizes[axis])) and axis in self.refusals:
+            if not any(self._tries(axis, size) for size in others[axis]) and axis in self.refusals:
                 self.fixed.append(self.refusals[axis])
         self.fixed = [refusal for refusal in self.fixed if refusal.axis not in self.free]
 
@@ -79,53 +78,31 @@ class Variation:
             for follows in (size, sizes[other] + size - sizes[axis], sizes[other] * size / sizes[axis]):
                 if follows == int(follows) and follows > 1:
                     changes += [dict.fromkeys(alike, int(follows)) | own for own in changes[:2]]
-        for change in changes:
-            before = self.candidate
-            if self._takes(change):
-                return True
-            if self.search.is_small(after := before.resized(change)):
-                self.refusals.setdefault(axis, Refusal(axis, before, after))
+        before = self.candidate
+        if any(map(self._takes, changes)):
+            return True
+        if tried := list(filter(self.search.is_small, map(before.resized, changes))):
+            farthest = max(tried, key=lambda candidate: self.search.run(candidate).steps)
+            self.refusals.setdefault(axis, Refusal(axis, before, farthest))
         return False
 
     def _takes(self, changes: dict[int, int]) -> bool:
         changed = self.candidate.resized(changes)
-        if not self.search.is_small(changed) or self.search.run(changed).misfit or self._loses_its_batch(changed):
+        if not self.search.is_small(changed) or self.search.run(changed).misfit:
             return False
         self.candidate = changed
         self.free.update(changes)
         return True
 
-    def _loses_its_batch(self, changed: Candidate) -> bool:
-        """A Reshape to [1, -1] runs with any batch, and joins the samples."""
-        before, after = map(self.search.run, (self.candidate, changed))
-        proto = self.search.candidates.model.proto
-        for axis, old, new in zip(self.search.candidates.axes, self.candidate.sizes, changed.sizes, strict=True):
-            for output in proto.graph.output if proto and axis.name and axis.is_batch and old != new else ():
-                first = [dim.dim_param for dim in output.type.tensor_type.shape.dim[:1]]
-                kept = [run.shapes.get(output.name, ())[:1] for run in (before, after)] == [(old,), (old,)]
-                if first == [axis.name] and kept and self._holding(before, after, old, new, [output.name]):
-                    return True
-        return False
-
-    def _holding(self, before: DryRun, after: DryRun, old: int, new: int, tensors: Iterable[str]) -> Node | None:
-        """The last node on the way to these tensors whose shape operand keeps the old size for the axis."""
-        for node in reversed(self.search.candidates.model.graph.upstream(tensors)):
-            if operator_of(node) in TAKES_A_SHAPE and node in before.calls and node in after.calls:
-                was, now = before.calls[node], after.calls[node]
-                if (old, new, old) in zip(was.shapes[0], now.shapes[0], now.sizes, strict=False):
-                    return node
-        return None
-
     def _culprit(self, refusal: Refusal) -> tuple[Node, str]:
         """The node of the main graph that needs the one size, and what happens with another."""
         before, after = map(self.search.run, (refusal.before, refusal.after))
-        old, new = refusal.before.sizes[refusal.axis], refusal.after.sizes[refusal.axis]
-        graph = self.search.candidates.model.graph
-        holding = self._holding(before, after, old, new, after.misfit.node.reads if after.misfit else graph.outputs)
-        if after.misfit is None:
-            assert holding is not None
-            return holding, f"With {new}, the output's first axis is still {old}."
-        return holding or after.misfit.node, f"With {new}, {title(after.misfit.node)} cannot run: {after.misfit}"
+        assert after.misfit is not None
+        old, new, stopped = refusal.before.sizes[refusal.axis], refusal.after.sizes[refusal.axis], after.misfit.node
+        earlier = node_with_size(
+            self.search.candidates.model.graph, (before, after), old, new, old, list(stopped.reads)
+        )
+        return earlier or stopped, f"With {new}, {title(stopped)} cannot run: {after.misfit}"
 
     def _meets_weights(self, refusal: Refusal) -> bool:
         """Whether the axis is stopped by learned weights, and not by a constant that a trace left behind."""
@@ -167,10 +144,12 @@ class Variation:
     def limits(self) -> Iterator[Limit]:
         """The sizes that the model was seen to refuse."""
         for axis, refusal in self.refusals.items():
-            if misfit := self.search.run(refusal.after).misfit:
-                sizes = refusal.before.sizes[axis], refusal.after.sizes[axis]
-                what = f"{self.search.candidates.title(axis)} takes {sizes[0]}, but not {sizes[1]}."
-                yield Limit("shapes", [misfit.node.name], what)
+            misfit, sizes = (
+                self.search.run(refusal.after).misfit,
+                (refusal.before.sizes[axis], refusal.after.sizes[axis]),
+            )
+            what = f"{self.search.candidates.title(axis)} takes {sizes[0]}, but not {sizes[1]}."
+            yield Limit("shapes", [misfit.node.name] if misfit else [], what)
 
 
 def axes_at_fault(model: Model, sample: Sample, device: Device) -> list[Diagnosis]:

@@ -13,7 +13,7 @@ from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk
 from nodewise.engine.ir.graph import CNTK_DOMAIN, Graph, Node, Sample, Shape
 from nodewise.engine.ir.precision import is_float, precision_of
-from nodewise.engine.ir.values import Tensor, holds_numbers
+from nodewise.engine.ir.values import Tensor, arrays_in, holds_numbers
 from nodewise.engine.ops.registry import tensor_of
 from nodewise.engine.ops.traits import is_product, nodes_inside, operator_of
 
@@ -74,9 +74,9 @@ def _has_run_empty(graph: Graph, node: Node, outputs: Sequence[Tensor]) -> bool:
 
 
 def _largest_magnitude(tensor: Tensor) -> float:
-    if not (holds_numbers(tensor.data) and is_float(tensor.dtype) and tensor.data.size):
-        return 0.0
-    return abs(float(tensor.data.max())) + abs(float(tensor.data.min()))
+    arrays = [x for x in arrays_in(tensor.data) if x.dtype.kind == "f" and x.size]
+    sizes = [abs(float(x.max())) + abs(float(x.min())) for x in arrays]
+    return sum(sizes) / max(len(sizes), 1)
 
 
 def dry_run(device: Device, graph: Graph, sample: Sample) -> DryRun:
@@ -117,7 +117,7 @@ def dry_run(device: Device, graph: Graph, sample: Sample) -> DryRun:
                 run.largest = max(run.largest, math.prod(tensor.data.shape))
                 if not math.isfinite(magnitude := _largest_magnitude(tensor)):
                     origins[name] = next(filter(None, map(origins.get, node.reads)), node)
-                elif magnitude and magnitude > 2 * precision_of(tensor.dtype).largest:
+                elif is_float(tensor.dtype) and magnitude > 2 * precision_of(tensor.dtype).largest:
                     run.not_finite = run.not_finite or node
     except Misfit as misfit:
         # Its traceback would keep the run's tensors.

@@ -10,6 +10,7 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.fitting import fit, title_of
 from nodewise.engine.feeds.generated.axes import Variation
 from nodewise.engine.feeds.generated.candidates import Candidate, Candidates
+from nodewise.engine.feeds.generated.output_axes import outputs_that_stay
 from nodewise.engine.feeds.generated.search import Search
 from nodewise.engine.feeds.inputs import required_inputs
 from nodewise.engine.feeds.linking import key_table, suggestion
@@ -52,7 +53,11 @@ def generate(
         more = f" {counted(len(chosen) - 1, 'more sample has', 'more samples have')} other sizes or values."
         more *= len(chosen) > 1
         remark(f"No inputs were given, so they were generated with seed {options.seed}: {inputs}.{more}")
-    return Generated(samples, list(variation.diagnoses()), list(variation.limits()))
+    return Generated(
+        samples,
+        [*variation.diagnoses(), *outputs_that_stay(search, first, variation.candidate)],
+        list(variation.limits()),
+    )
 
 
 def _given_shapes(model: Model, options: Options) -> dict[str, tuple[int, ...]]:

@@ -8,7 +8,7 @@ from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ops.traits import bodies_of, only_copies, operator_of
 
 # Their result holds only values of their first input.
-PASSES_ON = {"Slice", "Expand", "Tile", "Split", "Gather", "ArrayFeatureExtractor", "StringNormalizer"}
+PASSES_ON = {"Slice", "Expand", "Tile", "Split", "Gather", "TopK", "ArrayFeatureExtractor", "StringNormalizer"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _uses(graph: Graph, copies: Mapping[str, str], outer: Mapping[str, HostArray
             if name not in copies:
                 continue
             if position == 0 and (only_copies(node) or operator_of(node) in PASSES_ON):
-                copies |= dict.fromkeys(node.writes, copies[name])
+                copies |= dict.fromkeys(node.writes[: 1 if node.op == "TopK" else None], copies[name])
             else:
                 yield copies[name], Use(node, position, tuple(map(weights.get, node.inputs)))
         for body in bodies_of(node):

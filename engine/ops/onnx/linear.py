@@ -61,7 +61,24 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Result:
-    a = xp.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a  # From opset 29, A may have any rank above zero.
+    """A must be a matrix. PyTorch exports a vector all the same, and onnxruntime takes that for one row."""
+    a = (a[:, None] if transA else a[None]) if a.ndim == 1 else a
+    return gemm_29(xp, a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+
+
+@op("Gemm", since=29)
+def gemm_29(
+    xp: ArrayModule,
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Result:
+    a = xp.swapaxes(a, -1, -2) if transA and a.ndim > 1 else a  # A may have any rank above zero.
     b = b.T if transB else b
     _require_fit(a, b)
     if a.dtype.kind != "f":
