@@ -80,6 +80,11 @@ def _merged_step(ours: Region, theirs: Region) -> float:
     if len(_quantisers(theirs)) >= len(_quantisers(ours)):
         return 0.0
     unpacked = {node.outputs[0]: node for node in ours.nodes if operator_of(node) == "DequantizeLinear"}
+    for node in ours.nodes:
+        if (
+            operator_of(node) in ("Cast", "Identity") and node.inputs[0] in unpacked
+        ):  # The optimiser removes these first.
+            unpacked[node.outputs[0]] = unpacked[node.inputs[0]]
     pairs = (_scales(ours, first, node) for node in _quantisers(ours) if (first := unpacked.get(node.inputs[0])))
     return max((1.5 * min(scales) for scales in pairs if len(scales) == 2), default=0.0)
 

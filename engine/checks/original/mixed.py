@@ -60,10 +60,10 @@ def keeping_advice(
         return meets(_mixed_run(matching, feeds, {loss.tensor for loss in losses[:count]}))
 
     try:  # The search ends on a count that it has tried.
-        count = bisect.bisect_left(range(len(losses) + 1), True, lo=1, key=enough)
+        count = bisect.bisect_left(range(len(losses) + 1), True, key=enough)
     except (Unsupported, Misfit):
         return []
-    if count > len(losses):
+    if not 0 < count <= len(losses):  # If none need be kept, the engine does not show the runtime's loss.
         return []
     nodes = list(dict.fromkeys(loss.node for loss in losses[:count]))
     headline = (

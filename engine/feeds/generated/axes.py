@@ -19,6 +19,8 @@ from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.schema import Limit
 from nodewise.engine.report.wording import title
 
+SHORT = 3
+
 
 def _other_sizes(size: int, was_sought: bool) -> list[int]:
     """First a batch of two, or an odd length. A size of 1 would show nothing, since it broadcasts.
@@ -142,8 +144,12 @@ class Variation:
                 yield Diagnosis("model", "error", (node.name,), headline, f"{what} {advice}")
 
     def limits(self) -> Iterator[Limit]:
-        """The sizes that the model was seen to refuse."""
-        for axis, refusal in self.refusals.items():
+        """The sizes that the model was seen to refuse. A short one is tried too, to show a minimum."""
+        short, declared = Variation(self.search, self.candidate), self.search.candidates.axes
+        for axis in {declared[axis].form: axis for axis in sorted(self.free) if not declared[axis].is_batch}.values():
+            if axis not in self.refusals and short.candidate.sizes[axis] > SHORT:
+                short._tries(axis, SHORT)
+        for axis, refusal in (self.refusals | short.refusals).items():
             misfit, sizes = (
                 self.search.run(refusal.after).misfit,
                 (refusal.before.sizes[axis], refusal.after.sizes[axis]),
