@@ -183,7 +183,7 @@ def test_a_dropped_output_is_a_fault_and_an_extra_input_is_refused(against, tmp_
 
 
 def test_an_original_that_the_engine_cannot_compute_is_not_passed(tmp_path):
-    onnx.save(parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.Inverse (x) }"), tmp_path / "o.onnx")
+    onnx.save(parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.SampleOp (x) }"), tmp_path / "o.onnx")
     case = write_case(tmp_path, parse("(float[2, 2] x) => (float[2, 2] y) { y = Neg (x) }"), x=noise(2, 2))
     assert report_on(*case, against=tmp_path / "o.onnx").verdict == "incomplete"
 

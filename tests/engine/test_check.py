@@ -80,10 +80,10 @@ def test_two_faults_in_a_row_are_both_named_and_nothing_else(device, tmp_path):
 
 
 def test_an_operator_we_lack_is_unchecked_and_the_rest_is_checked(device, tmp_path):
-    text = "(float[4, 4] x) => (float[4, 4] y) { a = Exp (x)  b = com.microsoft.Inverse (a)  y = Tanh (b) }"
+    text = "(float[4, 4] x) => (float[4, 4] y) { a = Exp (x)  b = com.microsoft.SampleOp (a)  y = Tanh (b) }"
     report = report_on(*write_case(tmp_path, parse(text), x=noise(4, 4)), device=device)
     assert (report.verdict, statuses(report)) == ("incomplete", {"a": "ok", "b": "unchecked", "y": "ok"})
-    assert report.nodes[1].reason == "The engine has no com.microsoft.Inverse operator."
+    assert report.nodes[1].reason == "The engine has no com.microsoft.SampleOp operator."
     assert (report.nodes[1].local, report.nodes[1].drift) == (None, None)
 
 

@@ -54,8 +54,9 @@ def test_a_dump_with_other_names_and_layouts_is_matched_by_value(device, against
     report = against(dump | {"unbiased": tensors["convolved"] + 0.01, "other": noise(7)}, device=device)
     assert report.verdict == "pass"
     assert [tensor.name for tensor in report.expected if tensor.error] == ["active", "logits", "probabilities"]
-    assert blamed(against(dump | {"head": dump["head"] * 1.01, "out": dump["out"] * 1.01})) == [("expected", ["dense"])]
-    assert blamed(against({"stem": dump["stem"], "out": noise(2, 10)})) == [("expected", ["softmax"])]
+    spoilt = against(dump | {"head": dump["head"] * 1.01, "out": dump["out"] * 1.01})
+    assert blamed(spoilt) == [("expected", ["pool", "dense"])]
+    assert blamed(against({"stem": dump["stem"], "out": noise(2, 10)})) == [("expected", ["pool", "dense", "softmax"])]
 
 
 def test_a_huge_element_does_not_excuse_the_others(against, tmp_path):
@@ -91,7 +92,7 @@ def test_with_no_recording_a_budget_is_held_against_float64(device):
 
 def test_a_difference_behind_an_unchecked_node_is_not_judged_without_a_budget(against, tmp_path):
     case = write_case(
-        tmp_path, parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.Inverse (x) }"), x=noise(2, 2)
+        tmp_path, parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.SampleOp (x) }"), x=noise(2, 2)
     )
     report = against({"y": np.ones((2, 2), "float32")}, case)
     assert (report.verdict, report.expected[0].error) == ("incomplete", None)

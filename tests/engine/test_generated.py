@@ -82,7 +82,7 @@ def test_a_healthy_model_passes_at_more_than_one_size(device, tmp_path, kind):
 
 def test_a_size_that_the_model_refuses_is_in_the_coverage(tmp_path):
     report = report_with_no_inputs(tmp_path, HEALTHY["a multiple of 64"])
-    assert any('Axis 2 (h) of "x" takes 64, but not 69' in limit.message for limit in report.coverage)
+    assert any('Axis 2 (h) of "x" takes 64, but not 81' in limit.message for limit in report.coverage)
 
 
 def test_indices_span_their_table_and_a_mask_has_padding():

@@ -44,9 +44,9 @@ def test_junit_fails_the_wrong_node_and_the_verdict_alone(failed):
 
 
 def test_junit_never_passes_an_unchecked_node_nor_its_run(tmp_path):
-    proto = parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.Inverse (x) }")
+    proto = parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.SampleOp (x) }")
     report = report_on(*write_case(tmp_path, proto, x=noise(2, 2)))
-    assert results(report) == {"verdict": "Error", "y (Inverse)": "Skipped"}
+    assert results(report) == {"verdict": "Error", "y (SampleOp)": "Skipped"}
     assert "Incomplete" in markdown(report)
 
 

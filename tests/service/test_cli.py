@@ -41,12 +41,12 @@ def test_a_failure_exits_1_and_a_nodes_name_cannot_steer_the_terminal(tmp_path):
 
 
 def test_no_verdict_exits_3(tmp_path):
-    proto = parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.Inverse (x) }")
+    proto = parse("(float[2, 2] x) => (float[2, 2] y) { y = com.microsoft.SampleOp (x) }")
     case = write_case(tmp_path, proto, x=noise(2, 2))
     checked, ran = nodewise("check", *case), nodewise("run", *case, "--output", tmp_path / "out.npz")
     assert (checked.returncode, ran.returncode, (tmp_path / "out.npz").exists()) == (3, 3, False)
-    assert "no com.microsoft.Inverse operator" in checked.stdout
-    assert "no com.microsoft.Inverse operator" in ran.stderr
+    assert "no com.microsoft.SampleOp operator" in checked.stdout
+    assert "no com.microsoft.SampleOp operator" in ran.stderr
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_log_does_not():
     assert (b"Checking nodes" in drawn, b"100%" in drawn) == (True, True)
     logged = nodewise("check", TINY, TINY_INPUTS, FORCE_COLOR="1")
     assert (logged.stderr, logged.stdout, "\x1b" in printed) == ("", printed, False)
-    assert printed.splitlines()[2].split()[:2] == ["worst", "nodes"]
+    assert printed.splitlines()[2].split()[:2] == ["output", "probabilities:"]
 
 
 def test_a_reader_that_leaves_early_costs_neither_the_files_nor_the_status(tmp_path):

@@ -145,7 +145,7 @@ class RecordingCheck:
             del departed[name]
         yield from reports.values()
         yield from (RecordedReport(name, None) for name in recording.unplaced)
-        yield from self._diagnoses(departed, compared - set(map(self._target, departed)))
+        yield from self._diagnoses(departed, compared)
         yield from self._as_a_whole(compared)
 
     def _tolerance(self, name: str, got: Tensor, want: Tensor) -> Array:
@@ -164,7 +164,7 @@ class RecordingCheck:
     def _compare(self, name: str, got: Tensor, want: Tensor) -> Comparison:
         return compare(self.seen.trace.device.xp, got.data, want.data, self._tolerance(name, got, want))
 
-    def _difference(self, name: str, agreeing: set[str]) -> Difference:
+    def _difference(self, name: str, compared: set[str]) -> Difference:
         tensors, xp, off = self._tensors(name, self.seen), self.seen.trace.device.xp, None
         assert tensors is not None
         got, want = (tensor.data for tensor in tensors)
@@ -173,7 +173,7 @@ class RecordingCheck:
             with np.errstate(all="ignore"):
                 off = on_host(xp.asarray(distance_of(xp, got, want) > self._tolerance(name, *tensors)))
         feeds = self.subject.feeds(self.seen.sample)
-        return Difference(self.seen, feeds, self._target(name), on_host(want), off, agreeing)
+        return Difference(self.seen, feeds, self._target(name), on_host(want), off, compared)
 
     def _obstacle(self, name: str, comparison: Comparison, got: Tensor, want: Tensor) -> str | None:
         """Why this comparison shows nothing, either way."""
@@ -216,9 +216,9 @@ class RecordingCheck:
         nodes = self.seen.graph.upstream(map(self._target, names))
         return {read for node in nodes for read in node.reads}
 
-    def _diagnoses(self, departed: dict[str, Comparison], agreeing: set[str]) -> Iterator[Diagnosis]:
+    def _diagnoses(self, departed: dict[str, Comparison], compared: set[str]) -> Iterator[Diagnosis]:
         """One for each tensor whose difference does not come from an earlier one's."""
-        differences = {name: self._difference(name, agreeing) for name in departed}
+        differences = {name: self._difference(name, compared) for name in departed}
         for name, difference in differences.items():
             if node := difference.tied_at():
                 headline = f"{self._called(name)} differs from {self.recording.file} only in the choice among ties"

@@ -28,7 +28,7 @@ class Difference:
     target: str
     recorded: HostArray
     off: HostArray | None  # The elements beyond the tolerance, if the two have one shape.
-    agreeing: Container[str]  # The tensors that are as they were recorded.
+    compared: Container[str]  # The recorded tensors. What lies before one of them is for that one to show.
 
     def culprits(self) -> tuple[list[Node], str]:
         """The nodes that may be the cause, and the reason in words."""
@@ -47,9 +47,9 @@ class Difference:
         return suspects, f"{why} Look at {listed(list(map(title, suspects)))}." if suspects else why
 
     def _suspects(self, every: bool = False) -> list[Node]:
-        """Those between the agreeing tensors and this one. One that only passes values on merely shows a difference."""
+        """Those between the recorded tensors and this one. One that only passes values on merely shows a difference."""
         wiring = Wiring(self.seen.graph, self.feeds)
-        region = wiring.before(self.target, self.agreeing.__contains__)
+        region = wiring.before(self.target, self.compared.__contains__)
         working = region if every else list(filter(wiring.carries_values, region)) or region[-1:]
         is_rearranged = self.off is None or np.allclose(np.sort(self._got(), None), np.sort(self.recorded, None), 1e-3)
         return working if every or is_rearranged else [node for node in working if not passes_on(node)] or working
