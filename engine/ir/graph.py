@@ -64,6 +64,11 @@ class Graph:
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.writes}
 
+    def stored(self, name: str) -> HostArray | None:
+        """The values of an initializer, or of a Constant node's tensor."""
+        maker = self.producers.get(name)
+        return self.constants.get(name, maker.attributes.get("value") if maker and maker.op == "Constant" else None)
+
     def upstream(self, names: Iterable[str]) -> list[Node]:
         """The nodes that these tensors depend on, in graph order."""
         found: set[Node] = set()

@@ -51,7 +51,5 @@ def is_a_step_on(pair: Pair, name: str, target: str, others: set[str]) -> bool:
 
 
 def _is_same_weight(pair: Pair, ours: str, theirs: str) -> bool:
-    maker = pair.original.producers.get(ours)
-    stored = pair.original.constants.get(ours, maker.attributes.get("value") if maker else None)
-    other = pair.derived.weight(theirs)
+    stored, other = pair.original.stored(ours), pair.derived.weight(theirs)
     return stored is not None and other is not None and same_values(stored, other)

@@ -187,11 +187,6 @@ def _tally(ops: Mapping[str, int]) -> str:
     return ", ".join(op if count == 1 else f"{count} {op}" for op, count in ops.items())
 
 
-def _constants(graph: Graph) -> Callable[[str], HostArray | None]:
-    stored = {node.outputs[0]: node.attributes.get("value") for node in graph.nodes if node.op == "Constant"}
-    return (stored | dict(graph.constants)).get
-
-
 def differences(
     original: Sequence[Node],
     derived: Sequence[Node],
@@ -221,7 +216,7 @@ def differences(
                 clauses.append(f"{b.name} {'lacks' if was else 'has'} input {place}, unlike the original")
         for ours_body, body in zip(bodies_of(a), bodies_of(b), strict=False):
             graphs = ours_body.graph, body.graph
-            inner = differences(graphs[0].nodes, graphs[1].nodes, _constants(graphs[0]), _constants(graphs[1]))
+            inner = differences(graphs[0].nodes, graphs[1].nodes, graphs[0].stored, graphs[1].stored)
             clauses += [f"in a body of {b.name}, {clause}" for clause in inner]
     if ops[0] != ops[1]:  # Weights then differ by design, since nodes were folded into them.
         ours, theirs = map(Counter, ops)

@@ -112,8 +112,7 @@ class Variation:
         for name in node.reads:
             while name in graph.producers and only_copies(graph.producers[name]):
                 name = graph.producers[name].inputs[0]
-            stored = graph.producers[name].attributes.get("value") if name in graph.producers else None
-            weight = graph.constants.get(name, stored)
+            weight = graph.stored(name)
             is_float_table = weight is not None and is_float(weight.dtype) and len(np.unique(weight.ravel()[:4096])) > 2
             if weight is not None and (is_float_table or (weight.dtype.itemsize == 1 and weight.dtype.kind in "iu")):
                 return True

@@ -79,22 +79,24 @@ def _other_branches(search: Search, chosen: Sequence[Candidate]) -> Iterator[Can
     taken = {branch for candidate in chosen for branch in search.run(candidate).branches}
     tries = [(fill, port) for port, fills in enumerate(candidates.fills) for fill in range(len(fills))]
     room, left = MOST_SAMPLES - len(chosen), MOST_BRANCH_TRIES
+    deciding = _deciding(candidates.model, taken)
     for fill, port in sorted(tries):
-        half_tried = {node for node, side in taken if (node, not side) not in taken}
-        if fill == first.fills[port] or candidates.ports[port].name not in _deciding(candidates.model, half_tried):
+        if fill == first.fills[port] or candidates.ports[port].name not in deciding:
             continue
         candidate, left = first.refilled({port: fill}), left - 1
         if search.run(candidate).branches - taken:
             run = search.run(candidate := search.repaired(candidate, 40, [port]))
             if run.is_clean and run.branches - taken:
                 taken, room = taken | run.branches, room - 1
+                deciding = _deciding(candidates.model, taken)
                 yield candidate
         if not room or not left:
             return
 
 
-def _deciding(model: Model, choices: set[Node]) -> set[str]:
-    """The tensors whose values may decide one of these If nodes."""
+def _deciding(model: Model, taken: set[tuple[Node, bool]]) -> set[str]:
+    """The tensors whose values may decide an If of which only one branch was taken."""
+    choices = {node for node, side in taken if (node, not side) not in taken}
     graph, conditions = model.graph, list[str]()
     for node in filter(bodies_of, graph.nodes):
         conditions += node.reads if choices.intersection(nodes_inside(node)) else node.inputs[: node in choices]
