@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from nodewise.engine.ir.graph import Graph, Node
-from nodewise.engine.ops.traits import Trait, draws, traits_of
+from nodewise.engine.ops.traits import Trait, draws, only_copies, traits_of
 
 
 class Wiring:
@@ -28,6 +28,13 @@ class Wiring:
     def carries_values(self, node: Node) -> bool:
         """Whether the node works on the data, and does not merely make weights or shapes."""
         return any(name in self.varying and name not in self.sizes for name in node.writes)
+
+    def origin(self, name: str) -> Node | None:
+        """The node that computes this tensor's values, however they have been moved or cast since."""
+        maker = self.graph.producers.get(name)
+        while maker and only_copies(maker):
+            maker = self.graph.producers.get(maker.inputs[0])
+        return maker
 
     def made_only_of(self, inputs: frozenset[str]) -> dict[str, set[str]]:
         """The tensors whose values depend on some of these inputs and on no other, each with those inputs."""

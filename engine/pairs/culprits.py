@@ -13,12 +13,21 @@ import numpy as np
 
 from nodewise.engine.ir.graph import HostArray, Node
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ops.traits import Trait, is_product, is_quantised, only_copies, operator_of, traits_of
+from nodewise.engine.ops.traits import (
+    RESULT_SCALE,
+    Trait,
+    is_product,
+    is_quantised,
+    only_copies,
+    operator_of,
+    traits_of,
+)
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.twins import changed_attributes, same_operation
 
 FEW = 3
 STATIC_QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
+CODES_SCALE = RESULT_SCALE | {"QuantizeLinear": 1}  # The place of the scale of the codes that an operator gives.
 Clues = Iterator[tuple[Node, str]]
 
 
@@ -70,11 +79,9 @@ class FaultyRegion:
     def _before(self) -> list[Node]:
         """The products just before the region that were matched loosely: a fused one may have lost its bias."""
         matching, found = self.matching, []
-        originals, derived = matching.pair.original.producers, matching.pair.derived.graph.producers
+        originals = matching.pair.original.producers
         for name in dict.fromkeys(read for node in self.ours for read in node.reads if matching.is_cut(read)):
-            maker = derived.get(matching.matches[name].target)
-            while maker and only_copies(maker):
-                maker = derived.get(maker.inputs[0])
+            maker = matching.pair.derived.wiring.origin(matching.matches[name].target)
             if maker and is_product(maker) and name in originals and originals[name].op != maker.op:
                 found.append(maker)
         return found
@@ -106,7 +113,7 @@ class FaultyRegion:
         needed, kept = set(self.region[-1].writes if self.region else ()), list[Node]()
         for node in reversed(self.region):
             if not needed.isdisjoint(node.writes):
-                needed.update(name for name in node.reads if name not in starts)
+                needed.update(copy for name in node.reads for copy in self._copies(name) if copy not in starts)
                 kept.append(node)
         return kept[::-1]
 
@@ -166,12 +173,16 @@ class FaultyRegion:
             gap = gap or node not in partners
         return []
 
+    @cached_property
+    def _entries(self) -> list[tuple[Node, str]]:
+        """Each edge by which data comes into the derived region."""
+        made = {name for node in self._theirs for name in node.writes}
+        edges = ((node, name) for node in self._theirs for name in self._reads(node))
+        return [(node, name) for node, name in edges if made.isdisjoint(self._copies(name))]
+
     def _extra_readers(self) -> list[Node]:
         """The readers of a tensor that is read more often than in the original."""
-        made = {name for node in self._theirs for name in node.writes}
-        reads = [
-            (node, self._copies(name)[-1]) for node in self._theirs for name in self._reads(node) if name not in made
-        ]
+        reads = [(node, self._copies(name)[-1]) for node, name in self._entries]
         extra = Counter(name for _, name in reads) - Counter(self._copies(source)[-1] for source in self._sources)
         return list(dict.fromkeys(node for node, name in reads if name in extra))
 
@@ -197,17 +208,35 @@ class FaultyRegion:
             if pack and operator_of(pack) == "QuantizeLinear" and not derived.same_grid(pack, node):
                 clause = f"{node.name} has another scale or zero point than {pack.name}, whose codes it reads"
                 yield from ((pack, clause), (node, clause))
+        for node in (node for node in self._theirs if operator_of(node) != "QuantizeLinear" and is_quantised(node)):
+            for place, codes in enumerate(node.inputs):
+                maker = derived.graph.producers.get(codes) if codes in derived.wiring.varying else None
+                if maker is None or (at := CODES_SCALE.get(operator_of(maker))) is None:
+                    continue
+                if len({self._grid(maker, at), self._grid(node, place + 1)} - {None}) > 1:
+                    clause = f"{node.name} has another scale or zero point than {maker.name}, whose codes it reads"
+                    yield from ((maker, clause), (node, clause))
+
+    def _grid(self, node: Node, place: int) -> tuple[float, ...] | None:
+        """The single scale and zero point that stand at this place among its inputs, if they do."""
+        given = [self.matching.pair.derived.weight(name) for name in node.inputs[place : place + 2]]
+        values = tuple(float(value.item()) for value in given if value is not None and value.size == 1)
+        return values if len(values) == 2 else None
 
     def _other_edges(self) -> Clues:
-        made = {name for node in self._theirs for name in node.writes}
         matched = {copy for match in self.matching.matches.values() for copy in self._copies(match.target)}
         expected = {copy for source in self._sources for copy in self._copies(source)}
-        for node in self._theirs:
-            for read in (name for name in self._reads(node) if name not in made):
-                if not matched.isdisjoint(copies := self._copies(read)) and expected.isdisjoint(copies):
-                    # The wrong edge may end at a quantiser or a copy, or have been led through them since.
-                    last = node
-                    while not _computes(last) and (later := [n for n in self._theirs if last.outputs[0] in n.reads]):
-                        last = later[0]
-                    clause = f'{node.name} reads "{read}", and the original reads no such tensor there'
-                    yield from ((node, clause), (last, clause))
+        for node, read in self._entries:
+            if not matched.isdisjoint(copies := self._copies(read)) and expected.isdisjoint(copies):
+                clause = f'{node.name} reads "{read}", and the original reads no such tensor there'
+                yield from ((node, clause), (self._first_at_work(node), clause))
+
+    def _first_at_work(self, node: Node) -> Node:
+        """A wrong edge may end at a quantiser, a copy or a factor moved out of the weights, or be led through them."""
+        partners = {theirs for _, theirs in self._aligned}
+        while not _computes(node) or (node.op in ("Mul", "Div") and node not in partners):
+            later = (n for n in self._theirs if any(node.outputs[0] in self._copies(read) for read in n.reads))
+            if (reader := next(later, None)) is None:
+                break
+            node = reader
+        return node

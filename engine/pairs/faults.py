@@ -7,10 +7,13 @@ from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ops.traits import is_quantised, operator_of
-from nodewise.engine.pairs.culprits import FaultyRegion
+from nodewise.engine.pairs.culprits import FEW, FaultyRegion
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.matching import Matching
+from nodewise.engine.pairs.missing import is_missing, readers_instead
+from nodewise.engine.pairs.pins import closing
 from nodewise.engine.pairs.twins import differences
+from nodewise.engine.report.wording import listed
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,32 @@ def _first_reshaped(matching: Matching, name: str) -> str:
         name = earlier
 
 
+def _missing(matching: Matching, name: str, detail: str) -> Fault:
+    derived, target = matching.pair.derived, matching.matches[name].target
+    ours = working(matching.replay.region(name), matching.pair.wiring)
+    readers = [] if name in matching.pair.outputs else readers_instead(matching, name, closing(matching, name))
+    # A fused node before the gap may have been meant to do that work too.
+    maker, reads = derived.wiring.origin(target), (read for node in ours for read in node.reads)
+    ops = {node.op for node in map(matching.pair.wiring.origin, filter(matching.is_cut, reads)) if node}
+    before = [maker] if maker and (not readers or maker.op not in ops) else []
+    culprits = [*before, *readers][:FEW] or derived.graph.upstream([target])[-1:]
+    goes_to = listed([node.name for node in readers[:FEW]]) or "the output"
+    cause = (
+        f'the original\'s {listed([node.op for node in ours])} is missing, and "{target}" goes to {goes_to} without it'
+    )
+    return Fault(name, target, ours, culprits, detail, [cause], culprits)
+
+
 def faults_of(matching: Matching) -> list[Fault]:
     pair, faults = matching.pair, list[Fault]()
     derived = pair.derived
     for name in (name for name in (*pair.original.producers, *pair.outputs) if name in matching.matches):
         match = matching.matches[name]
-        if match.failure and all(fault.tensor != name for fault in faults):
+        if not match.failure or any(fault.tensor == name for fault in faults):
+            continue
+        if pair.is_export and name in pair.original.producers and is_missing(matching, name):
+            faults.append(_missing(matching, name, match.failure.detail))
+        else:
             origin = _first_reshaped(matching, name) if match.failure.error.at == [] else name
             ours = working(matching.replay.region(origin), pair.wiring)
             theirs = derived.region(matching.matches[origin].target, matching.boundary)

@@ -210,6 +210,7 @@ class Matching:
 
     def _regions(self, name: str, match: Match, want: Tensor, quick: bool = False) -> RegionPair:
         theirs, gapless = self.pair.derived.as_region(match.target, self.boundary), partial(self.without_gaps, name)
+        theirs = replace(theirs, nodes=[]) if match.is_missing else theirs
         return RegionPair(self.pair, self.replay, match, theirs, want, name, gapless, self._is_same_input, quick)
 
     def judge(self, name: str, match: Match, want: Tensor, quick: bool = False) -> Match:

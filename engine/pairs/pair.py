@@ -43,6 +43,7 @@ class Match:
     doubt: Doubt | None = None
     open_elements: int = 0
     loss_db: float | None = None  # Its signal to noise, if its region loses precision on purpose.
+    is_missing: bool = False  # The derived model lacks its region, and the target is where that would begin.
 
     @property
     def read_as(self) -> str:

@@ -8,15 +8,16 @@ tensors behind it then agree, the partner plays that tensor's part, and the diff
 import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ops.traits import Trait, only_copies, operator_of, passes_on, traits_of
+from nodewise.engine.ir.values import Tensor
+from nodewise.engine.ops.traits import Trait, draws, only_copies, operator_of, passes_on, traits_of
 from nodewise.engine.pairs import layouts
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.matching import UNMEASURED, Matching
+from nodewise.engine.pairs.missing import bypasses
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.replay import numeric
 from nodewise.engine.pairs.thresholds import (
@@ -48,7 +49,7 @@ def match_pair(pair: Pair) -> Matching:
     for _ in range(MAX_PINS):
         if (found := _next_pin(matching, tried, harmless)) is None:
             break
-        if _is_a_mask(matching, found[0]) or any(_agrees(matching, later) for later in _closing(matching, found[0])):
+        if _is_a_mask(matching, found[0]) or any(_agrees(matching, later) for later in closing(matching, found[0])):
             doubtful.append(found[0])
         matching = found[1]
     for name in doubtful:  # A harmless difference on a side branch can have been blamed for a later fault.
@@ -104,7 +105,7 @@ def _next_pin(matching: Matching, tried: set[tuple[str, str]], harmless: set[str
                 return name, pinned
             if not pin.failure:
                 harmless.add(name)
-            if all(_agrees(matching, later) and _agrees(pinned, later) for later in _closing(matching, name)):
+            if all(_agrees(matching, later) and _agrees(pinned, later) for later in closing(matching, name)):
                 harmless.update([name], pinned.matches.keys() - matching.matches.keys())
     return None
 
@@ -121,19 +122,34 @@ def _hypotheses(matching: Matching) -> Iterator[tuple[str, str]]:
 def _possible_partners(matching: Matching, name: str, node: Node) -> list[str]:
     derived, matches = matching.pair.derived, matching.matches
     between = {
-        step for later in _closing(matching, name) for step in derived.region(matches[later].target, matching.boundary)
+        step for later in closing(matching, name) for step in derived.region(matches[later].target, matching.boundary)
     }
     cuts = [matches[read] for step in matching.replay.region(name) for read in step.reads if matching.is_cut(read)]
     starts = (n for cut in cuts for n in (*derived.with_sources(cut.target), cut.read_as) if n)
     behind = derived.wiring.after(starts, matching.taken.__contains__)
     free = [
-        (target != name, step.op != node.op, target)
+        (target != name, step.op != node.op, not _same_operand(matching, node, step), target)
         for step in [step for step in behind if step in between and derived.wiring.carries_values(step)][:MAX_DEPTH]
         for target in step.writes
         if target not in matching.boundary and derived.shape(target) is not None
         if not only_copies(step) or step.op == node.op or target == name
+        if draws(step) or not draws(node) or target == name
     ]
-    return [item[2] for item in sorted(free, key=lambda item: item[:2])]
+    ranked = sorted(free, key=lambda item: item[:2])
+    # A node that is left out explains more than a partner with nothing in common with it but its place.
+    twins = [target for is_renamed, *differs, target in ranked if not is_renamed or not any(differs)]
+    sources = [bypass.target for bypass in bypasses(matching, name)] if _may_be_missing(matching, name, node) else []
+    return list(dict.fromkeys([*twins, *sources, *(item[-1] for item in ranked)]))
+
+
+def _may_be_missing(matching: Matching, name: str, node: Node) -> bool:
+    """Only if something behind it wants explaining. Folded nodes are missing from healthy models too."""
+
+    def is_amiss(later: str) -> bool:
+        is_noisy = matching.pair.lossy and matching.matches[later].loss_db is not None
+        return bool(matching.matches[later].failure) or (is_noisy and matching.fit_db(later) < CLOSE_DB)
+
+    return matching.pair.is_export and not only_copies(node) and any(map(is_amiss, closing(matching, name)))
 
 
 def _same_operand(matching: Matching, ours: Node, theirs: Node) -> bool:
@@ -141,10 +157,13 @@ def _same_operand(matching: Matching, ours: Node, theirs: Node) -> bool:
     return first is not None and bool({first.target, first.read_as}.intersection(theirs.inputs[:1]))
 
 
-def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Match]:
-    pair, want = matching.pair, matching.replay.value(name)
-    theirs = pair.derived.trace.arrays[target]
-    if want is None or not numeric(want) or is_float(want.dtype) != is_float(theirs.dtype):
+def _pins(matching: Matching, name: str, target: str, want: Tensor) -> Iterator[Match]:
+    """The target in each layout that is worth a trial."""
+    pair, theirs = matching.pair, matching.pair.derived.trace.arrays[target]
+    if target in matching.boundary:
+        for bypass in (bypass for bypass in bypasses(matching, name) if bypass.target == target):
+            if (seen := pair.derived.seen(target, bypass.view)) and seen.data.shape == want.data.shape:
+                yield bypass
         return
     views = list(itertools.islice(matching.views_of(target, want), 2))
     makers = pair.original.producers[name], pair.derived.graph.producers[target]
@@ -152,11 +171,23 @@ def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Matc
         blocked = target in pair.derived.blocked
         views += [] if theirs.shape == want.data.shape else [next(layouts.views(theirs.shape, theirs.shape, blocked))]
     for view in views:
-        how: Literal["name", "structure"] = "name" if name == target else "structure"
-        pin = Match(target, how, view, want.dtype if is_float(want.dtype) else None)
+        yield Match(
+            target, "name" if name == target else "structure", view, want.dtype if is_float(want.dtype) else None
+        )
+
+
+def _confirmed_pins(matching: Matching, name: str, target: str) -> Iterator[Match]:
+    derived, want = matching.pair.derived, matching.replay.value(name)
+    if want is None or not numeric(want) or derived.shape(target) is None:
+        return
+    if is_float(want.dtype) != is_float(derived.trace.arrays[target].dtype):
+        return
+    for pin in _pins(matching, name, target, want):
         # The trial comes first, since it is quicker than to prove that the two tensors differ.
         trial = _pinned(matching, name, matching.as_read(name, replace(pin, failure=UNMEASURED)), TRIAL_NODES)
-        if _confirmed(name, matching, trial) and not (pin := matching.judge(name, pin, want)).doubt:
+        if not _confirmed(name, matching, trial) or (pin := matching.judge(name, pin, want)).doubt:
+            continue
+        if pin.failure or not pin.is_missing:
             yield pin  # It may agree: open elements can hide a true partner from the search by value.
 
 
@@ -178,7 +209,7 @@ def _confirmed(name: str, before: Matching, trial: Matching) -> bool:
     if any(trial.replay.value(key) is None for key in trusted):
         return False
     behind = {key for node in pair.wiring.after(trusted) for key in node.writes}
-    noisy = (key for key in _closing(before, name) if _agrees(before, key) and before.matches[key].loss_db is not None)
+    noisy = (key for key in closing(before, name) if _agrees(before, key) and before.matches[key].loss_db is not None)
     return any(
         _agrees(trial, key) and (holds_values(key) or not holds_values(name) or key in pair.outputs)
         for key in new
@@ -193,7 +224,7 @@ def _open_behind(matching: Matching, name: str) -> list[Node]:
     return list(filter(wiring.carries_values, behind))
 
 
-def _closing(matching: Matching, name: str) -> list[str]:
+def closing(matching: Matching, name: str) -> list[str]:
     """The first matched tensors behind this one."""
     return [later for node in _open_behind(matching, name) for later in node.writes if later in matching.matches]
 
@@ -204,16 +235,14 @@ def _fits_better(later: str, unpinned: Matching, pinned: Matching) -> bool:
 
 def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     """A difference is harmless if what follows agrees as well without the pin, and no pin may spoil an agreement."""
-    closing = _closing(unpinned, name)
-    agreeing = [later for later in closing if _agrees(unpinned, later)]
+    ends = closing(unpinned, name)
+    agreeing = [later for later in ends if _agrees(unpinned, later)]
     judged = all(
-        later in pinned.matches and not pinned.matches[later].doubt
-        for later in closing
-        if unpinned.matches[later].failure
+        later in pinned.matches and not pinned.matches[later].doubt for later in ends if unpinned.matches[later].failure
     )
     if not judged or not all(_agrees(pinned, later) for later in agreeing):
         return False
-    mended = (unpinned.matches[n].failure or (unpinned.matches[n].doubt and _agrees(pinned, n)) for n in closing)
+    mended = (unpinned.matches[n].failure or (unpinned.matches[n].doubt and _agrees(pinned, n)) for n in ends)
     if any(mended) or _has_another_attribute(name, pinned):
         return True
     return not _is_a_mask(unpinned, name) and any(
@@ -224,7 +253,7 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
 
 def _has_another_attribute(name: str, pinned: Matching) -> bool:
     """No tool changes one and leaves the rest as it is, so that is a fault whatever swallows its effect here."""
-    if (pin := pinned.matches.get(name)) is None:
+    if (pin := pinned.matches.get(name)) is None or pin.is_missing:
         return False
     pair = pinned.pair
     makers = pair.original.producers[name], pair.derived.graph.producers[pin.target]

@@ -37,6 +37,35 @@ def test_a_wrong_edge_is_one_finding_at_its_node_however_many_outputs_it_reaches
     assert (blamed(report), 'product reads "b"' in messages(report)) == ([("conversion", ["product"])], True)
 
 
+@pytest.mark.parametrize(
+    ("kept", "rest", "readers"),
+    [
+        ("Erf (a)", "[one] p = MatMul ({0}, w)  q = Erf (p)  y = Add (q, p)", ["one"]),
+        ("Add (a, k)", "[one] p = Relu ({0})  [two] q = MatMul ({0}, w)  y = Mul (p, q)", ["one", "two"]),
+        ("Sub (a, x)", "[one] p = Mul ({0}, {0})  q = Sqrt (p)  [two] y = Div ({0}, q)", ["one", "two"]),
+    ],
+)
+def test_a_missing_node_is_called_so_at_the_nodes_that_should_read_it(tmp_path, kept, rest, readers):
+    original = network(f"a = MatMul (x, v)  [lost] b = {kept}  {rest.format('b')}", k=noise(16))
+    report = report_on_pair(tmp_path, original, network(f"a = MatMul (x, v)  {rest.format('a')}"), x=X)
+    assert (blamed(report), "lost (" in messages(report)) == ([("conversion", readers)], True)
+    assert "is missing" in messages(report)
+
+
+def test_a_fused_node_that_lost_its_bias_is_named_across_casts(tmp_path):
+    original = network("p = MatMul (x, w)  y = Add (p, k)", k=noise(16))
+    derived = in_float16("[fused] g = Gemm (h, w, k)  c = Cast <to = 10> (g)  out = Flatten (c)", k=-noise(16))
+    assert blamed(report_on_pair(tmp_path, original, derived, x=X)) == [("conversion", ["fused"])]
+
+
+def test_codes_that_are_read_with_another_scale_name_their_maker_and_their_reader(tmp_path):
+    body = """[pack] a = QuantizeLinear (x, wrong, z)  b = QuantizeLinear (t, s, z)
+        [sum] c = com.microsoft.QLinearAdd (a, s, z, b, s, z, s, z)  y = DequantizeLinear (c, s, z)"""
+    grids = {"s": np.float32(0.04), "wrong": np.float32(0.08), "z": np.uint8(128)}
+    original, derived = network("t = Sin (x)  y = Add (x, t)"), network(f"t = Sin (x)  {body}", **grids)
+    assert blamed(report_on_pair(tmp_path, original, derived, x=X)) == [("conversion", ["pack", "sum"])]
+
+
 def test_a_step_that_was_folded_and_also_kept_is_blamed_on_the_weights(tmp_path):
     body, gain = "[product] p = MatMul (x, w)  q = Mul (p, gain)  y = Relu (q)", 1 + noise(16) / 4
     original, derived = (network(body, w=w, gain=gain) for w in (W, W * gain))
