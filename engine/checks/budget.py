@@ -1,7 +1,7 @@
 """The user's own budget for the model's outputs. A clause that cannot fail on an output does not judge it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -105,7 +105,7 @@ class BudgetCheck:
     budget: Budget
     xp: ArrayModule
     references: Mapping[str, Reference | None]  # By output. None where the original's could not be computed.
-    losses: list[Lossy]
+    losses: Callable[[], list[Lossy]]  # Ranking them is costly, and only a breach needs it.
 
     @cached_property
     def _budgets(self) -> dict[str, Budget]:
@@ -116,7 +116,7 @@ class BudgetCheck:
             if words := breach(self.xp, self._budgets[name], got, right.values):
                 headline, explanation = f'"{name}" exceeds the budget', f"Against {right.source}, {words}."
                 nodes = maker = self.subject.maker(name)
-                if loss := dominant(self.losses):
+                if loss := dominant(self.losses()):
                     nodes = tuple(node.name for node in loss.nodes)
                     explanation += f" Most is lost at {listed(list(map(title, loss.nodes)))}."
                 yield Diagnosis("expected", "error", nodes, headline, explanation, cause="budget", shown_at=maker)

@@ -18,6 +18,7 @@ from nodewise.engine.checks.deployed.evidence import AsDeployed
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
 from nodewise.engine.checks.observe import Observation, observe
 from nodewise.engine.checks.original.comparison import Against
+from nodewise.engine.checks.original.loss import Lossy
 from nodewise.engine.checks.original.mixed import keeping_advice
 from nodewise.engine.checks.original.outputs import EndToEnd
 from nodewise.engine.checks.plan import Plan, Trial
@@ -112,7 +113,10 @@ class Verification:
         for name, values in original.in_derived_layout().items() if original else ():
             references[name] = None if values is None or original is None else Reference(values, original.original.name)
         references |= recorded.references() if recorded else {}
-        losses = original.losses if original else []
+
+        def losses() -> list[Lossy]:
+            return original.losses_by_effect if original else []
+
         budget = BudgetCheck(self._subject, self._options.budget, self._device.xp, references, losses)
         outputs = {name: delivered.trace.tensor(name) for name in self._subject.graph.outputs}
         yield from budget.claims(outputs)
@@ -120,7 +124,7 @@ class Verification:
         if breaches and original and not self._advised:
             self._advised = True
             yield from keeping_advice(
-                original.matching, losses, trial.sample, lambda mixed: not any(budget.breaches(mixed))
+                original.matching, losses(), trial.sample, lambda mixed: not any(budget.breaches(mixed))
             )
 
 

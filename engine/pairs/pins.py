@@ -143,13 +143,9 @@ def _possible_partners(matching: Matching, name: str, node: Node) -> list[str]:
 
 
 def _may_be_missing(matching: Matching, name: str, node: Node) -> bool:
-    """Only if something behind it wants explaining. Folded nodes are missing from healthy models too."""
-
-    def is_amiss(later: str) -> bool:
-        is_noisy = matching.pair.lossy and matching.matches[later].loss_db is not None
-        return bool(matching.matches[later].failure) or (is_noisy and matching.fit_db(later) < CLOSE_DB)
-
-    return matching.pair.is_export and not only_copies(node) and any(map(is_amiss, closing(matching, name)))
+    """Only if something behind it fails. Folded nodes are missing from healthy models too."""
+    fails = any(matching.matches[later].failure for later in closing(matching, name))
+    return fails and matching.pair.is_export and not only_copies(node)
 
 
 def _same_operand(matching: Matching, ours: Node, theirs: Node) -> bool:

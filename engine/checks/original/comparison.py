@@ -59,6 +59,7 @@ class Against:
     subject: Subject
     runtime: Runtime
     _outputs: dict[str, str] | None = None
+    _has_ranked: bool = False  # The losses are ranked on the first sample that shows any.
 
     def requirements(self) -> list[Requirement]:
         return [Requirement("original", name) for name in self.feeding.original.graph.outputs]
@@ -104,7 +105,9 @@ class Against:
             *wrong,
         )
         yield from compared.evidence(set(places))
-        yield from loss_note(compared.losses, matching)
+        if compared.losses and not self._has_ranked:
+            self._has_ranked = True
+            yield from loss_note(compared.losses_by_effect, matching)
         yield from self._names(matching)
 
     def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:

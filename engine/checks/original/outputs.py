@@ -57,8 +57,13 @@ class EndToEnd:
 
     @cached_property
     def losses(self) -> list[Lossy]:
-        """The largest first."""
-        losses, device = ranked_losses(self.matching), self.matching.pair.device
+        """The noisiest first."""
+        return ranked_losses(self.matching)
+
+    @cached_property
+    def losses_by_effect(self) -> list[Lossy]:
+        """Those that cost the outputs most come first. That takes runs of the original."""
+        losses, device = self.losses, self.matching.pair.device
         if len(losses) < 2 or self.original.proto is None:
             return losses
         for name, target in self.matching.pair.outputs.items():
@@ -157,7 +162,7 @@ class EndToEnd:
         distance, behind = snr_db(device, got, values), self._behind(name)
         losses = [loss for loss in self.losses if loss.tensor in behind]
         if losses and distance >= thresholds.NOTHING_KEPT_DB:
-            yield from self._saturation(target, distance, losses) if distance < thresholds.SPOILT_DB else ()
+            yield from self._saturation(target, distance, behind) if distance < thresholds.SPOILT_DB else ()
             return
         figure = f'"{target}" agrees with {self.original.name} to only {distance:.1f} dB'
         if self._stability_db(name) < thresholds.CHAOTIC_DB if losses else self._is_rounding(name, target, distance):
@@ -172,7 +177,8 @@ class EndToEnd:
             return
         wiping = [loss for loss in losses if loss.is_telling and loss.snr_db < thresholds.NOTHING_KEPT_DB]
         if wiping or (not decided and _is_telling(got, values)):
-            nodes = (wiping or losses)[0].nodes
+            ranked = (loss for loss in self.losses_by_effect if loss.tensor in {x.tensor for x in wiping or losses})
+            nodes = next(ranked).nodes
             headline = f'"{target}" keeps nothing of {self.original.name}: the two agree to {distance:.1f} dB'
             advice = f"Most is lost at {listed(list(map(title, nodes)))}. Keep that in the original's precision."
             yield Diagnosis("conversion", "error", tuple(dict.fromkeys(node.name for node in nodes)), headline, advice)
@@ -180,8 +186,12 @@ class EndToEnd:
             why = "It follows a choice among near values" if decided else "It has too few values to judge that by"
             yield Limit("outputs", list(maker), f"{figure}. {why}, so set a budget.")
 
-    def _saturation(self, target: str, distance: float, losses: list[Lossy]) -> Iterator[Diagnosis]:
-        if (loss := dominant(losses)) and (share := saturated_share(self.matching, loss)) >= thresholds.SATURATED_SHARE:
+    def _saturation(self, target: str, distance: float, behind: Collection[str]) -> Iterator[Diagnosis]:
+        shares = {loss.tensor: saturated_share(self.matching, loss) for loss in self.losses if loss.tensor in behind}
+        if max(shares.values()) < thresholds.SATURATED_SHARE:
+            return
+        loss = dominant([loss for loss in self.losses_by_effect if loss.tensor in behind])
+        if loss and (share := shares[loss.tensor]) >= thresholds.SATURATED_SHARE:
             headline = f'{listed(list(map(title, loss.nodes)))} saturates: {share:.0%} of "{loss.tensor}" is clipped'
             explanation = (
                 f'Mainly for that reason, "{target}" agrees with {self.original.name} to only {distance:.1f} dB. '
