@@ -229,14 +229,15 @@ class FaultyRegion:
         for node, read in self._entries:
             if not matched.isdisjoint(copies := self._copies(read)) and expected.isdisjoint(copies):
                 clause = f'{node.name} reads "{read}", and the original reads no such tensor there'
-                yield from ((node, clause), (self._first_at_work(node), clause))
+                yield from ((suspect, clause) for suspect in self._up_to_the_work(node))
 
-    def _first_at_work(self, node: Node) -> Node:
+    def _up_to_the_work(self, node: Node) -> list[Node]:
         """A wrong edge may end at a quantiser, a copy or a factor moved out of the weights, or be led through them."""
-        partners = {theirs for _, theirs in self._aligned}
+        partners, way = {theirs for _, theirs in self._aligned}, [node]
         while not _computes(node) or (node.op in ("Mul", "Div") and node not in partners):
             later = (n for n in self._theirs if any(node.outputs[0] in self._copies(read) for read in n.reads))
             if (reader := next(later, None)) is None:
                 break
-            node = reader
-        return node
+            way.append(node := reader)
+        moves = [step for step in way if Trait.MOVES in traits_of(step) and any(n.op == step.op for n in self.ours)]
+        return [way[0], *moves[:1], way[-1]]

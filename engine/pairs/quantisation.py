@@ -121,6 +121,9 @@ def _beyond(xp: ArrayModule, answers: Sequence[Array], right: Array) -> Array:
     """How far the range of the answers is from `right`. It is infinite if the first is not finite where that is."""
     low, high = (functools.reduce(end, answers) for end in (xp.fmin, xp.fmax))
     gap = xp.minimum(xp.maximum(right, low), high) - right
+    # An unrounded code is a float64 beside its zero point, which swallows what is this much smaller than the rest.
+    swallowed = 2.0**-40 * xp.where(abs(right) < thresholds.HUGE, abs(right), 0.0).max() if right.size else 0.0
+    gap = xp.where((answers[0] == 0) & (abs(gap) <= swallowed), 0.0, gap)
     alike = (answers[0] == right) | ((answers[0] != answers[0]) & (right != right))
     return xp.where(alike, 0.0, xp.where(xp.isfinite(answers[0]) & xp.isfinite(gap), gap, math.inf))
 

@@ -251,3 +251,9 @@ def test_a_chaotic_recurrence_is_held_to_its_recording_until_it_becomes_so(tmp_p
     x = noise(200, 2, 4)
     report = report_on_recording(tmp_path, model(1), run(model(gain), x=x), x=x)
     assert (report.verdict, "open" in limits(report)) == (verdict, True)
+
+
+def test_tiny_probabilities_vanish_in_a_zero_point_without_being_a_fault(tmp_path):
+    body = f"p = Softmax (x)  {requantised('p', 'step').replace('pd = ', 'y = ')}"
+    derived = network(body, step=np.float32(1 / 255), z=np.int8(-128))
+    assert report_on_pair(tmp_path, network("y = Softmax (x)"), derived, x=20 * X).verdict == "pass"

@@ -13,7 +13,7 @@ def _signatures(model):
     def signature(node):
         bodies = [a.g for a in node.attribute if a.type == AttributeProto.GRAPH]
         bodies += [functions[node.op_type]] if node.op_type in functions else []
-        plain = [a.SerializeToString() for a in node.attribute if a.type != AttributeProto.GRAPH]
+        plain = [a.name if a.type == AttributeProto.GRAPH else a.SerializeToString() for a in node.attribute]
         inner = [[signature(each) for each in body.node] for body in bodies]
         return repr((node.op_type, plain, [hash(weights.get(name, name)) for name in node.input], inner))
 
