@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import onnx
@@ -20,18 +20,22 @@ from nodewise.engine.ir.graph import Graph
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.ops.traits import nodes_inside
 from nodewise.engine.report.findings import by_cause
+from nodewise.engine.report.health import Distrust
 from nodewise.engine.report.ledger import NOT_REACHED, Ledger
 from nodewise.engine.report.remarks import collected_remarks, remark
 from nodewise.engine.report.schema import (
     DeploymentReport,
     Environment,
+    Limit,
     ModelReport,
     Name,
     NodeReport,
     OutputReport,
     Report,
 )
+from nodewise.engine.report.wording import listed
 from nodewise.engine.reproduce.bundle import Bundle
 from nodewise.engine.request import Options, Request
 from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
@@ -53,8 +57,9 @@ def check(
     device: Device | None = None,
     after_death: str | None = None,
     runtime: Runtime | None = None,
+    distrusted: Sequence[Distrust] = (),
 ) -> Outcome:
-    """`device` is where the engine computes, and `runtime` what it judges.
+    """`device` is where the engine computes, and `runtime` what it judges. Both may be `distrusted` with some models.
 
     `after_death` says how a process ended that ran this check before ("was ended by SIGSEGV"). The check is then not
     repeated. If onnxruntime is to blame the report names the node, and otherwise Died is raised.
@@ -67,12 +72,18 @@ def check(
         remark(*model.graph.remarks)
         plan = make_plan(runtime.accepted(model), request, device)
         with plan.feeding.original.unchanged() if plan.feeding else contextlib.nullcontext():
-            outcome = _carry_out(plan, options, device, runtime, progress, after_death)
+            outcome = _carry_out(plan, options, device, runtime, progress, after_death, distrusted)
     return replace(outcome, report=replace(outcome.report, remarks=remarks))
 
 
 def _carry_out(
-    plan: Plan, options: Options, device: Device, runtime: Runtime, progress: Progress, after_death: str | None
+    plan: Plan,
+    options: Options,
+    device: Device,
+    runtime: Runtime,
+    progress: Progress,
+    after_death: str | None,
+    distrusted: Sequence[Distrust],
 ) -> Outcome:
     environment = Environment(device.engine, runtime.provider, runtime.version, __version__)
     blank = Report(verdict="incomplete", summary="", model=_described(plan.model), environment=environment)
@@ -81,6 +92,9 @@ def _carry_out(
     except Unsupported as error:
         return Outcome(_unconverted(blank, plan.model.graph, str(error)))
     remark(*subject.conversion.remarks if subject.conversion else ())
+    operators = {inner.op for node in subject.graph.nodes for inner in (node, *nodes_inside(node))}
+    if why := next((found.reason for found in distrusted if not found.operators.isdisjoint(operators)), None):
+        return Outcome(_not_run(_before_any_run(blank, subject, plan, options), why))
 
     verification, ledger = Verification(subject, plan, options, device, runtime), Ledger()
     done, total = itertools.count(1), len(subject.graph.nodes) * len(plan.trials)
@@ -88,7 +102,7 @@ def _carry_out(
         ledger.require(number, verification.requirements(trial))
         if not after_death:
             ledger.enter(number, verification.evidence(trial, lambda: progress(min(next(done), total), total)))
-    ledger.enter(0, [*plan.evidence, *verification.coverage.limits()])
+    ledger.enter(0, [*plan.evidence, *verification.coverage.limits(), *_off_the_gpu(device, options)])
     if after_death:
         samples = (trial.sample for trial in plan.trials)
         ledger.enter(0, [explain_death(subject, samples, runtime, options.deployment, after_death)])
@@ -97,6 +111,18 @@ def _carry_out(
     faults = [first for first, *_ in by_cause(ledger.diagnoses) if first.case]
     bundle = Bundle(subject, device, runtime, options.deployment, faults) if faults else None
     return Outcome(report, subject.conversion.proto if subject.conversion else None, bundle)
+
+
+def _off_the_gpu(device: Device, options: Options) -> Iterator[Limit]:
+    if device.fallback:
+        yield Limit("fallback", [], f"The check ran on the CPU. {device.fallback}")
+    if device.buffers == "cpu" and (ignored := list(options.deployment.provider_options)):
+        yield Limit("fallback", [], f"The check ran on the CPU, so it says nothing of CUDA with {listed(ignored)}.")
+
+
+def _not_run(blank: Report, why: str) -> Report:
+    nodes = [replace(node, reason=f"Nothing ran. {why}") for node in blank.nodes]
+    return replace(blank, summary=why, nodes=nodes, coverage=[Limit("unchecked", [], why)])
 
 
 def _described(model: Model) -> ModelReport:

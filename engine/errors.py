@@ -10,6 +10,7 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # A job's record keeps only the code, so the code alone must tell whose fault an error is.
 NO_VERDICT_CODES = (
     "cancelled",
+    "installation",
     "internal",
     "opset_too_new",
     "out_of_memory",
@@ -55,6 +56,13 @@ class NoRoom(Unsupported):
     """A disk is full."""
 
     code = "storage"
+
+
+class BrokenInstallation(NodewiseError):
+    """The message says how to mend it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("installation", message)
 
 
 def error_from(code: str, message: str, trace: str | None = None) -> NodewiseError:

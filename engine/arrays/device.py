@@ -1,9 +1,7 @@
 """Where the engine computes: CuPy on a GPU, NumPy otherwise. Arrays cross to and from the host only here."""
 
 import contextlib
-import ctypes
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from nodewise.engine.arrays.gpu import NoGpu, described, driver_version, working_cupy
 from nodewise.engine.arrays.mapped import count_read
-from nodewise.engine.arrays.subnormals import keep_subnormals
 from nodewise.engine.errors import InputError
 from nodewise.engine.ir.graph import DType, HostArray
 from nodewise.engine.ir.precision import is_float
@@ -48,6 +46,8 @@ class Device:
     adopt: Callable[[Any, DType, object], Array] | None = None
     reclaim: Callable[[], None] = lambda: None  # Gives back what the array module has freed but still holds.
     strict: bool = False  # The user set `memory`, so no size may be guessed.
+    description: str = "the CPU"  # Of a GPU: its name, compute capability, driver and CuPy.
+    fallback: str = ""  # Why this is the CPU, on a machine that has an NVIDIA driver.
 
     def within(self, memory: int | None) -> "Device":
         return replace(self, memory=min(self.memory, memory), strict=True) if memory else self
@@ -139,20 +139,19 @@ def _cupy_array(value: Any, dtype: DType, owner: object) -> Array:
 def choose_device(choice: DeviceChoice) -> Device:
     if choice == "cpu":
         return CPU
+    if (driver := driver_version()) is None and choice == "auto":
+        return CPU
     try:
-        if choice == "auto":  # With no driver, this spares the import.
-            ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        import cupy
-
-        keep_subnormals()
-        # CuPy imports without a GPU, and finds a missing driver or compiler only at its first kernel.
-        cupy.arange(2).sum().item()
-    except Exception as error:
+        cupy = working_cupy(driver)
+    except NoGpu as error:
         if choice == "auto":
-            return CPU
-        cause = "CuPy is not installed (the gpu extra brings it)" if isinstance(error, ImportError) else error
-        raise InputError("no_gpu", f"The device cuda was asked for, but no GPU is usable: {cause}") from error
-    reclaim = cupy.get_default_memory_pool().free_all_blocks
+            return replace(CPU, fallback=f"There is an NVIDIA driver, but no GPU is usable: {error}")
+        raise InputError("no_gpu", f"The device cuda was asked for, but no GPU is usable: {error}") from error
+
+    def reclaim() -> None:
+        cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
+
     reclaim()
-    free, _ = cupy.cuda.runtime.memGetInfo()
-    return Device("cupy", cupy, int(MEMORY_SHARE * free), "cuda", _cupy_array, reclaim)
+    memory = int(MEMORY_SHARE * cupy.cuda.runtime.memGetInfo()[0])
+    return Device("cupy", cupy, memory, "cuda", _cupy_array, reclaim, description=described(cupy))

@@ -1,4 +1,4 @@
-"""Whose fault it is when onnxruntime does not get through the model: its own, the model's, or that of the inputs."""
+"""Whose fault it is when onnxruntime gives up: its own, the installation's, the model's or the inputs'."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCas
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.wording import title
 from nodewise.engine.runtimes.crash import locate_crash
+from nodewise.engine.runtimes.known_good import setup_fault
 from nodewise.engine.runtimes.protocol import Crash, Runtime
 
 WHAT_TO_GIVE = "Give a file of real inputs, or their shapes."
@@ -33,6 +34,10 @@ class CrashCheck:
             return
         self._seen.add(str(crash))
         subject, feeds = self.subject, self.subject.feeds(trial.sample)
+        named = [node for node in subject.graph.nodes if node.name == crash.node]
+        if why := setup_fault(self.runtime.open_as_written, named):
+            yield Claim(Requirement("kernel", "installation"), why)
+            return
         try:
             run_model(subject.model, trial.sample, device)
             remark("The engine gets through the whole model: nodewise run gives its results.")
@@ -44,7 +49,9 @@ class CrashCheck:
                 return
         node = locate_crash(subject.proto, subject.graph, feeds, crash, self.runtime.open_as_written)
         headline = f"onnxruntime cannot run {title(node) if node else 'the model'}"
-        if self.plan.is_generated and not self._is_whatever_the_inputs(node, trial, device):
+        if node and not named and (why := setup_fault(self.runtime.open_as_written, [node])):
+            yield Claim(Requirement("kernel", "installation"), why)
+        elif self.plan.is_generated and not self._is_whatever_the_inputs(node, trial, device):
             why = f"{headline} on the generated inputs, which may not suit it. {WHAT_TO_GIVE} It says: {crash}"
             yield Claim(Requirement("kernel", "generated inputs"), why)
         else:

@@ -9,20 +9,21 @@ from functools import partial
 import onnx
 
 from nodewise.engine.deployment import Deployment
-from nodewise.engine.errors import Died
+from nodewise.engine.errors import BrokenInstallation, Died
 from nodewise.engine.formats.onnx_subgraphs import with_nodes
 from nodewise.engine.ir.graph import Sample
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.wording import title
 from nodewise.engine.runtimes.crash import first_failing, raises
-from nodewise.engine.runtimes.protocol import Feeds, Runtime, Session
+from nodewise.engine.runtimes.known_good import Opener, setup_fault
+from nodewise.engine.runtimes.protocol import Runtime
 
 
-def _dies(open_session: Callable[[onnx.ModelProto], Session], model: onnx.ModelProto, feeds: Feeds) -> bool:
+def _kills(work: Callable[..., object], *arguments: object) -> bool:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            pool.submit(raises, open_session, model, feeds).result()
+            pool.submit(work, *arguments).result()
         except BrokenProcessPool:
             return True
     return False
@@ -35,13 +36,18 @@ def explain_death(
     graph = subject.graph
     exposed = with_nodes(subject.proto, graph.nodes, list(graph.producers))
     only_deployed = " That happens only as deployed: as written, with graph optimisations off, it runs."
-    ways = (
-        (partial(_dies, runtime.open_as_written), exposed, ""),
-        (partial(_dies, partial(runtime.open_as_deployed, deployment=deployment)), subject.proto, only_deployed),
+    ways: tuple[tuple[Opener, onnx.ModelProto, str], ...] = (
+        (runtime.open_as_written, exposed, ""),
+        (partial(runtime.open_as_deployed, deployment=deployment), subject.proto, only_deployed),
     )
     for feeds in map(subject.feeds, samples):
-        for dies, model, when in ways:
-            if dies(model, feeds):
+        for opener, model, when in ways:
+            if (dies := partial(_kills, raises, opener))(model, feeds):
+                if _kills(setup_fault, opener):
+                    raise BrokenInstallation(
+                        f"The process that ran the model {cause}, but so does one that runs a known-good model. That "
+                        "says nothing of this one. `nodewise doctor` says how to mend the installation."
+                    )
                 node = first_failing(subject.proto, graph, feeds, dies)
                 headline = f"onnxruntime brings its process down at {title(node) if node else 'this model'}"
                 return Diagnosis("crash", "error", (node.name,) if node else (), headline, f"It {cause}.{when}")

@@ -37,7 +37,7 @@ def run(
     chosen = choose_device(flags["device"])
     loaded = with_outputs(load_model(Source.local(model)), flags["outputs"] or ())
     with collected_remarks() as remarks:
-        remark(*loaded.graph.remarks)
+        remark(*loaded.graph.remarks, *filter(None, [chosen.fallback]))
         samples = read_batches(loaded, [Source.local(path) for path in inputs or ()])
     if len(samples) > 1:
         raise InputError("wrong_options", f"The input files are {len(samples)} samples, and run takes one.")

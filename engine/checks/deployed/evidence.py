@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from nodewise.engine.checks.deployed.findings import CureSearch
 from nodewise.engine.checks.deployed.run import Deployed, Outcome
@@ -10,6 +11,7 @@ from nodewise.engine.models.subject import Subject
 from nodewise.engine.pairs.doubts import REASONS
 from nodewise.engine.report.evidence import Claim, Evidence, OptimisedGraph, Requirement
 from nodewise.engine.report.schema import Limit
+from nodewise.engine.runtimes.known_good import setup_fault
 
 
 @dataclass
@@ -28,7 +30,13 @@ class AsDeployed:
         search = CureSearch(self.deployed, feeds, seen.trace, seen.wrong)
         if outcome.crash and str(outcome.crash) not in self._diagnosed:
             self._diagnosed.add(str(outcome.crash))
-            yield search.crash(self.subject.proto, outcome)
+            opener = partial(self.deployed.runtime.open_as_deployed, deployment=self.deployed.deployment)
+            why = setup_fault(opener)
+            yield (
+                Claim(Requirement("deployed", "installation"), why)
+                if why
+                else search.crash(self.subject.proto, outcome)
+            )
         faults = [fault for fault in outcome.faults if fault.tensor not in self._diagnosed]
         self._diagnosed.update(fault.tensor for fault in faults)
         yield from search.faults(faults)

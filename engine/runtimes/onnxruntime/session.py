@@ -80,6 +80,12 @@ def _load_cuda_libraries() -> None:
     onnxruntime.preload_dlls()
 
 
+def _cuda_remedy() -> str:
+    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+        return "This build has none: uninstall it, and install onnxruntime-gpu[cuda,cudnn] in its place."
+    return "Install the gpu extra, which brings the CUDA and cuDNN that it needs, or choose the device cpu."
+
+
 class OnnxSession:
     def __init__(
         self,
@@ -104,11 +110,7 @@ class OnnxSession:
                 disabled_optimizers=list(disabled),
             )
         if provider not in self._session.get_providers():  # onnxruntime itself only warns, and uses the CPU.
-            raise InputError(
-                "no_gpu",
-                "There is a GPU, but onnxruntime cannot load its CUDA provider. "
-                "Install the gpu extra, which brings CUDA and cuDNN, or choose the device cpu.",
-            )
+            raise InputError("no_gpu", f"onnxruntime cannot load its CUDA provider. {_cuda_remedy()}")
 
     @cached_property
     def inputs(self) -> list[ValueInfo]:

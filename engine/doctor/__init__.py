@@ -1,0 +1,1 @@
+"""Testing the installation and the device, before any model is judged by them."""
