@@ -21,6 +21,7 @@ class Source:
     name: str
     # A file on the user's disk may refer to files beside it. An upload lies among other people's, and may not.
     has_neighbours: bool = False
+    key_in_doubt: bool = False  # An upload has only a name, and may simply be called lr=0.1.npy.
 
     @classmethod
     def local(cls, path: Path) -> "Source":

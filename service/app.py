@@ -10,14 +10,18 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from nodewise.engine import __version__
 from nodewise.service import access, html
+from nodewise.service.address import way_home
 from nodewise.service.backend import Backend
-from nodewise.service.routes import files, health, hooks, jobs, pages
-from nodewise.workers import processes, retention
+from nodewise.service.protocol import ImpatientProtocol
+from nodewise.service.routes import files, health, hooks, jobs, pages, workers
+from nodewise.service.waiting import AGAIN_SECONDS
+from nodewise.workers import broker, processes, retention
 from nodewise.workers.chores import Chore
 from nodewise.workers.once import KeyReused
 from nodewise.workers.settings import Settings
@@ -39,6 +43,10 @@ def _as_http(error: BaseException) -> HTTPException:
         return HTTPException(409, str(error))
     if isinstance(error, QueueFull):
         return HTTPException(429, str(error), RETRY_AFTER)
+    if isinstance(error, redis.OutOfMemoryError):
+        return HTTPException(503, "The service's Redis is full. Delete jobs, or give it more memory.", RETRY_AFTER)
+    if isinstance(error, redis.ResponseError):
+        return HTTPException(503, "The service's Redis refuses to store anything just now.", RETRY_AFTER)
     if isinstance(error, redis.RedisError):
         return HTTPException(503, "The service cannot reach its Redis just now.", RETRY_AFTER)
     if isinstance(error, OSError):
@@ -50,7 +58,8 @@ def _problem(request: Request, error: Exception) -> Response:
     problem = _as_http(error)
     detail = str(problem.detail).encode(errors="replace").decode()  # It may quote half of a surrogate pair.
     if access.is_page(request):
-        return HTMLResponse(html.render("problem.html", detail=detail), problem.status_code, problem.headers)
+        page = html.render("problem.html", home=way_home(request.scope), detail=detail)
+        return HTMLResponse(page, problem.status_code, problem.headers)
     return JSONResponse({"detail": detail}, problem.status_code, problem.headers)
 
 
@@ -60,11 +69,13 @@ def create_app(settings: Settings) -> FastAPI:
         title="nodewise", version=__version__, docs_url=None, redoc_url=None, max_body_size=settings.max_upload_bytes
     )
     app.state.backend = Backend.of(settings)
-    app.add_middleware(access.Gate, settings=settings)
     for kind in EXPECTED:
         app.add_exception_handler(kind, _problem)
-    for module in (jobs, files, hooks, health, pages):
-        app.include_router(module.router)
+    routers = [module.router for module in (jobs, files, hooks, workers, health, pages)]
+    for router in routers:
+        app.include_router(router)
+    paths = [route.path for router in routers for route in router.routes if isinstance(route, APIRoute)]
+    app.add_middleware(access.Gate, settings=settings, paths=[*paths, str(app.openapi_url)])
     return app
 
 
@@ -72,14 +83,25 @@ def main() -> None:
     processes.start_logging()
     app = create_app(settings := Settings())
     backend: Backend = app.state.backend
+    backend.files.mark_as_served()
+    processes.allow_many_open_files()  # Each client takes one.
     Chore(partial(retention.tidy, backend.store, backend.files, settings), retention.EVERY_SECONDS)
+    Chore(backend.watcher.follow, AGAIN_SECONDS)
+    # No request waits for the broker.
+    announcer = Chore(partial(broker.announce, backend.store, broker.celery_app(str(settings.redis_url))), None)
+    backend.on_queued.append(announcer.nudge)
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            backend.stopping.set()  # Requests that wait for a job now answer with it as it stands.
+            backend.watcher.stop()
             super().handle_exit(sig, frame)
 
-    config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=STOP_SECONDS)
+    class Protocol(ImpatientProtocol):
+        patience_seconds = settings.client_timeout_seconds
+
+    config = uvicorn.Config(
+        app, http=Protocol, proxy_headers=False, log_level="warning", timeout_graceful_shutdown=STOP_SECONDS
+    )
     Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
 
 

@@ -1,26 +1,28 @@
 """What the routes and the pages share: the stores, and the steps from a form to a queued job."""
 
-import contextlib
 import re
-import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from pathlib import PureWindowsPath
 from typing import Annotated
 
-from celery import Celery
 from fastapi import Depends, File, Form, HTTPException, Request, UploadFile
 from pydantic import TypeAdapter, ValidationError
 
 from nodewise.engine.report.schema import Report
-from nodewise.workers import broker, outbound
-from nodewise.workers.chores import REDIS_ERRORS
-from nodewise.workers.files import FileStore, chunks_of
+from nodewise.service.waiting import Watcher
+from nodewise.workers import outbound
+from nodewise.workers.files import NOT_HELD, FileStore, chunks_of
 from nodewise.workers.jobs import Job, Order, Upload
 from nodewise.workers.once import Once
 from nodewise.workers.options import JobOptions, first_problem
 from nodewise.workers.settings import Settings
 from nodewise.workers.store import JobStore
+from nodewise.workers.store.connection import require_writable
+from nodewise.workers.store.roster import refusal
+from nodewise.workers.store.uses import Reservation
 
 REPORT = TypeAdapter(Report)
 MAX_LABEL, MAX_NAME = 200, 4096
@@ -55,14 +57,14 @@ class Backend:
     settings: Settings
     store: JobStore
     files: FileStore
-    celery: Celery
-    stopping: threading.Event = field(default_factory=threading.Event)
+    watcher: Watcher
+    on_queued: list[Callable[[], None]] = field(default_factory=list)
 
     @classmethod
     def of(cls, settings: Settings) -> "Backend":
         assert settings.redis_url is not None
         store = JobStore(settings.redis_url, settings.lease_seconds, settings.max_queued_jobs)
-        return cls(settings, store, FileStore(settings.data), broker.celery_app(settings.redis_url))
+        return cls(settings, store, FileStore(settings.data), Watcher(store))
 
     def job(self, job_id: str) -> Job:
         if (job := self.store.get(job_id)) is None:
@@ -83,35 +85,45 @@ class Backend:
     def submit(self, form: JobForm, site: str, idempotency_key: str | None = None) -> Job:
         options = _parse_options(form.options)
         once = Once("Idempotency-Key", idempotency_key, IDEMPOTENCY_KEY_LIFE) if idempotency_key else None
-        self.admit(form.webhook_url, once)
-        if (model := self._keep("model", form.model)) is None:
-            raise HTTPException(422, "model: No file was chosen.")
-        order = Order(
-            model=model,
-            inputs=[upload for file in form.inputs or () if (upload := self._keep("inputs", file))],
-            against=self._keep("against", form.against),
-            expected=self._keep("expected", form.expected),
-            options=options,
-            label=form.label or None,
-            webhook_url=form.webhook_url or None,
-        )
-        return self.enqueue(order, site, once)
+        self.admit(options, form.webhook_url, once)
+        with self.store.uses.reservation() as reservation:
+            keep = partial(self._keep, reservation)
+            if (model := keep("model", form.model)) is None:
+                raise HTTPException(422, "model: No file was chosen.")
+            order = Order(
+                model=model,
+                inputs=[upload for file in form.inputs or () if (upload := keep("inputs", file))],
+                against=keep("against", form.against),
+                expected=keep("expected", form.expected),
+                options=options,
+                label=form.label or None,
+                webhook_url=form.webhook_url or None,
+            )
+            return self.enqueue(order, site, once)
 
-    def admit(self, webhook_url: str | None, once: Once | None) -> None:
+    def admit(self, options: JobOptions, webhook_url: str | None, once: Once | None) -> None:
         """Refuse what can be refused before any file is stored."""
         if webhook_url:
             self._vet_webhook(webhook_url)
         if self.store.earlier(once) is None:
+            if error := refusal(options.need, self.store.roster.workers()):
+                option = "device" if error.code == "no_gpu" else "runtime_version"
+                raise HTTPException(422, f"options.{option}: {error}")
             self.files.require_room()
+            require_writable(self.store.redis)
             self.store.require_place()
 
     def enqueue(self, order: Order, site: str, once: Once | None) -> Job:
         if not all(self.files.holds(upload.sha256) for upload in order.uploads):
             raise HTTPException(409, "Retention removed one file while the others arrived. Send the request again.")
         job = self.store.submit(order, site, once)
-        with contextlib.suppress(*REDIS_ERRORS):  # The job is stored, and the workers' sweep will announce it.
-            broker.wake_worker(self.celery)
+        for tell in self.on_queued:
+            tell()
         return job
+
+    def cancel(self, job_id: str) -> Job:
+        """If it has ended, or ends by itself just now, it stays as it is."""
+        return self.store.cancel(job_id) or self.job(job_id)
 
     def _vet_webhook(self, url: str) -> None:
         if self.settings.webhook_secret is None:
@@ -123,26 +135,27 @@ class Backend:
         except outbound.Refused as error:
             raise HTTPException(422, f"webhook_url: {error}") from error
 
-    def _keep(self, field: str, file: Given | None) -> Upload | None:
+    def _keep(self, reservation: Reservation, field: str, file: Given | None) -> Upload | None:
         if isinstance(file, str):
-            return self._held(field, file) if file else None
+            return self._held(reservation, field, file) if file else None
         if file is None or not (file.filename or file.size):  # What a browser sends for a field that was left empty.
             return None
         name = file.filename or ""
         # In NAME=file.npy, a slash is part of the tensor's name. Elsewhere either kind of slash ends a folder's.
         if field not in ("inputs", "expected") or "=" not in name:
             name = PureWindowsPath(name).name or "upload"
-        return Upload(name=name, sha256=self.files.add(chunks_of(file.file)))
+        return Upload(name=name, sha256=self.files.add(chunks_of(file.file), reserve=reservation.brought))
 
-    def _held(self, field: str, text: str) -> Upload:
+    def _held(self, reservation: Reservation, field: str, text: str) -> Upload:
         if not (match := HELD.fullmatch(text)):
             raise HTTPException(422, f"{field}: It must be a file, or {HELD_FORM}.")
+        reservation.named(match["sha256"])
         if not self.files.holds(match["sha256"]):
-            raise HTTPException(422, f"{field}: The service holds no file with the hash {match['sha256']}.")
+            raise HTTPException(422, f"{field}: {NOT_HELD} {match['sha256']}.")
         return Upload(**match.groupdict())
 
 
-def _backend(request: Request) -> Backend:
+async def _backend(request: Request) -> Backend:
     backend: Backend = request.app.state.backend
     return backend
 

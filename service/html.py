@@ -52,8 +52,8 @@ def render(template: str, **values: object) -> str:
     return _templates.get_template(template).render(values)
 
 
-def report_of_job(report: Report, job: Job, reproductions: Mapping[str, str]) -> str:
-    return render("report.html", report=report, job=job, page=report_page.prepare(report, reproductions))
+def report_of_job(report: Report, job: Job, reproductions: Mapping[str, str], home: str) -> str:
+    return render("report.html", report=report, job=job, home=home, page=report_page.prepare(report, reproductions))
 
 
 def standalone_report(report: Report) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from nodewise.engine.errors import InputError
-from nodewise.workers.files import headroom_bytes
+from nodewise.workers.files import headroom_bytes, private_folder
 
 MAX_SOCKET_PATH_BYTES = 100
 
@@ -58,8 +58,7 @@ def find_server() -> str:
 
 @contextlib.contextmanager
 def own_redis(data: Path) -> Iterator[OwnRedis]:
-    folder = data.resolve() / "redis"
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = private_folder(data.resolve() / "redis")
     with (folder / "lock").open("w") as lock, tempfile.TemporaryDirectory(prefix="nodewise-") as spare:
         try:  # Redis itself would start a second server on the same files.
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -68,7 +67,7 @@ def own_redis(data: Path) -> Iterator[OwnRedis]:
                 "data_in_use", f"Another nodewise serve is using {data}. Stop it, or pass --data."
             ) from None
         socket = folder / "socket"
-        # The path must fit a socket address, and read the same in redis-py's URL as in Celery's.
+        # The path must fit a socket address, and stand in a URL and in a shell as it is.
         if len(os.fsencode(socket)) > MAX_SOCKET_PATH_BYTES or quote(str(socket)) != str(socket):
             socket = Path(spare) / "socket"
         settings = {

@@ -20,6 +20,8 @@ from nodewise.service.redis_server import Reserve, own_redis
 from nodewise.workers import processes
 from nodewise.workers.files import FileStore
 from nodewise.workers.settings import Settings
+from nodewise.workers.store.connection import connect, hazards
+from nodewise.workers.store.upgrade import upgrade
 
 log = logging.getLogger("nodewise")
 
@@ -85,17 +87,28 @@ def wait_for_redis(url: str, whose: str, server: Part | None = None) -> None:
     deadline = time.monotonic() + REDIS_START_SECONDS
     while True:
         try:
-            with redis.Redis.from_url(url) as client:
+            with connect(url) as client:
                 client.ping()
             return
         except redis.BusyLoadingError:
             deadline = time.monotonic() + REDIS_START_SECONDS
-        except ValueError:  # Its text may quote the password.
+        except (ValueError, TypeError, AttributeError):  # An unknown option, too. The text may quote the password.
             raise InputError("no_redis", f"Cannot reach {whose}: that is no valid URL.") from None
         except redis.RedisError as error:
             if time.monotonic() > deadline or (server and server.process.poll() is not None):
                 raise InputError("no_redis", f"Cannot reach {whose}: {error}") from error
         time.sleep(0.05)
+
+
+def prepare_redis(url: str, whose: str = "the Redis at NODEWISE_REDIS_URL", server: Part | None = None) -> None:
+    wait_for_redis(url, whose, server)
+    try:
+        with connect(url) as client:
+            for hazard in hazards(client):
+                log.warning("Warning: %s %s", whose, hazard)
+            upgrade(client)
+    except redis.RedisError as error:
+        raise InputError("no_redis", f"Cannot write to {whose}: {error}") from error
 
 
 def _start_workers(count: int | None, environment: dict[str, str]) -> list[Part]:
@@ -109,6 +122,7 @@ def _start_workers(count: int | None, environment: dict[str, str]) -> list[Part]
 
 def serve(settings: Settings, host: str, port: int, workers: int | None) -> None:
     processes.start_logging()
+    os.umask(0o077)  # Redis's files hold reports and webhook URLs.
     stopping = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: stopping.set())
@@ -118,14 +132,14 @@ def serve(settings: Settings, host: str, port: int, workers: int | None) -> None
         storage: list[Part] = []
         reserve = Reserve(settings.data)
         if (url := settings.redis_url) is not None:
-            wait_for_redis(url, "the Redis at NODEWISE_REDIS_URL")
+            prepare_redis(url)
         else:
             own = stack.enter_context(own_redis(settings.data))
             stack.callback(reserve.give_up)
             reserve.adjust()
             storage.append(Part("Redis", own.command, processes.without_settings(os.environ), own.lock))
             stack.callback(_stop, storage)
-            wait_for_redis(url := own.url, f"the Redis just started (see {settings.data}/redis/log)", storage[0])
+            prepare_redis(url := own.url, f"the Redis just started (see {settings.data}/redis/log)", storage[0])
         environment = {**os.environ, "NODEWISE_REDIS_URL": url, "NODEWISE_DATA": str(settings.data.resolve())}
         environment.pop("NODEWISE_SERVER_URL", None)  # These workers share the front end's folder.
         command = processes.python_module("nodewise.service.app", str(listener.fileno()))

@@ -16,6 +16,7 @@ from typing import Any
 from nodewise.engine.errors import explained, writing
 from nodewise.workers import processes
 from nodewise.workers.child import SUPERVISED
+from nodewise.workers.offers import Offer
 from nodewise.workers.task import Status, Task
 from nodewise.workers.tuning import prepare_for_checks
 
@@ -55,7 +56,15 @@ def _carry_out(task: Task, send: Send) -> None:
     send("reproductions", list(map(str, folders)))
 
 
-def _listen(line: Any, tasks: "queue.SimpleQueue[Task]") -> None:
+def _offer() -> Offer:
+    from nodewise.engine.arrays.device import choose_device
+    from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
+
+    device = choose_device("auto")
+    return Offer(device.buffers, version=OnnxRuntime.beside(device).version)
+
+
+def _listen(line: Any, tasks: "queue.SimpleQueue[object]") -> None:
     """The line closes when the parent ends, however that happens. Nothing here is to outlive it."""
     try:
         with contextlib.suppress(EOFError, OSError):
@@ -70,7 +79,7 @@ def main(handle: str, needed_soon: str, *flags: str) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with contextlib.suppress(OSError):  # When memory runs out, Linux is to kill this process and not its parent.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    line, tasks = Connection(int(handle)), queue.SimpleQueue[Task]()
+    line, tasks = Connection(int(handle)), queue.SimpleQueue[object]()
 
     def send(kind: str, content: object) -> None:
         line.send_bytes(json.dumps({kind: content}, default=vars, allow_nan=False).encode())
@@ -80,7 +89,10 @@ def main(handle: str, needed_soon: str, *flags: str) -> None:
     threading.Thread(target=_listen, args=(line, tasks), daemon=True).start()
     while True:
         try:
-            _carry_out(tasks.get(), send)
+            if isinstance(task := tasks.get(), Task):
+                _carry_out(task, send)
+            else:
+                send("offer", _offer())
         except Exception as raised:
             error = explained(raised)
             send("error", [error.code, str(error), error.traceback])

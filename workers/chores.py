@@ -13,7 +13,8 @@ REDIS_ERRORS = (redis.RedisError, OperationalError)
 
 
 class Chore:
-    def __init__(self, work: Callable[[], None], every_seconds: float) -> None:
+    def __init__(self, work: Callable[[], None], every_seconds: float | None) -> None:
+        """With no period, it is done at the start and when it is nudged."""
         self._work, self._every_seconds = work, every_seconds
         self._nudged, self._ending = threading.Event(), False
         self._thread = threading.Thread(target=self._repeat, daemon=True)

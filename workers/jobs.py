@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from typing import Literal
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
@@ -30,6 +31,14 @@ class Order(BaseModel):
     @property
     def uploads(self) -> list[Upload]:
         return [self.model, *self.inputs, *filter(None, (self.against, self.expected))]
+
+    @property
+    def receiver(self) -> str:
+        """The host and port that the webhook goes to."""
+        try:
+            return urlsplit(self.webhook_url or "").netloc.rpartition("@")[2].lower()
+        except ValueError:  # requests takes some URLs that urlsplit does not.
+            return ""
 
 
 class Progress(BaseModel):
@@ -76,6 +85,7 @@ class Job(BaseModel):
     bundle_sha256: str | None = None
     delivery: Delivery | None = None
     deliver_at: datetime | None = None
+    deleted: bool = False  # The record then stays only until its webhook is settled.
 
     @property
     def ended(self) -> bool:
@@ -96,11 +106,14 @@ class Job(BaseModel):
             totals |= {"runs": 1, "seconds": (self.ended_at - self.started_at).total_seconds()}
         return totals
 
+    @property
+    def searched(self) -> str:
+        return f"{self.order.label or ''} {self.order.model.name}".casefold()
+
     def matches(self, query: str, verdict: str | None) -> bool:
         """Each word must be in the label or the model's name. A state, such as `error`, may stand for the verdict."""
-        text = f"{self.order.label or ''} {self.order.model.name}".casefold()
         return (not verdict or verdict in (self.verdict, self.state)) and all(
-            word in text for word in query.casefold().split()
+            word in self.searched for word in query.casefold().split()
         )
 
     def view(self, site: str | None = None) -> "JobView":

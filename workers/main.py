@@ -3,62 +3,51 @@
 import contextlib
 import secrets
 import sys
-import time
 import warnings
 from functools import partial
 
-from celery import Celery, signals
+from celery import signals
 from celery.exceptions import SecurityWarning
 
-from nodewise.workers import broker, processes, retention, webhooks
+from nodewise.workers import broker, processes, retention
 from nodewise.workers.child import Child
 from nodewise.workers.chores import REDIS_ERRORS, Chore
 from nodewise.workers.files import FileStore
+from nodewise.workers.presence import Presence
 from nodewise.workers.runner import Runner
+from nodewise.workers.scratch import own_temporary_folder
 from nodewise.workers.settings import Settings
-from nodewise.workers.store import PRESENCE_SECONDS, JobStore
+from nodewise.workers.store import JobStore
+from nodewise.workers.sweep import Sweep
+from nodewise.workers.task import offer_of
+from nodewise.workers.webhooks import Courier
 
-CHORE_SECONDS = 1.0
-SENDERS = 4  # So that a receiver that hangs does not hold up the others' webhooks.
+SWEEP_SECONDS = 1.0
 LAST_WEBHOOKS_SECONDS = 5
 
 
-class Sweep:
-    """Requeues the jobs of dead workers, and repeats lost wake-up calls."""
-
-    def __init__(self, store: JobStore, app: Celery) -> None:
-        self._store, self._app, self._redis_answered = store, app, False
-
-    def __call__(self) -> None:
-        # After an outage every lease looks expired. Living workers get one round in which to renew theirs.
-        settled, self._redis_answered = self._redis_answered, False
-        if settled:
-            self._store.requeue_expired()
-        for _ in range(self._store.unannounced()):
-            broker.wake_worker(self._app)
-        self._redis_answered = True
-
-
+@own_temporary_folder()
 def run_worker(settings: Settings, name: str | None = None) -> None:
     """A worker that replaces a dead one takes its `name`, and with it its job."""
     assert settings.redis_url is not None
     processes.start_logging()
     warnings.simplefilter("ignore", SecurityWarning)  # It is about unpickling as root, and no message is pickled.
     name = name or secrets.token_hex(8)
-    store, app = JobStore(settings.redis_url, settings.lease_seconds), broker.celery_app(settings.redis_url)
+    store = JobStore(settings.redis_url, settings.lease_seconds)
     runner = Runner(settings, store, FileStore(settings.data), Child(supervised=True))
     runner.child.warm_up()
-    Chore(Sweep(store, app), CHORE_SECONDS)
-    Chore(partial(store.show_presence, name), PRESENCE_SECONDS)
-    senders = [Chore(partial(webhooks.deliver_due, store, settings), CHORE_SECONDS) for _ in range(SENDERS)]
+    presence, courier = Presence(store.roster, name), Courier(store.outbox, settings)
     if settings.server_url:  # It has copies of the uploads on a disk of its own.
         Chore(partial(retention.tidy, store, runner.files, settings), retention.EVERY_SECONDS)
+    presence.offer(offer := offer_of(runner.child))
+    app = broker.celery_app(settings.redis_url, offer.meets)
+    Chore(Sweep(store, app, settings), SWEEP_SECONDS)
 
     def work() -> None:
-        if not runner.draining and (job := store.claim(name)):
-            runner.run(job)
-            for sender in senders:
-                sender.nudge()
+        with contextlib.suppress(*REDIS_ERRORS):  # The sweep reports the outage, and repeats the call after it.
+            while not runner.draining and (job := store.claim(name, offer.meets)):
+                runner.run(job)
+                courier.nudge()
 
     app.task(name=broker.TASK)(work)
     signals.worker_shutting_down.connect(lambda **_: runner.drain(), weak=False)
@@ -78,9 +67,8 @@ def run_worker(settings: Settings, name: str | None = None) -> None:
         worker.start()
     finally:
         runner.child.stop()
-        deadline = time.monotonic() + LAST_WEBHOOKS_SECONDS
-        for sender in senders:
-            sender.end(max(deadline - time.monotonic(), 0))
+        presence.leave()
+        courier.end(LAST_WEBHOOKS_SECONDS)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from nodewise.engine.deployment import Deployment, Level
 from nodewise.engine.request import OPSET, OPSETS, Budget, DeviceChoice, Options
+from nodewise.workers.offers import Need
 
 if TYPE_CHECKING:
     from pydantic import GetCoreSchemaHandler, ValidationError
@@ -91,6 +92,13 @@ def _workable(size: int) -> int:
     return size
 
 
+def _a_version(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,4}(\.[0-9a-z+]{1,20}){0,4}", text):
+        raise ValueError("it must be a version or its beginning, such as 1.32 or 1.32.1")
+    return text
+
+
+Version = Annotated[str, Valid(after=_a_version)]
 Tolerance = Annotated[float, Valid(ge=0, allow_inf_nan=False)]
 Decibels = Annotated[float, Valid(allow_inf_nan=False)]
 Natural = Annotated[int, Valid(ge=0)]
@@ -133,6 +141,13 @@ class JobOptions:
     ] = OPSET
     memory: Annotated[Memory | None, Flag("A budget for tensors, such as 2GB.", "SIZE", str | None)] = None
     device: Annotated[DeviceChoice, Flag("Where to compute. cuda never falls back to the CPU.")] = "auto"
+    runtime_version: Annotated[Version | None, Flag("The version of onnxruntime to insist on.", "1.32", str | None)] = (
+        None
+    )
+
+    @property
+    def need(self) -> Need:
+        return Need(self.device == "cuda", self.runtime_version)
 
     def for_engine(self) -> Options:
         return Options(

@@ -14,6 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 PR_SET_PDEATHSIG = 1
+MAC_FILES = 10240  # macOS refuses more, whatever it gives as the hard limit.
 SETTINGS_PREFIX = "NODEWISE_"
 
 
@@ -114,6 +115,14 @@ def memory_bytes(pid: int) -> int:
             memory = psutil.Process(member).memory_info()
             total += memory.rss - getattr(memory, "shared", 0)
     return total
+
+
+def allow_many_open_files() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most if sys.platform == "linux" else min(most, MAC_FILES), most))
 
 
 def start_logging() -> None:

@@ -1,6 +1,7 @@
-"""Removing old jobs, and the files that no job needs. Nothing is removed unless the operator has set a limit."""
+"""Removing the files of deleted jobs and, if the operator has set a limit, old jobs."""
 
 import logging
+from collections.abc import Iterable
 from datetime import timedelta
 
 from nodewise.workers.files import FileStore
@@ -15,8 +16,24 @@ EVERY_SECONDS = 60
 GRACE = timedelta(minutes=10)
 
 
+def remove_released(store: JobStore, files: FileStore, among: Iterable[str] | None = None) -> None:
+    """The files of deleted jobs and of refused requests go, unless another job uses them."""
+    for sha256 in store.uses.released() if among is None else among:
+        with files.locked(), store.uses.deciding(sha256) as use:
+            if use == "free":
+                files.path(sha256).unlink(missing_ok=True)
+
+
+def remove_unused_copies(store: JobStore, files: FileStore) -> None:
+    for sha256 in files.sizes():
+        with files.locked():
+            if store.uses.of(sha256) == "free":
+                files.path(sha256).unlink(missing_ok=True)
+
+
 def tidy(store: JobStore, files: FileStore, settings: Settings, grace: timedelta = GRACE) -> None:
     files.drop_unfinished(grace.total_seconds())
+    (remove_released if files.served else remove_unused_copies)(store, files)
     days, limit = settings.retention_days, settings.retention_bytes
     if days is None and limit is None:
         return
@@ -38,6 +55,6 @@ def tidy(store: JobStore, files: FileStore, settings: Settings, grace: timedelta
         if in_use(job) or not (too_old or (limit is not None and used_bytes > limit)):
             needed |= job.files
         else:
-            store.delete(job.id)
+            store.delete(job.id, with_files=False)  # They may have been asked for just now.
             log.info("job %s: removed", job.id)
     files.drop_all_but(needed, grace.total_seconds())

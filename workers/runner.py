@@ -23,6 +23,7 @@ from nodewise.workers.files import FileStore, chunks_of
 from nodewise.workers.jobs import Job, Order, Progress, Upload
 from nodewise.workers.settings import Settings
 from nodewise.workers.store import JobStore
+from nodewise.workers.store.uses import Reservation
 from nodewise.workers.task import Status, Task, run_task
 
 log = logging.getLogger("nodewise.worker")
@@ -87,10 +88,10 @@ class Runner:
 
     def run(self, job: Job) -> None:
         log.info("job %s: attempt %d", job.id, job.attempt)
-        with self._leased(job) as lease:
+        with self._leased(job) as lease, self.store.uses.reservation() as reservation:
             try:
                 with _storing(), tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
-                    end = self._attempt(job.order, lease, Path(scratch))
+                    end = self._attempt(job.order, lease, reservation, Path(scratch))
             except Abandoned:
                 self._record(partial(self.store.release, job))
                 return
@@ -106,7 +107,7 @@ class Runner:
             if self._record(partial(self.store.finish, job, progress=lease.progress, **end)):
                 log.info("job %s: %s", job.id, end.get("verdict") or end["error_code"])
 
-    def _record(self, write: Callable[[], bool]) -> bool:
+    def _record(self, write: Callable[[], bool | None]) -> bool | None:
         """A result waits out an outage of Redis, so that the work is not done again."""
         while True:
             try:
@@ -131,35 +132,38 @@ class Runner:
         finally:
             over.set()
 
-    def _attempt(self, order: Order, lease: Lease, scratch: Path) -> End:
+    def _attempt(self, order: Order, lease: Lease, reservation: Reservation, scratch: Path) -> End:
         bundle, converted = scratch / "bundle", scratch / "model.onnx"
         task = Task(self._fetched(order), bundle, converted, int(BUDGET_SHARE * self.settings.job_memory_bytes))
         deadline = time.monotonic() + self.settings.job_timeout_seconds
         result = run_task(self.child, task, partial(self._watch, lease, deadline))
-        end: End = {"state": "done", "converted_sha256": self._kept(converted) if converted.exists() else None}
+        kept = partial(self._kept, lambda sha256: self._record(partial(reservation.brought, sha256)))
+        end: End = {"state": "done", "converted_sha256": kept(converted) if converted.exists() else None}
         if result.reproductions:
             try:
                 with _storing():
-                    end["bundle_sha256"] = self._kept(Path(shutil.make_archive(str(bundle), "zip", bundle)))
+                    end["bundle_sha256"] = kept(Path(shutil.make_archive(str(bundle), "zip", bundle)))
             except NodewiseError as error:
                 result = result.without_reproductions(error)
         report = result.report
         return end | {"report": report.to_json(), "verdict": report.verdict, "summary": _storable(report.summary)}
 
     def _fetched(self, order: Order) -> Request:
-        def source(upload: Upload) -> Source:
+        def source(upload: Upload, key_in_doubt: bool = False) -> Source:
             if not self.files.holds(upload.sha256):
                 _transfer(partial(outbound.fetch_upload, upload.sha256, self.files, self.settings))
-            return Source(self.files.path(upload.sha256), upload.name)
+            return Source(self.files.path(upload.sha256), upload.name, key_in_doubt=key_in_doubt)
 
-        model, inputs = source(order.model), tuple(map(source, order.inputs))
-        expected, against = (source(upload) if upload else None for upload in (order.expected, order.against))
+        model, inputs = source(order.model), tuple(source(upload, key_in_doubt=True) for upload in order.inputs)
+        # A recorded tensor may bear a name that the model does not know, so only a setting such as lr=0.1 is doubted.
+        expected = source(given, given.name.partition("=")[2][:1].isdigit()) if (given := order.expected) else None
+        against = source(order.against) if order.against else None
         return Request(model, inputs, expected, order.options.for_engine(), against)
 
-    def _kept(self, made: Path) -> str:
+    def _kept(self, reserve: Callable[[str], object], made: Path) -> str:
         """Put a file where the front end finds it, and give its hash."""
         with made.open("rb") as file:
-            sha256 = self.files.add(chunks_of(file))
+            sha256 = self.files.add(chunks_of(file), reserve=reserve)
         if self.settings.server_url:
             _transfer(partial(outbound.hand_in, self.files.path(sha256), self.settings))
         return sha256

@@ -3,12 +3,16 @@
 import base64
 import binascii
 import os
+import re
 from pathlib import Path
 
 from pydantic import Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from nodewise.workers.processes import SETTINGS_PREFIX
+
+HOST_PATTERN = r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?"
+PREFIX_PATTERN = r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*/?"
 
 
 def _most_of_the_memory() -> int:
@@ -22,6 +26,7 @@ class Settings(BaseSettings):
     data: Path = Path("nodewise-data")
     redis_url: str | None = Field(default=None, pattern="^(rediss?|unix)://")
     server_url: str | None = Field(default=None, pattern="^https?://")
+    public_url: str | None = None
     token: SecretStr | None = None
     webhook_secret: SecretStr | None = None
     outbound_hosts: str = ""
@@ -33,6 +38,9 @@ class Settings(BaseSettings):
     retention_days: float | None = Field(default=None, gt=0)
     retention_bytes: int | None = Field(default=None, gt=0)
     lease_seconds: float = Field(default=15, ge=1)
+    worker_absence_seconds: float = Field(default=600, gt=0, le=10**9)
+    client_timeout_seconds: float = Field(default=60, gt=0, allow_inf_nan=False)
+    webhook_timeout_seconds: float = Field(default=15, gt=0, le=3600)
 
     @field_validator("webhook_secret")
     @classmethod
@@ -46,6 +54,13 @@ class Settings(BaseSettings):
             if not valid:
                 raise ValueError("it must be whsec_ followed by a key in base64")
         return secret
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_plain_address(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(f"https?://{HOST_PATTERN}{PREFIX_PATTERN}", url):
+            raise ValueError("it must be of the form https://HOST[:PORT][/PATH], in ASCII")
+        return url
 
     def lists_host(self, host: str, port: int) -> bool:
         spellings = {host, f"[{host}]", f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}

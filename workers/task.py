@@ -1,5 +1,6 @@
 """One check in a child process, for the command and the worker alike."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,8 +10,10 @@ from nodewise.engine.errors import Died, NodewiseError, error_from
 from nodewise.engine.report.schema import Report
 from nodewise.engine.request import Request
 from nodewise.workers.child import Child, ChildDied
+from nodewise.workers.offers import Offer
 
 WATCH_SECONDS = 0.05
+OFFER_SECONDS, OFFER_TRIES = 120, 3
 # These come from a person, a limit or the kernel's want of memory. No faulty operator raises them.
 FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU")
 # After one of these the child's memory or its GPU context may be in any state.
@@ -45,6 +48,17 @@ class Result:
 
 
 Watch = Callable[[Status], None]
+
+
+def offer_of(child: Child) -> Offer:
+    """A child that cannot tell offers the least. Its checks then end with the cause."""
+    for _ in range(OFFER_TRIES):
+        with contextlib.suppress(ChildDied, OSError):
+            child.send(Offer)
+            if (answer := child.receive(OFFER_SECONDS)) and "offer" in answer:
+                return Offer(**answer["offer"])
+        child.stop()
+    return Offer()
 
 
 def run_task(child: Child, task: Task, watch: Watch = lambda status: None) -> Result:

@@ -6,8 +6,9 @@ import importlib
 import mmap
 import os
 import platform
-import sys
 import threading
+
+from nodewise.workers.processes import allow_many_open_files
 
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -2, -3, -8
 HEAP_BYTES = 768 << 20
@@ -25,11 +26,7 @@ def prepare_for_checks(needed_soon: int = 0) -> None:
         _keep_a_heap(libc)
         if cores > 1 and needed_soon >= HEAP_BLOCK:
             _touch_meanwhile(libc, min(needed_soon, MOST_TOUCHED))
-    if sys.platform == "linux":  # Each segment of a large trace keeps a file open.
-        import resource
-
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_open_files()  # Each segment of a large trace keeps one.
     # A check has two threads, and each multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(cores // 2, 1)))
     gc.disable()  # The imports make many objects, and no garbage.

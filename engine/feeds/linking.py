@@ -3,7 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nodewise.engine.errors import InputError
 from nodewise.engine.formats.stored import Stored
@@ -38,7 +38,14 @@ def link(
 ) -> list[Links]:
     """By name where `table` knows it, and else by place in `order`, if the places given are exactly those."""
     complete = by_position and {s.position for group in groups for s in group} - {None} == set(range(len(order)))
-    return [_link(group, table, order, complete) for group in groups]
+    return [_link([_settled(stored, table) for stored in group], table, order, complete) for group in groups]
+
+
+def _settled(stored: Stored, table: Mapping[str, str]) -> Stored:
+    """A doubtful key that is not even a misspelling of a tensor's name is a part of the file's name."""
+    if stored.key and stored.key_in_doubt and not suggestion(stored.key.casefold(), list(map(str.casefold, table))):
+        return replace(stored, key=None)
+    return stored
 
 
 def _named(stored: Stored, table: Mapping[str, str]) -> str | None:

@@ -19,6 +19,7 @@ class Stored:
     file: str
     name: str | None = None  # The one that the file gives it.
     key: str | None = None  # From NAME=file.
+    key_in_doubt: bool = False
     stem: str | None = None  # What its file is called, which may be the tensor's name.
     position: int | None = None  # The N of input_N.pb or arr_N.
     lone: bool = False  # It has no name, and suits a model that has only one place for it.

@@ -39,7 +39,7 @@ def load_sets(source: Source) -> list[TensorSet]:
                 sets = _file_sets(file, source.path.stat().st_size, source.name)
         else:
             sets = _folder_sets(folder)
-    return [_keyed(found, source.key) for found in sets] if source.key else sets
+    return [_keyed(found, source) for found in sets] if source.key else sets
 
 
 def holds_test_data(source: Source) -> bool:
@@ -47,10 +47,12 @@ def holds_test_data(source: Source) -> bool:
         return any(map(TEST_DATA.search, folder.files if folder else [source.name.rpartition("=")[2]]))
 
 
-def _keyed(found: TensorSet, key: str) -> TensorSet:
+def _keyed(found: TensorSet, source: Source) -> TensorSet:
     """A key names a lone tensor. With several, it is taken for a part of the file's name."""
     stored = found.tensors + found.outputs
-    return TensorSet(found.title, [replace(stored[0], key=key)]) if len(stored) == 1 else found
+    if len(stored) != 1:
+        return found
+    return TensorSet(found.title, [replace(stored[0], key=source.key, key_in_doubt=source.key_in_doubt)])
 
 
 def _folder_sets(folder: Folder) -> list[TensorSet]:

@@ -27,6 +27,7 @@ from nodewise.engine.ir.graph import HostArray, Node
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Diagnosis, FaultCase
+from nodewise.engine.reproduce.placing import place
 from nodewise.engine.runtimes.excerpt import declared, ever_larger, excerpt
 from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER, LEVELS
 from nodewise.engine.runtimes.protocol import Crash, Runtime
@@ -58,10 +59,7 @@ class Bundle:
                     if self._draft(Path(draft), nodes, values, fault.nodes, fault.case) and _shows(
                         Path(draft), fault.kind
                     ):
-                        written.append(folder / f"test_{number}_{fault.kind}")
-                        shutil.rmtree(written[-1], ignore_errors=True)
-                        shutil.copytree(draft, written[-1], copy_function=shutil.copyfile)
-                        written[-1].chmod(0o755)
+                        written.append(place(Path(draft), folder / f"test_{number}_{fault.kind}"))
                         break
         return written
 

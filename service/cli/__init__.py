@@ -22,9 +22,14 @@ def main() -> None:
     try:
         with contextlib.ExitStack() as stack:
             if _checks_here(words):
+                stack.enter_context(unwinding_on_sigterm())
+            if words[:1] in (["check"], ["run"], ["convert"]):
+                from nodewise.workers.scratch import own_temporary_folder
+
+                stack.enter_context(own_temporary_folder())
+            if _checks_here(words):
                 from nodewise.workers.child import Child
 
-                stack.enter_context(unwinding_on_sigterm())
                 child = stack.enter_context(Child())
                 file_bytes = sum(map(os.path.getsize, filter(os.path.isfile, words)))
                 child.warm_up(MEMORY_PER_FILE_BYTE * file_bytes, fork=True)

@@ -68,7 +68,7 @@ def check(
             if server is None:
                 from nodewise.service.cli.local import check_here
 
-                checked = check_here(context.obj, request, bundle, show)
+                checked = check_here(context.obj, request, options.runtime_version, bundle, show)
             else:
                 from nodewise.service.cli.remote import check_on_server
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import io
-import shutil
 import sys
 import tempfile
 import uuid
@@ -17,20 +16,22 @@ import requests
 from pydantic import TypeAdapter, ValidationError
 
 from nodewise.engine import __version__
-from nodewise.engine.errors import NodewiseError, error_from, writing
+from nodewise.engine.errors import InputError, NodewiseError, error_from, writing
 from nodewise.engine.report.schema import Report
+from nodewise.engine.reproduce.placing import place
 from nodewise.engine.request import Request, Source
 from nodewise.service.cli.checked import Checked, reproduction_lines
 from nodewise.service.cli.connection import Connection
 from nodewise.service.digest import printable
 from nodewise.service.terminal import Show, stage_at
-from nodewise.workers.files import chunks_of
+from nodewise.workers.files import NOT_HELD, chunks_of
 from nodewise.workers.jobs import JobView
 from nodewise.workers.options import JobOptions
 from nodewise.workers.task import Result
 
 WAIT_SECONDS = 1
 CANCEL_SECONDS = 3
+SEND_TRIES = 5
 
 Answer = TypeVar("Answer")
 
@@ -79,16 +80,20 @@ def _sent(server: Connection, field: str, given: Source, show: Show) -> str:
 def _submit(server: Connection, request: Request, fields: Mapping[str, str | None], show: Show) -> JobView:
     sources = [("model", request.model), ("against", request.against), ("expected", request.expected)]
     sources += [("inputs", source) for source in request.inputs]
-    form = [*((field, _sent(server, field, source, show)) for field, source in sources if source), *fields.items()]
-    parts = [(field, (None, text.encode(errors="backslashreplace"))) for field, text in form if text]
-    return _read(JobView, server.call("POST", "jobs", files=parts, headers={"Idempotency-Key": str(uuid.uuid4())}))
+    key, tries = {"Idempotency-Key": str(uuid.uuid4())}, 0
+    while True:
+        form = [*((field, _sent(server, field, source, show)) for field, source in sources if source), *fields.items()]
+        parts = [(field, (None, text.encode(errors="backslashreplace"))) for field, text in form if text]
+        try:
+            return _read(JobView, server.call("POST", "jobs", files=parts, headers=key))
+        except InputError as error:  # A file that it held a moment ago may have gone with a job that was deleted.
+            if NOT_HELD not in str(error) or (tries := tries + 1) == SEND_TRIES:
+                raise
 
 
 def _cancel(server: Connection, job: JobView) -> None:
-    # To a job that has ended, the same request would mean that its report is to be deleted.
-    with contextlib.suppress(OSError, NodewiseError):
-        if _read(JobView, server.once("GET", f"jobs/{job.id}", timeout=CANCEL_SECONDS)).ended_at is None:
-            server.once("DELETE", f"jobs/{job.id}", timeout=CANCEL_SECONDS)
+    with contextlib.suppress(OSError):
+        server.once("POST", f"jobs/{job.id}/cancel", timeout=CANCEL_SECONDS)
 
 
 def _followed(server: Connection, job: JobView, show: Show) -> JobView:
@@ -115,11 +120,7 @@ def _reproductions(server: Connection, job: JobView, bundle: Path) -> list[Path]
         zipfile.ZipFile(io.BytesIO(response.content)) as packed,
     ):
         packed.extractall(scratch)
-        folders = [bundle / folder.name for folder in sorted(Path(scratch).glob("test_*"))]
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
-            shutil.copytree(Path(scratch, folder.name), folder)
-    return folders
+        return [place(folder, bundle / folder.name) for folder in sorted(Path(scratch).glob("test_*"))]
 
 
 def check_on_server(

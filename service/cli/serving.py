@@ -22,6 +22,8 @@ def _settings(data: Path | None) -> "Settings":
     from nodewise.workers.processes import SETTINGS_PREFIX
     from nodewise.workers.settings import Settings
 
+    if (bundle := os.environ.get("REQUESTS_CA_BUNDLE")) and not os.access(bundle, os.R_OK):
+        raise InputError("wrong_setting", f"REQUESTS_CA_BUNDLE is wrong: {bundle} cannot be read.")
     try:
         return Settings(data=data) if data else Settings()
     except ValidationError as error:
@@ -52,9 +54,11 @@ def worker(data: DataOption = None) -> None:
         raise InputError(
             "wrong_setting", "Set NODEWISE_REDIS_URL to the Redis of the service that is to get this worker."
         )
-    from nodewise.service.supervisor import wait_for_redis
+    from nodewise.service.supervisor import prepare_redis
     from nodewise.workers.main import run_worker
+    from nodewise.workers.processes import start_logging
 
-    wait_for_redis(settings.redis_url, "the Redis at NODEWISE_REDIS_URL")
+    start_logging()
+    prepare_redis(settings.redis_url)
     with writing(settings.data):
         run_worker(settings)

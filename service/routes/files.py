@@ -1,14 +1,13 @@
 """Uploads by their hash."""
 
-from collections.abc import Iterator
 from typing import Annotated
 
-from anyio import from_thread
 from fastapi import APIRouter, HTTPException, Path, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
 from nodewise.service.backend import UsesBackend
-from nodewise.workers.files import SHA256_PATTERN, WrongHash
+from nodewise.workers.files import SHA256_PATTERN, Incoming, WrongHash
 
 router = APIRouter(prefix="/api/v1/files", tags=["files"])
 
@@ -24,16 +23,12 @@ def get_file(sha256: Sha256, backend: UsesBackend) -> FileResponse:
 
 
 @router.put("/{sha256}", status_code=201, response_class=Response)
-def put_file(sha256: Sha256, request: Request, backend: UsesBackend) -> None:
-    def chunks() -> Iterator[bytes]:
-        stream = request.stream()
-
-        async def read() -> bytes | None:
-            return await anext(stream, None)
-
-        return iter(lambda: from_thread.run(read) or b"", b"")
-
-    try:
-        backend.files.add(chunks(), sha256)
-    except WrongHash as error:
-        raise HTTPException(422, str(error)) from error
+async def put_file(sha256: Sha256, request: Request, backend: UsesBackend) -> None:
+    # A thread is taken for each write, and none while the client is awaited.
+    with await run_in_threadpool(Incoming, backend.files) as incoming:
+        async for chunk in request.stream():
+            await run_in_threadpool(incoming.write, chunk)
+        try:
+            await run_in_threadpool(incoming.keep, sha256)
+        except WrongHash as error:
+            raise HTTPException(422, str(error)) from error

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, HTTPException, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from nodewise.service.backend import Backend, UsesBackend
+from nodewise.workers.store.connection import require_writable
 
 router = APIRouter(tags=["service"])
 
 OUTCOMES = ("pass", "fail", "incomplete", "error", "cancelled")
+HEALTH_THREADS = CapacityLimiter(16)  # Its own, so that it does not queue behind other requests.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Figures(Collector):
             ("queue_wait_seconds", "The age of the oldest queued job.", census.wait_seconds),
             ("workers", "Workers that were heard from lately.", census.workers),
             ("webhooks_pending", "Webhooks that are yet to be delivered.", census.webhooks),
+            ("requests_waiting", "Requests that wait for a job, at this front end.", len(self.backend.watcher)),
             ("files_bytes", "The size of the stored files.", sum(files.sizes().values())),
             ("disk_room_bytes", "The room that is left for files.", files.room_bytes()),
         ):
@@ -43,9 +47,9 @@ class Figures(Collector):
 
 
 @router.get("/healthz")
-def health(backend: UsesBackend) -> dict[str, str]:
+async def health(backend: UsesBackend) -> dict[str, str]:
     """200 when jobs can be accepted."""
-    backend.store.now()
+    await to_thread.run_sync(require_writable, backend.store.redis, limiter=HEALTH_THREADS)
     if not backend.files.room_bytes():
         raise HTTPException(503, "The service's disk is full.")
     return {"status": "ok"}

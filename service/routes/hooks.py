@@ -1,12 +1,15 @@
 """The incoming hook: a signed message that names a job's files by URL."""
 
+import functools
 import hashlib
 from datetime import timedelta
 from pathlib import PurePosixPath
 from typing import Annotated
 from urllib.parse import unquote, urlsplit
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from standardwebhooks import Webhook, WebhookVerificationError
 
@@ -17,10 +20,12 @@ from nodewise.workers.files import SHA256_PATTERN, WrongHash
 from nodewise.workers.jobs import JobView, Order, Upload
 from nodewise.workers.once import Once
 from nodewise.workers.options import JobOptions, first_problem
+from nodewise.workers.store.uses import Reservation
 
 router = APIRouter(tags=["hooks"])
 
 MAX_BODY_BYTES = 1 << 20
+THREADS_FOR_A_HOST = 32
 MESSAGE_ID_LIFE = timedelta(days=30)  # Senders retry for days, and people redeliver by hand later still.
 
 
@@ -79,12 +84,24 @@ def _body_schema() -> dict[str, object]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def _fetch(backend: Backend, field: str, file: RemoteFile) -> Upload:
+@functools.cache
+def _threads_for(host: outbound.Target) -> CapacityLimiter:
+    """Each listed host has its own, so that a slow one holds up neither the others nor any other route."""
+    return CapacityLimiter(THREADS_FOR_A_HOST)
+
+
+async def _fetch(backend: Backend, reservation: Reservation, field: str, file: RemoteFile) -> Upload:
+    def held_or_fetched() -> str:
+        if file.sha256:
+            reservation.named(file.sha256)
+            if backend.files.holds(file.sha256):
+                return file.sha256
+        keep = functools.partial(backend.files.add, announced=file.sha256, reserve=reservation.brought)
+        return outbound.download(file.url, keep, backend.settings)
+
     try:
-        outbound.vet_source(file.url, backend.settings)
-        sha256 = file.sha256
-        if sha256 is None or not backend.files.holds(sha256):
-            sha256 = outbound.download(file.url, sha256, backend.files, backend.settings)
+        target = outbound.vet_source(file.url, backend.settings)
+        sha256 = await to_thread.run_sync(held_or_fetched, limiter=_threads_for(target))
     except (outbound.Refused, WrongHash) as error:
         raise HTTPException(422, f"{field}: {error}") from None
     except outbound.Unreachable as error:
@@ -93,7 +110,7 @@ def _fetch(backend: Backend, field: str, file: RemoteFile) -> Upload:
 
 
 @router.post(access.HOOK, status_code=202, max_body_size=MAX_BODY_BYTES, openapi_extra=_body_schema())
-def start_job_by_hook(
+async def start_job_by_hook(
     request: Request,
     response: Response,
     backend: UsesBackend,
@@ -102,18 +119,20 @@ def start_job_by_hook(
 ) -> JobView:
     """Signed as Standard Webhooks are. Answers once the files are fetched. A redelivery gets the first one's job."""
     site = str(request.base_url)
-    if (job := backend.store.earlier(once)) is None:
-        backend.admit(message.webhook_url, once)
-        order = Order(
-            model=_fetch(backend, "model", message.model),
-            inputs=[_fetch(backend, "inputs", file) for file in message.inputs],
-            against=_fetch(backend, "against", message.against) if message.against else None,
-            expected=_fetch(backend, "expected", message.expected) if message.expected else None,
-            options=message.options,
-            label=message.label or None,
-            webhook_url=message.webhook_url or None,
-        )
-        job = backend.enqueue(order, site, once)
+    if (job := await run_in_threadpool(backend.store.earlier, once)) is None:
+        await run_in_threadpool(backend.admit, message.options, message.webhook_url, once)
+        async with contextmanager_in_threadpool(backend.store.uses.reservation()) as reservation:
+            fetch = functools.partial(_fetch, backend, reservation)
+            order = Order(
+                model=await fetch("model", message.model),
+                inputs=[await fetch("inputs", file) for file in message.inputs],
+                against=await fetch("against", message.against) if message.against else None,
+                expected=await fetch("expected", message.expected) if message.expected else None,
+                options=message.options,
+                label=message.label or None,
+                webhook_url=message.webhook_url or None,
+            )
+            job = await run_in_threadpool(backend.enqueue, order, site, once)
     elif job.request_sha256 != once.request_sha256:
         raise once.reused(job)
     response.headers["Location"] = str(request.url_for("get_job", job_id=job.id))

@@ -1,12 +1,10 @@
 """Jobs and their reports."""
 
-import asyncio
-import time
+import contextlib
 from collections.abc import AsyncIterator
 from pathlib import PurePath
 from typing import Annotated, Literal
 
-import redis
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse, HTMLResponse
@@ -15,14 +13,14 @@ from pydantic import BaseModel
 
 from nodewise.engine.report.schema import Report, Verdict
 from nodewise.service import html
-from nodewise.service.backend import Backend, Submitted, UsesBackend
+from nodewise.service.backend import Submitted, UsesBackend
 from nodewise.service.junit import junit_xml
 from nodewise.service.markdown import markdown
+from nodewise.workers import retention
 from nodewise.workers.jobs import Job, JobView, State
 
 router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"])
 
-POLL_SECONDS = 0.05
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the job's end before answering.")]
 
 
@@ -38,26 +36,6 @@ def _existing(job_id: str, backend: UsesBackend) -> Job:
 TheJob = Annotated[Job, Depends(_existing)]
 
 
-async def _changes(backend: Backend, job: Job, seconds: float) -> AsyncIterator[Job]:
-    """The job now and after each change, until it has ended, is gone or the time is up."""
-    deadline = time.monotonic() + seconds
-    yield job
-    while not job.ended and time.monotonic() < deadline and not backend.stopping.is_set():
-        await asyncio.sleep(POLL_SECONDS)
-        try:
-            now = await run_in_threadpool(backend.store.get, job.id)
-        except redis.RedisError:  # The job is stored, and an error here would keep its id from the client.
-            continue
-        if now is None:
-            return
-        if (now.state, now.progress) != (job.state, job.progress):
-            yield (job := now)
-
-
-async def _after_waiting(backend: Backend, job: Job, seconds: float) -> Job:
-    return [state async for state in _changes(backend, job, seconds)][-1]
-
-
 @router.post("", status_code=202, responses={200: {"model": JobView, "description": "It ended within `wait`."}})
 async def submit_job(
     request: Request,
@@ -68,7 +46,9 @@ async def submit_job(
     idempotency_key: Annotated[str | None, Header()] = None,
 ) -> JobView:
     site = str(request.base_url)
-    job = await _after_waiting(backend, await run_in_threadpool(backend.submit, form, site, idempotency_key), wait)
+    job = await run_in_threadpool(backend.submit, form, site, idempotency_key)
+    await request.close()  # The form's temporary files are not to last as long as the wait.
+    job = await backend.watcher.after_waiting(request, job, wait)
     response.status_code = 200 if wait and job.ended else 202
     response.headers["Location"] = str(request.url_for("get_job", job_id=job.id))
     return job.view(site)
@@ -90,23 +70,30 @@ def list_jobs(
 
 @router.get("/{job_id}")
 async def get_job(request: Request, backend: UsesBackend, job: TheJob, wait: Wait = 0) -> JobView:
-    return (await _after_waiting(backend, job, wait)).view(str(request.base_url))
+    return (await backend.watcher.after_waiting(request, job, wait)).view(str(request.base_url))
 
 
 @router.delete("/{job_id}", response_model=JobView, responses={204: {"description": "It had ended, and is deleted."}})
 def delete_job(request: Request, backend: UsesBackend, job: TheJob) -> JobView | Response:
-    """Cancels a job that is queued or running. Deletes one that has ended, and its report."""
+    """Cancels a job that is queued or running. Deletes one that has ended, with what no other job uses."""
     if job.ended:
         backend.store.delete(job.id)
+        retention.remove_released(backend.store, backend.files, job.files)
         return Response(status_code=204)
-    # If it ends by itself just now, the user who meant to cancel it keeps the report.
-    return (backend.store.cancel(job.id) or backend.job(job.id)).view(str(request.base_url))
+    return cancel_job(request, backend, job.id)
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(request: Request, backend: UsesBackend, job_id: str) -> JobView:
+    """Safe to repeat: a job that has ended stays as it is."""
+    return backend.cancel(job_id).view(str(request.base_url))
 
 
 @router.get("/{job_id}/events", response_class=EventSourceResponse)
 async def job_events(request: Request, backend: UsesBackend, job: TheJob) -> AsyncIterator[ServerSentEvent]:
-    async for state in _changes(backend, job, float("inf")):
-        yield ServerSentEvent(event="ended" if state.ended else "progress", data=state.view(str(request.base_url)))
+    async with contextlib.aclosing(backend.watcher.changes(job)) as states:
+        async for state in states:
+            yield ServerSentEvent(event="ended" if state.ended else "progress", data=state.view(str(request.base_url)))
 
 
 @router.get("/{job_id}/report", response_model=Report)

@@ -56,13 +56,13 @@ form.addEventListener("submit", (event) => {
   };
   request.onloadend = () => {
     [send.disabled, bar.hidden, progress.value] = [false, true, ""];
-    if (request.status === 202) location.assign(`/jobs/${request.response.id}`);
+    if (request.status === 202) location.assign(`jobs/${request.response.id}`);
     else if (request.status === 401) refuse("You are no longer signed in. Please reload the page.");
     else if (request.status) refuse(request.response?.detail ?? `The service answered ${request.status}.`);
     else refuse("The upload broke off: the service is out of reach, or a file is too large or cannot be read.");
   };
   [send.disabled, bar.hidden] = [true, false];
-  request.open("POST", "/api/v1/jobs");
+  request.open("POST", "api/v1/jobs");
   request.responseType = "json";
   request.send(new FormData(form));
 });

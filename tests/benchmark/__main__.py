@@ -16,7 +16,9 @@ import numpy as np
 import onnx
 
 from tests.benchmark import models as made
-from tests.benchmark.timing import NODEWISE, PEER, POLYGRAPHY, check, compile_as_installed, medians, row, run, table
+from tests.benchmark.history import history
+from tests.benchmark.timing import NODEWISE, PEER, POLYGRAPHY, check, medians, row, run, table
+from tests.support.service import Service, compile_as_installed
 
 UNHEALTHY = ("resnet50_saturating",)  # On some processors.
 WARM_JOBS = 30
@@ -60,7 +62,6 @@ def faults(models, scratch, repeats):
 
 def latency(models, scratch, repeats):
     from tests.support.models import TINY, TINY_INPUTS
-    from tests.support.service import Service
 
     table("Call", "Time")
     row("`nodewise --help`", f"{medians(5 * repeats, partial(run, [*NODEWISE, '--help']))[0].seconds:.2f} s")
@@ -132,7 +133,7 @@ def gpu(models, scratch, repeats):
 
 
 def main():
-    parts = {part.__name__: part for part in (healthy, faults, latency, memory, scale, gpu)}
+    parts = {part.__name__: part for part in (healthy, faults, latency, history, memory, scale, gpu)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default all but the last")

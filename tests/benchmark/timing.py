@@ -1,6 +1,5 @@
 """Timing whole processes."""
 
-import compileall
 import os
 import statistics
 import subprocess
@@ -27,12 +26,6 @@ class Run:
 
     def __str__(self):
         return f"{self.seconds:.1f} s ({min(self.times):.1f} to {max(self.times):.1f})"
-
-
-def compile_as_installed():
-    """pip gave Polygraphy its bytecode. Under PYTHONDONTWRITEBYTECODE a checkout has none, and compiles at each run."""
-    for package in ("engine", "service", "workers"):
-        compileall.compile_dir(ROOT / package, quiet=1)
 
 
 def run(command, status=0, cwd=None):

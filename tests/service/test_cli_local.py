@@ -54,7 +54,10 @@ def stuck(tmp_path):
     (tmp_path / "tmp").mkdir()
     with started("check", tmp_path / "model.onnx", TMPDIR=str(tmp_path / "tmp")) as process:
         try:
-            yield process, next(iter(eventually(lambda: descendants(process.pid))))
+            yield (
+                process,
+                eventually(lambda: [p for p, words in descendants(process.pid).items() if "model.onnx" in words])[0],
+            )
         finally:
             process.kill()
 
@@ -67,10 +70,10 @@ def test_an_interrupted_check_leaves_no_process_and_no_file(stuck, tmp_path, sen
     assert ("Traceback" in process.stderr.read(), list((tmp_path / "tmp").iterdir())) == (False, [])
 
 
-def test_the_child_does_not_outlive_a_command_that_is_killed_outright(stuck):
+def test_neither_the_child_nor_a_file_outlives_a_command_that_is_killed_outright(stuck, tmp_path):
     process, child = stuck
     process.kill()
-    assert eventually(lambda: is_gone(child))
+    assert eventually(lambda: is_gone(child) and not any((tmp_path / "tmp").iterdir()))
 
 
 def test_a_child_that_is_killed_from_outside_is_not_put_down_to_onnxruntime(stuck):
@@ -83,7 +86,7 @@ def test_a_child_that_is_killed_from_outside_is_not_put_down_to_onnxruntime(stuc
 
 def test_the_childs_own_children_end_with_it(tmp_path):
     with started("check", *fatal_case(tmp_path, ABORTS), "--device", "cpu") as process:
-        family = eventually(lambda: (found := descendants(process.pid)) and len(found) > 2 and found)
+        family = eventually(lambda: (found := descendants(process.pid)) and len(found) > 3 and found)
         process.terminate()
         assert process.wait(PATIENCE_SECONDS) == 128 + signal.SIGTERM
     assert eventually(lambda: all(map(is_gone, family)))

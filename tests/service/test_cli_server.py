@@ -30,7 +30,8 @@ def test_a_server_gives_the_files_the_words_and_the_status_of_a_local_run(servic
     case = write_case(tmp_path, parse(FAULTY_SUM), x=FAULTY_SUM_INPUT)
     runs = {}
     for place, options in (("here", []), ("there", ["--server", f"{service.url}/", "--label", "größe 1"])):
-        (tmp_path / place).mkdir()
+        (tmp_path / place / "bundle/test_1_kernel").mkdir(parents=True)
+        (tmp_path / place / "bundle/test_1_kernel/model.onnx").write_text("the user's own")
         files = [word for form in FORMS for word in (f"--{form}", tmp_path / place / form)]
         done = nodewise("check", *case, "--optimization-level", "basic", *files, *options)
         runs[place] = done.returncode, done.stderr, done.stdout.replace(str(tmp_path / place), "")
@@ -41,9 +42,10 @@ def test_a_server_gives_the_files_the_words_and_the_status_of_a_local_run(servic
     )
     here, there = written(tmp_path / "here"), written(tmp_path / "there")
     assert here.keys() == there.keys()
+    assert {files["bundle/test_1_kernel/model.onnx"].read_text() for files in (here, there)} == {"the user's own"}
     for form in FORMS[:-1]:
         assert here[form].read_text().strip() == there[form].read_text().strip(), form
-    script = [sys.executable, there["bundle/test_1_kernel/reproduce.py"]]
+    script = [sys.executable, there["bundle/test_1_kernel_2/reproduce.py"]]
     assert subprocess.run(script, capture_output=True, text=True).stdout.startswith("WRONG")
 
 
@@ -81,15 +83,6 @@ def test_an_unreachable_server_exits_3():
         url = f"http://127.0.0.1:{unserved.getsockname()[1]}"
         done = nodewise("check", TINY, "--server", url)
     assert (done.returncode, done.stderr) == (3, f"nodewise: Cannot reach the server at {url}: Connection refused.\n")
-
-
-@pytest.fixture(scope="module")
-def idle(tmp_path_factory):
-    """A guarded service whose jobs never start."""
-    with Service(
-        tmp_path_factory.mktemp("idle"), "--workers", "0", token="secret", max_upload_bytes=1 << 20
-    ) as running:
-        yield running
 
 
 @pytest.mark.parametrize(("token", "advice"), [("", "Set NODEWISE_TOKEN"), ("hunter2", "is not its token")])

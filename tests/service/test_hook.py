@@ -77,11 +77,11 @@ def test_a_wrong_message_is_refused_with_its_cause(service, receiver):
 def test_a_download_keeps_to_the_listed_port_and_the_size_limit(receiver, tmp_path):
     settings = Settings(outbound_hosts=f"ci.example, 127.0.0.1:{receiver.server_port}", max_upload_bytes=10)
     files = FileStore(tmp_path)
-    assert files.holds(outbound.download(receiver.offer("/fits", bytes(10)), None, files, settings))
+    assert files.holds(outbound.download(receiver.offer("/fits", bytes(10)), files.add, settings))
     with pytest.raises(outbound.Refused, match="larger than"):
-        outbound.download(receiver.offer("/large", bytes(11)), None, files, settings)
+        outbound.download(receiver.offer("/large", bytes(11)), files.add, settings)
     with receiving() as other, pytest.raises(outbound.Refused, match="not fetched"):
-        outbound.download(other.offer("/fits", bytes(10)), None, files, settings)
+        outbound.download(other.offer("/fits", bytes(10)), files.add, settings)
     assert len(list((tmp_path / "files").iterdir())) == 1
 
 

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import zipfile
 
+import onnxruntime
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import browser as browsing
 from tests.support.models import CNTK, FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, parse, write_case
-from tests.support.service import Service, eventually
+from tests.support.service import eventually
 
 browser, page = browsing.browser, browsing.page
 
@@ -159,10 +160,19 @@ def test_a_job_shows_its_waived_fault_its_settings_and_its_webhooks_log(page, se
     expect(page.locator("#webhook td:nth-child(2)")).to_have_text(["503", "204"])
 
 
-def test_signing_in_leads_back_to_the_page_that_was_asked_for(page, tmp_path):
-    with Service(tmp_path, "--workers", "0", token="sesame") as service:
-        page.goto(service.submit(wait=0).json()["page_url"])
-        for token in ("wrong", "sesame"):
-            page.fill("[name=token]", token)
-            page.get_by_role("button", name="Sign in").click()
-        expect(page.locator("#state")).to_contain_text("Waiting for a worker")
+def test_signing_in_leads_back_to_the_page_that_was_asked_for(page, idle):
+    page.goto(idle.submit(wait=0).json()["page_url"])
+    for token in ("wrong", "secret"):
+        page.fill("[name=token]", token)
+        page.get_by_role("button", name="Sign in").click()
+    expect(page.locator("#state")).to_contain_text("Waiting for a worker")
+
+
+def test_the_workers_page_leads_to_the_running_job_which_can_be_cancelled(page, service, endless):
+    service.start(**endless)
+    page.goto(service.url)
+    page.get_by_role("link", name="Workers").click()
+    expect(page.locator("#workers tbody tr")).to_contain_text(f"onnxruntime {onnxruntime.__version__}")
+    page.get_by_role("link", name="running a job").click()
+    page.get_by_role("button", name="Cancel").click()
+    expect(page.locator("#state")).to_contain_text("Cancelled")

@@ -53,12 +53,13 @@ def test_actionlint_accepts_the_workflow(workflow):
     assert (linted.returncode, linted.stdout) == (0, "")
 
 
-def test_a_workflow_goes_red_with_a_summary_and_a_reproduction(tmp_path):
+def test_a_workflow_goes_red_with_a_summary_and_publishes_no_weights(tmp_path):
     write_case(tmp_path, parse(FAULTY_SUM), x=FAULTY_SUM_INPUT)
     done = shell(check_step(ON_RUNNER), tmp_path, GITHUB_STEP_SUMMARY="summary")
     assert (done.returncode, done.stderr) == (1, "")
     assert "computes total (ReduceSum) wrongly" in (tmp_path / "summary").read_text()
-    assert (tmp_path / "reproductions/test_1_kernel/reproduce.py").exists()
+    published = yaml.safe_load(ON_RUNNER)["jobs"]["nodewise"]["steps"][-1]["with"]["path"]
+    assert (published, (tmp_path / published).is_file()) == ("report.html", True)
 
 
 def test_a_build_goes_red_on_the_server_is_announced_and_goes_green_with_a_waiver(service, receiver, tmp_path):

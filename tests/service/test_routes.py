@@ -5,11 +5,12 @@ from contextlib import closing
 from http.client import HTTPConnection
 from xml.etree import ElementTree
 
+import numpy as np
 import onnx
 import pytest
 
 from tests.support.models import CNTK, FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, parse, write_case
-from tests.support.service import NODEWISE, PATIENCE_SECONDS, Service
+from tests.support.service import NODEWISE, PATIENCE_SECONDS
 
 JOBS = "/api/v1/jobs"
 
@@ -172,18 +173,40 @@ def test_without_a_token_only_local_pages_and_names_are_served(service):
     assert service.submit(headers={"Origin": service.url}).status_code == 200
 
 
-def test_a_token_guards_everything_but_the_health_check(tmp_path):
-    with Service(tmp_path, "--workers", "0", token="sesame", max_upload_bytes=100_000) as service:
-        assert service.submit(wait=0).status_code == 202
-        assert service.submit(wait=0, label="x" * 100_000).status_code == 413
-        assert "NODEWISE_WEBHOOK_SECRET" in service.submit(webhook_url="https://ci.example/").json()["detail"]
-        assert service.hook("msg", model="https://ci.example/m.onnx").status_code == 403
-        with closing(HTTPConnection(service.url.removeprefix("http://"), timeout=PATIENCE_SECONDS)) as unfinished:
-            unfinished.request("POST", JOBS, headers={"Content-Length": "9000"})  # The body is never sent.
-            assert unfinished.getresponse().status == 401
-        for wrong in (None, "Bearer", "Bearer sesam", "Basic sesame"):
-            headers = {"Authorization": wrong, "Cookie": "nodewise=sesame"}
-            assert service.submit(wait=0, headers=headers).status_code == 401
-            for path in ("/", JOBS, "/openapi.json", "/metrics", "/healthz%3F", f"/api/v1/files/{'0' * 64}"):
-                assert service.get(path, headers=headers).status_code == 401
-            assert service.get("/healthz", headers=headers).ok
+def test_a_token_guards_everything_but_the_health_check(idle):
+    assert idle.submit(wait=0).status_code == 202
+    assert idle.submit(wait=0, label="x" * (1 << 20)).status_code == 413
+    assert "NODEWISE_WEBHOOK_SECRET" in idle.submit(webhook_url="https://ci.example/").json()["detail"]
+    assert idle.hook("msg", model="https://ci.example/m.onnx").status_code == 403
+    with closing(HTTPConnection(idle.url.removeprefix("http://"), timeout=PATIENCE_SECONDS)) as unfinished:
+        unfinished.request("POST", JOBS, headers={"Content-Length": "9000"})  # The body is never sent.
+        assert unfinished.getresponse().status == 401
+    for wrong in (None, "Bearer", "Bearer secre", "Basic secret"):
+        headers = {"Authorization": wrong, "Cookie": "nodewise=secret"}
+        assert idle.submit(wait=0, headers=headers).status_code == 401
+        for path in (
+            "/",
+            JOBS,
+            "/openapi.json",
+            "/metrics",
+            "/workers",
+            "/api/v1/workers",
+            "/healthz%3F",
+            f"/api/v1/files/{'0' * 64}",
+        ):
+            assert idle.get(path, headers=headers).status_code == 401
+        assert idle.get("/healthz", headers=headers).ok
+
+
+def test_an_equals_sign_in_an_uploads_name_is_a_key_only_if_the_model_has_such_a_tensor(service, tmp_path):
+    def saved(name, *values):
+        np.save(tmp_path / name, np.float32(values))
+        return tmp_path / name
+
+    proto = parse("(float[2] x, float[2] mask) => (float[2] y) { y = Mul (x, mask) }", mask=np.ones(2, "float32"))
+    model, plain = write_case(tmp_path, proto)[0], saved("lr=0.1.npy", 1, 2)
+    assert service.submit(model, [plain], expected=saved("lr=0.2.npy", 1, 2)).json()["verdict"] == "pass"
+    assert service.submit(model, [plain], expected=saved("lr=0.3.npy", 1, 5)).json()["verdict"] == "fail"
+    keyed = [saved("split=val.npy", 1, 2), saved("mask=0.npy", 0, 3)]
+    assert service.submit(model, keyed, expected=saved("y=a.npy", 0, 6)).json()["verdict"] == "pass"
+    assert 'Did you mean "mask"' in service.submit(model, [plain, saved("Maks=0.npy", 0, 3)]).json()["error"]

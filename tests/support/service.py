@@ -1,6 +1,8 @@
 """A real service and a real webhook receiver, both on loopback."""
 
+import compileall
 import contextlib
+import functools
 import http.server
 import json
 import os
@@ -21,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
 from nodewise.workers.store import JobStore
-from tests.support.models import TINY, TINY_INPUTS, parse, write_case
+from tests.support.models import ROOT, TINY, TINY_INPUTS, parse, write_case
 
 NODEWISE = [sys.executable, "-c", "from nodewise.service.cli import main; main()"]
 SECRET = "whsec_" + "dGVzdHMgb2Ygbm9kZXdpc2Ugb25seSEh"
@@ -31,6 +33,17 @@ ENDLESS = """(float[1] x, int64 count) => (float[1] y) {
         on = Identity (go)  b = Neg (a)
     }>
 }"""
+
+
+def compile_as_installed():
+    """pip compiles what it installs. Under PYTHONDONTWRITEBYTECODE a checkout is compiled anew by each process."""
+    for package in ("engine", "service", "workers"):
+        compileall.compile_dir(ROOT / package, quiet=1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled():
+    compile_as_installed()
 
 
 def eventually(probe):
@@ -125,8 +138,22 @@ class Service:
         families = text_string_to_metric_families(self.get("/metrics").text)
         return {" ".join((s.name, *s.labels.values())): s.value for family in families for s in family.samples}
 
+    @functools.cached_property
+    def store(self):
+        return JobStore(self.redis_url, lease_seconds=1)
+
     def record(self, job_id):
-        return JobStore(self.redis_url, lease_seconds=1).get(job_id)
+        return self.store.get(job_id)
+
+    @contextlib.contextmanager
+    def worker(self, script=NODEWISE[-1], **variables):
+        """One more worker, by default on the service's folder."""
+        environment = self.environment | {"NODEWISE_REDIS_URL": self.redis_url, "NODEWISE_DATA": str(self.data)}
+        with subprocess.Popen([sys.executable, "-c", script, "worker"], env=environment | variables) as process:
+            try:
+                yield process
+            finally:
+                process.terminate()
 
     def job(self, job_id, wait=0):
         return self.get(f"/api/v1/jobs/{job_id}", params={"wait": wait}).json()
@@ -141,6 +168,14 @@ def service(tmp_path_factory):
         yield running
 
 
+@pytest.fixture(scope="session")
+def idle(tmp_path_factory):
+    """A guarded service whose jobs never start."""
+    settings = {"token": "secret", "max_upload_bytes": 1 << 20, "client_timeout_seconds": 1}
+    with Service(tmp_path_factory.mktemp("idle"), "--workers", "0", **settings) as running:
+        yield running
+
+
 @pytest.fixture
 def endless(tmp_path):
     model, inputs = write_case(tmp_path, parse(ENDLESS), x=np.ones(1, "float32"), count=np.array(2**62))
@@ -150,10 +185,13 @@ def endless(tmp_path):
 class Receiver(http.server.ThreadingHTTPServer):
     """Answers with each of `statuses` in turn, and then with 204. Serves `files`, where a text is a redirect."""
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/hook"
-        self.statuses, self.received = [], queue.Queue()
+    request_queue_size = 128
+
+    def __init__(self, tls=None, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
+        self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/hook"
+        self.statuses, self.headers, self.received = [], {}, queue.Queue()
         self.files, self.fetched = {}, []
 
     def offer(self, path, content):
@@ -164,12 +202,13 @@ class Receiver(http.server.ThreadingHTTPServer):
         return self.received.get(timeout=PATIENCE_SECONDS)
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["content-length"]))
         self.server.received.put((body, dict(self.headers)))
         self.send_response(self.server.statuses.pop(0) if self.server.statuses else 204)
-        self.send_header("Location", self.server.url)
+        for name, value in {"Location": self.server.url, **self.server.headers}.items():
+            self.send_header(name, value)
         self.end_headers()
 
     def do_GET(self):
@@ -187,13 +226,17 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def receiving():
-    with Receiver() as server:
+def serving(server):
+    with server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+def receiving(tls=None):
+    return serving(Receiver(tls))
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import pytest
 from nodewise.service.redis_server import own_redis
 from nodewise.service.supervisor import wait_for_redis
 from nodewise.workers.store import JobStore
-from tests.support.service import endless, receiver, service  # noqa: F401
+from tests.support.network import certificates  # noqa: F401
+from tests.support.service import compiled, endless, receiver, service  # noqa: F401
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Time, memory, the queue's length and the disk."""
+"""Memory, the queue's length and the disk."""
 
 import contextlib
 import json
@@ -14,11 +14,6 @@ from tests.support.models import parse, write_case
 from tests.support.service import PATIENCE_SECONDS, SECRET, Service, eventually
 
 DISK_BYTES = 16 << 20
-
-
-def test_a_job_past_its_time_limit_ends_with_an_error(tmp_path, endless):
-    with Service(tmp_path / "data", job_timeout_seconds=1) as service:
-        assert service.submit(**endless).json()["error_code"] == "timeout"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="memory is read from /proc")

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.models import CNTK, parse, write_case
@@ -80,12 +81,18 @@ def test_cancelling_a_running_job_frees_the_worker(own, endless):
     assert own.submit().json()["verdict"] == "pass"
 
 
-def test_a_killed_workers_successor_takes_its_job_without_waiting_for_the_lease(tmp_path):
-    with Service(tmp_path, lease_seconds=3600) as service:
+def test_a_killed_worker_leaves_no_file_and_its_successor_takes_its_job_at_once(tmp_path, monkeypatch):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    with Service(tmp_path / "data", lease_seconds=3600) as service:
         child, job_id = hold_child(service), service.start()
+        scratch = Path(psutil.Process(child).environ()["TMPDIR"])
+        (scratch / "weights").touch()
         os.kill(*service.pids("nodewise.workers.main"), signal.SIGKILL)
         assert service.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
         assert (alive([child]), service.metrics()["nodewise_workers_lost_total"]) == ([], 1)
+        assert not scratch.parent.exists()
+    assert not any(temporary.iterdir())
 
 
 def test_a_job_outlasts_the_front_end(own):
@@ -119,10 +126,10 @@ REDIS_DIES_AT_THE_FIRST_CLAIM = """
 from nodewise.service.cli import main
 from nodewise.workers.store import JobStore
 
-def claim(store, worker, real=JobStore.claim):
+def claim(store, worker, meets, real=JobStore.claim):
     JobStore.claim = real
     store.redis.shutdown()
-    return real(store, worker)
+    return real(store, worker, meets)
 
 JobStore.claim = claim
 main()
@@ -132,15 +139,9 @@ main()
 def test_a_worker_goes_on_after_redis_died_before_a_call_was_acknowledged(tmp_path):
     with Service(tmp_path, "--workers", "0") as service:
         job_id, (server,) = service.submit(wait=0).json()["id"], service.pids("-server")
-        environment = service.environment | {"NODEWISE_REDIS_URL": service.redis_url, "NODEWISE_DATA": str(tmp_path)}
-        with subprocess.Popen(
-            [sys.executable, "-c", REDIS_DIES_AT_THE_FIRST_CLAIM, "worker"], env=environment
-        ) as worker:
-            try:
-                eventually(lambda: not alive([server]) and service.get("/healthz").ok)
-                assert service.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
-            finally:
-                worker.terminate()
+        with service.worker(REDIS_DIES_AT_THE_FIRST_CLAIM):
+            eventually(lambda: not alive([server]) and service.get("/healthz").ok)
+            assert service.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
 
 
 def test_sigterm_lets_the_running_job_end_and_leaves_the_next_queued(tmp_path, receiver):
@@ -178,7 +179,7 @@ def test_a_stop_leaves_no_process_and_loses_no_job(tmp_path, stop):
     with Service(tmp_path) as second:
         assert second.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
         parts = descendants(second.process.pid)
-    assert (len(parts), alive(parts), second.process.returncode) == (4, [], 0)
+    assert (len(parts), alive(parts), second.process.returncode) == (5, [], 0)
 
 
 def test_with_no_server_on_the_path_the_embedded_one_runs(tmp_path, monkeypatch):
@@ -193,16 +194,11 @@ def test_with_no_server_on_the_path_the_embedded_one_runs(tmp_path, monkeypatch)
 def test_a_worker_with_a_disk_of_its_own_fetches_an_upload_once_and_hands_back_the_conversion(tmp_path):
     case = CNTK / "convnet/model.cntk", [CNTK / "convnet/inputs.npz"]
     with Service(tmp_path / "front", "--workers", "0", token="sesame") as service:
-        settings = {"NODEWISE_REDIS_URL": service.redis_url, "NODEWISE_SERVER_URL": service.url}
-        command = [*NODEWISE, "worker", "--data", tmp_path / "elsewhere"]
-        with subprocess.Popen(command, env=service.environment | settings) as worker:
-            try:
-                job = service.submit(*case).json()
-                copy = tmp_path / "elsewhere/files" / hashlib.sha256(case[0].read_bytes()).hexdigest()
-                first = copy.stat().st_ino
-                again = service.submit(*case).json()
-            finally:
-                worker.terminate()
+        with service.worker(NODEWISE_SERVER_URL=service.url, NODEWISE_DATA=str(tmp_path / "elsewhere")) as worker:
+            job = service.submit(*case).json()
+            copy = tmp_path / "elsewhere/files" / hashlib.sha256(case[0].read_bytes()).hexdigest()
+            first = copy.stat().st_ino
+            again = service.submit(*case).json()
         assert (job["verdict"], again["verdict"], worker.returncode) == ("pass", "pass", 0)
         assert copy.stat().st_ino == first  # A second fetch would have put another file in its place.
         assert service.get(f"/api/v1/jobs/{job['id']}/model.onnx").ok

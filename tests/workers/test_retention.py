@@ -15,7 +15,8 @@ A_MOMENT_IN_DAYS = 1e-10
 
 @pytest.fixture
 def files(tmp_path):
-    return FileStore(tmp_path)
+    (files := FileStore(tmp_path)).mark_as_served()
+    return files
 
 
 def submit(store, files, content, **fields):
@@ -50,9 +51,10 @@ def test_old_jobs_go_with_the_files_that_no_other_job_needs(store, files):
 
 def test_the_oldest_jobs_go_until_files_and_reports_fit(store, files):
     jobs = [done(store, files, letter * 100, "r" * 50) for letter in (b"a", b"b", b"c", b"c")]
-    tidy(store, files, Settings(retention_bytes=350), AT_ONCE)
+    three_jobs = 200 + 3 * store.report_bytes(jobs[0].id)
+    tidy(store, files, Settings(retention_bytes=three_jobs), AT_ONCE)
     assert (store.history(9), len(files.sizes())) == (jobs[:0:-1], 2)
-    tidy(store, files, Settings(retention_bytes=349), AT_ONCE)
+    tidy(store, files, Settings(retention_bytes=three_jobs - 1), AT_ONCE)
     assert (store.history(9), len(files.sizes())) == (jobs[:1:-1], 1)
 
 
@@ -66,3 +68,24 @@ def test_a_running_service_applies_the_setting(files, tmp_path):
     os.utime(forgotten := files.path(files.add([b"sent long ago"])), (0, 0))
     with Service(tmp_path, "--workers", "0", retention_days=30):
         eventually(lambda: not forgotten.exists())
+
+
+def test_a_deleted_jobs_file_is_spared_while_it_is_reserved_and_goes_if_no_job_comes_of_that(store, files):
+    job = done(store, files, b"model")
+    with store.uses.reservation() as reservation:
+        reservation.named(*job.files)
+        files.add([b"of a request that is refused"], reserve=reservation.brought)
+        store.delete(job.id)
+        tidy(store, files, Settings())
+        assert len(files.sizes()) == 2
+    tidy(store, files, Settings())
+    assert (files.sizes(), store.uses.released()) == ({}, set())
+
+
+def test_a_worker_with_a_disk_of_its_own_drops_its_copy_of_a_deleted_jobs_file(store, files, tmp_path):
+    deleted, kept, copies = done(store, files, b"deleted"), done(store, files, b"kept"), FileStore(tmp_path / "worker")
+    copies.add([b"deleted"]), copies.add([b"kept"])
+    store.delete(deleted.id)
+    for disk in (copies, files):
+        tidy(store, disk, Settings())
+        assert set(disk.sizes()) == kept.files

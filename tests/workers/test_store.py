@@ -1,13 +1,19 @@
 """The job record, on a real Redis."""
 
+import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 
+from nodewise.engine.errors import InputError
 from nodewise.workers.jobs import Order, Progress, Upload
+from nodewise.workers.offers import Need
 from nodewise.workers.once import KeyReused, Once
-from nodewise.workers.store import MAX_ATTEMPTS, PAGE, JobStore
+from nodewise.workers.options import JobOptions
+from nodewise.workers.store import MAX_ATTEMPTS, PAGE, JobStore, keys, search
+from nodewise.workers.store.upgrade import upgrade
 
 ORDER = Order(model=Upload(name="m.onnx", sha256="0" * 64), webhook_url="https://ci.example/hook")
 ONCE = Once("Idempotency-Key", "key", timedelta(days=1))
@@ -41,7 +47,7 @@ def test_an_expired_lease_requeues_the_job_and_shuts_out_the_old_attempt(store, 
     store.submit(ORDER, SITE)
     first = short_lease.claim()
     store.requeue_expired()
-    assert store.unannounced() == 1
+    assert store.unannounced(Need(), workers=2) == 1
     second = store.claim()
     assert (second.id, second.attempt) == (first.id, 2)
     assert not store.renew(first, Progress())
@@ -57,7 +63,7 @@ def test_a_job_that_keeps_losing_its_worker_ends_with_an_error_and_a_webhook(sto
         assert short_lease.claim()
         store.requeue_expired()
     assert (store.get(job.id).error_code, store.claim()) == ("worker_lost", None)
-    assert store.claim_delivery(timedelta(minutes=1)).id == job.id
+    assert store.outbox.claim(ORDER.receiver, timedelta(minutes=1)).id == job.id
 
 
 def test_a_cancelled_job_stays_cancelled(store):
@@ -71,10 +77,10 @@ def test_a_cancelled_job_stays_cancelled(store):
 
 def test_a_webhook_stays_in_the_outbox_until_it_is_settled(store):
     store.cancel(store.submit(ORDER, SITE).id)
-    assert store.claim_delivery(timedelta(0)).delivery.attempts == 1  # This sender dies.
-    job = store.claim_delivery(timedelta(minutes=1))
-    assert (job.delivery.attempts, store.claim_delivery(timedelta(0))) == (2, None)
-    store.settle_delivery(job.id, None)
+    assert store.outbox.claim(ORDER.receiver, timedelta(0)).delivery.attempts == 1  # This sender dies.
+    job = store.outbox.claim(ORDER.receiver, timedelta(minutes=1))
+    assert (job.delivery.attempts, store.outbox.claim(ORDER.receiver, timedelta(0))) == (2, None)
+    store.outbox.settle(job.id, None)
     assert (store.get(job.id).delivery.state, store.get(job.id).deliver_at) == ("delivered", None)
 
 
@@ -105,3 +111,51 @@ def test_a_search_reaches_jobs_beyond_the_first_page(store):
     for _ in range(PAGE):
         store.submit(ORDER, SITE)
     assert (store.history(5, query="needle"), len(store.history(2 * PAGE))) == ([wanted], PAGE + 1)
+
+
+def test_a_search_finds_just_what_reading_every_job_would(store, monkeypatch):
+    monkeypatch.setattr(search, "PAGE_JOBS", 7)
+    monkeypatch.setattr(search, "PAGES_AT_ONCE", 3)
+    chance = random.Random(0)
+    words = ["pass", "DONE", "Größe", "STRASSE", "straße", "a\nB", "12", "B", "\nC queued", "%[.", "名", ""]
+    for _ in range(80):
+        job = store.submit(ORDER.model_copy(update={"label": " ".join(chance.sample(words, 2))}), SITE)
+        if chance.random() < 0.7:
+            store.finish(store.claim(), state="done", verdict=chance.choice(["pass", "fail", "incomplete"]))
+        if chance.random() < 0.3:
+            store.cancel(job.id), store.delete(job.id)
+    jobs, found = list(store.newest_first()), 0
+    for _ in range(150):
+        query = " ".join(word[chance.randrange(2) :] for word in chance.sample(words, chance.randrange(3)))
+        before, verdict = chance.choice([None, 0, 14, 50]), chance.choice([None, None, "pass", "done", "queued", "12"])
+        wanted = [job for job in jobs if job.matches(query, verdict) and (before is None or job.number < before)]
+        assert store.history(99, before, query, verdict) == wanted
+        found += len(wanted)
+    assert found > 300
+
+
+def test_a_report_is_stored_compressed(store):
+    report = json.dumps({"nodes": [{"name": f"größe/{number}", "status": "ok"} for number in range(1000)]})
+    store.submit(ORDER, SITE)
+    store.finish(job := store.claim(), report, state="done")
+    assert (store.report(job.id), store.report_bytes(job.id) < len(report) / 10) == (report, True)
+
+
+def test_an_upgrade_builds_the_very_indexes_that_are_kept_and_may_run_again(store):
+    def indexes():
+        sets = {key: redis.zrange(key, 0, -1, withscores=True) for key in redis.scan_iter(_type="zset")}
+        return sets, sorted(redis.get(keys.search_page(0)).split("\n"))
+
+    redis = store.redis
+    for device in ("cpu", "cpu", "cpu", "cuda"):
+        store.submit(ORDER.model_copy(update={"options": JobOptions(device=device)}), SITE)
+    store.finish(store.claim(), state="done", verdict="pass"), store.claim()
+    kept = indexes()
+    redis.delete(keys.search_page(0), *kept[0].keys() - {keys.HISTORY, keys.QUEUE, keys.LEASES, keys.OUTBOX})
+    for _ in range(2):
+        redis.delete(keys.LAYOUT)
+        upgrade(redis)
+        assert indexes() == kept
+    redis.incr(keys.LAYOUT)
+    with pytest.raises(InputError, match="newer release"):
+        upgrade(redis)

@@ -1,6 +1,7 @@
 """A data folder of version 1, as Redis 7.0 wrote it. Never renew it: every later release must open it as it is."""
 
 import shutil
+import stat
 
 import pytest
 
@@ -36,6 +37,13 @@ def test_its_reports_open_in_every_form_and_its_unended_jobs_run(data):
         assert [entry["status"] for entry in jobs["passed"]["webhook"]["log"]] == [204]
         for label in ("running", "queued"):
             assert service.job(jobs[label]["id"], wait=PATIENCE_SECONDS)["verdict"] == "pass"
+        found = service.get("/api/v1/jobs", params={"query": "ail ONNX", "verdict": "fail"}).json()["jobs"]
+        assert [job["id"] for job in found] == [failed["id"]]
+        assert [stat.S_IMODE((data / name).stat().st_mode) for name in ("files", "redis")] == [0o700] * 2
+        own = service.record(failed["id"]).files
+        for label in ("failed", "passed"):
+            service.request("DELETE", f"/api/v1/jobs/{jobs[label]['id']}")
+        assert {path.name for path in data.glob("files/*")} == {path.name for path in FOLDER.glob("files/*")} - own
 
 
 def test_the_embedded_server_opens_it_too(data, monkeypatch):
