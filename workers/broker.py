@@ -73,5 +73,6 @@ def announce(store: JobStore, app: Celery) -> None:
     if needs := store.needs():
         workers = [worker for worker in store.roster.workers() if worker.state != "away"]
         for need, queue in zip(needs, queues(needs), strict=True):
-            for _ in range(store.unannounced(need, sum(worker.may_meet(need) for worker in workers))):
+            able = sum(worker.may_meet(need) for worker in workers) or 1  # After an outage, all seem to be away.
+            for _ in range(store.unannounced(need, able)):
                 app.send_task(TASK, queue=queue)

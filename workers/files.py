@@ -42,16 +42,17 @@ def private_folder(folder: Path) -> Path:
 class FileStore:
     def __init__(self, data: Path) -> None:
         self.folder = private_folder(data.resolve() / "files")
-        self._mark = data.resolve() / "front-end"
+        self._mark, self._marked = data.resolve() / "front-end", False
 
     def mark_as_served(self) -> None:
+        self._marked = True
         with contextlib.suppress(OSError):  # The disk is full, and the service is to start all the same.
             self._mark.touch()
 
     @property
     def served(self) -> bool:
         """Whether a front end keeps its uploads here. Any other folder holds a worker's copies."""
-        return self._mark.exists()
+        return self._marked or self._mark.exists()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

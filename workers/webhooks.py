@@ -18,6 +18,7 @@ from nodewise.workers.settings import Settings
 from nodewise.workers.store.outbox import Outbox
 
 RETRY_SECONDS = (2, 10, 60, 300, 1800, 7200, 21600, 43200)
+LONGEST_RETRY_AFTER_SECONDS = 21600
 EVERY_SECONDS = 1.0
 SENDERS, SENDERS_FOR_ONE = 256, 4
 
@@ -78,7 +79,8 @@ def deliver(job: Job, outbox: Outbox, settings: Settings) -> None:
     except outbound.Unreachable as error:
         # The log counts, since an attempt whose worker died says nothing of the receiver.
         waits = RETRY_SECONDS[len(job.delivery.log) :] if error.status != HTTPStatus.GONE else ()
-        retry_in = timedelta(seconds=max(waits[0], min(error.retry_after, RETRY_SECONDS[-1]))) if waits else None
+        asked = min(error.retry_after, LONGEST_RETRY_AFTER_SECONDS)
+        retry_in = timedelta(seconds=max(waits[0], asked)) if waits else None
         outbox.settle(job.id, str(error), retry_in, error.status)
     else:
         outbox.settle(job.id, None, status=status)

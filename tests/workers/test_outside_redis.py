@@ -10,8 +10,9 @@ from kombu.exceptions import OperationalError
 from nodewise.engine.errors import InputError
 from nodewise.service import supervisor
 from nodewise.workers import broker
+from nodewise.workers.jobs import Order, Upload
 from nodewise.workers.offers import Need
-from nodewise.workers.store import keys
+from nodewise.workers.store import JobStore, keys
 from nodewise.workers.store.connection import connect, hazards
 from tests.support.network import free_port, relay
 from tests.support.service import PATIENCE_SECONDS, SECRET, Service, eventually, need_program
@@ -39,7 +40,7 @@ def server(tmp_path_factory, certificates):
         "redis://:{password}@127.0.0.1:{port}/3",
         "redis://default:open%3Bsesame@127.0.0.1:{port}?db=3",
         "redis://127.0.0.1:{port}/3?password={password}&socket_timeout=2.5&protocol=2&health_check_interval=9",
-        "unix://:{password}@{folder}/socket?protocol=3&db=3",
+        "unix://:{password}@{folder}/socket?protocol=3&db=3&legacy_responses=no",
         "rediss://:{password}@127.0.0.1:{tls_port}/3?ssl_ca_certs={authority}",
     ],
 )
@@ -50,6 +51,9 @@ def test_the_broker_takes_every_url_that_the_store_takes(server, certificates, f
     with broker.celery_app(url) as app, connect(url) as client:
         app.send_task(broker.TASK)
         assert broker.TASK in client.lpop(keys.wake_ups(Need()))
+    next(changes := (store := JobStore(url, lease_seconds=1)).changes())
+    job = store.cancel(store.submit(Order(model=Upload(name="m", sha256="0" * 64)), "/").id)
+    assert (next(changes), store.history(1, query="m")) == ({job.id}, [job])
 
 
 @pytest.mark.parametrize("place", ["127.0.0.1:{port}", "localhost:{port}?ssl_ca_certs={authority}"])

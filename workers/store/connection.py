@@ -47,7 +47,10 @@ return 1
 
 def connection_settings(url: str) -> dict[str, Any]:
     """The URL as redis-py reads it. The store and the broker both connect with these."""
-    return DEFAULTS | parse_url(url) | {"decode_responses": False}  # type: ignore[no-untyped-call, no-any-return]
+    settings: dict[str, Any] = DEFAULTS | parse_url(url)  # type: ignore[no-untyped-call]
+    if settings.get("protocol") == 3:  # It is the default, but naming it gives the answers other shapes.
+        del settings["protocol"]
+    return settings | {"decode_responses": False, "legacy_responses": True}
 
 
 def connect(url: str, *, as_text: bool = True) -> Any:
