@@ -92,6 +92,10 @@ class Job(BaseModel):
         return self.state not in ("queued", "running")
 
     @property
+    def attempt_id(self) -> str:
+        return f"{self.id}/{self.attempt}"
+
+    @property
     def files(self) -> set[str]:
         made = filter(None, (self.converted_sha256, self.bundle_sha256))
         return {*(upload.sha256 for upload in self.order.uploads), *made}

@@ -169,8 +169,8 @@ def _front_end(
     headers = {"Authorization": f"Bearer {settings.token.get_secret_value()}"} if settings.token else {}
     url = f"{settings.server_url.rstrip('/')}/api/v1/files/{sha256}"
     try:
-        with Deadline(settings.job_timeout_seconds) as deadline, requests.Session() as session:
-            equip(session, deadline)
+        with requests.Session() as session:
+            equip(session)
             with session.request(method, url, data=body, headers=headers, stream=True, timeout=60) as response:
                 _success(response, "The worker could not move a file: the front end")
                 yield response

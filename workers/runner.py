@@ -88,7 +88,7 @@ class Runner:
 
     def run(self, job: Job) -> None:
         log.info("job %s: attempt %d", job.id, job.attempt)
-        with self._leased(job) as lease, self.store.uses.reservation() as reservation:
+        with self._leased(job) as lease, self.store.uses.reservation(job.attempt_id) as reservation:
             try:
                 with _storing(), tempfile.TemporaryDirectory(prefix="nodewise-") as scratch:
                     end = self._attempt(job.order, lease, reservation, Path(scratch))

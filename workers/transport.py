@@ -54,7 +54,7 @@ class Deadline:
                     watched.shutdown(socket.SHUT_RDWR)
 
 
-def equip(session: requests.Session, deadline: Deadline) -> None:
+def equip(session: requests.Session, deadline: Deadline | None = None) -> None:
     """Works on the adapters that the session has, so that one that filters addresses goes on doing so."""
 
     def equip_adapter(adapter: HTTPAdapter) -> None:
@@ -68,7 +68,8 @@ def equip(session: requests.Session, deadline: Deadline) -> None:
                     if isinstance(self, HTTPSConnection):
                         self.ssl_context = trusted()
                     connected: socket.socket = super()._new_conn()
-                    deadline.watch(connected)
+                    if deadline:
+                        deadline.watch(connected)
                     return connected
 
             pool.ConnectionCls = Connection

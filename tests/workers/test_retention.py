@@ -82,6 +82,15 @@ def test_a_deleted_jobs_file_is_spared_while_it_is_reserved_and_goes_if_no_job_c
     assert (files.sizes(), store.uses.released()) == ({}, set())
 
 
+def test_a_job_that_is_deleted_as_it_ends_takes_what_its_worker_made(store, files):
+    submit(store, files, b"model")
+    with store.uses.reservation((job := store.claim()).attempt_id) as reservation:
+        store.finish(job, "{}", state="done", bundle_sha256=files.add([b"bundle"], reserve=reservation.brought))
+        store.delete(job.id)
+        tidy(store, files, Settings())
+        assert files.sizes() == {}
+
+
 def test_a_worker_with_a_disk_of_its_own_drops_its_copy_of_a_deleted_jobs_file(store, files, tmp_path):
     deleted, kept, copies = done(store, files, b"deleted"), done(store, files, b"kept"), FileStore(tmp_path / "worker")
     copies.add([b"deleted"]), copies.add([b"kept"])

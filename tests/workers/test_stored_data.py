@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from tests.support.models import ROOT
-from tests.support.service import PATIENCE_SECONDS, Service, need_program
+from tests.support.service import PATIENCE_SECONDS, Service, eventually, need_program
 
 FOLDER = ROOT / "tests/fixtures/data-v1"
 ENDED = {"passed": "pass", "failed": "fail", "wrong file": "error", "cancelled": "cancelled"}
@@ -60,6 +60,9 @@ def test_a_folder_that_the_embedded_server_began_opens_under_the_systems_redis(t
         patch.setenv("PATH", str(tmp_path))
         first = Service(tmp_path, "--workers", "0")
     with first:
-        job_id = first.submit(wait=0).json()["id"]
+        job_id, cancelled = (first.submit(wait=0).json()["id"] for _ in range(2))
+        first.request("POST", f"/api/v1/jobs/{cancelled}/cancel")
+        first.store.redis.bgrewriteaof()
+        eventually(lambda: not list(tmp_path.glob("redis/appendonlydir/*.1.base.*")))
     with Service(tmp_path, "--workers", "0") as second:
         assert second.job(job_id)["state"] == "queued"

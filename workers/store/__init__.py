@@ -219,7 +219,11 @@ class JobStore:
             return job.ended
 
         def rest(job: Job) -> list[Write]:
-            return [("DEL", keys.report(job.id)), *(("SADD", keys.RELEASED, file) for file in job.files if with_files)]
+            writes: list[Write] = [("DEL", keys.report(job.id))]
+            for file in job.files if with_files else ():
+                # A client can be quicker to delete than the worker is to end its reservation.
+                writes += [("SADD", keys.RELEASED, file), ("SREM", keys.reservations_of(file), job.attempt_id)]
+            return writes
 
         self._change(job_id, hide, rest)
 

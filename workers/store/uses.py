@@ -15,6 +15,12 @@ RESERVED_SECONDS = 3600  # The reservations of a process that was killed last th
 
 Use = Literal["used", "reserved", "free"]
 
+SETTLE = """
+local use = redis.call('EXISTS', KEYS[3]) == 1 and 'reserved' or 'free'
+if redis.call('EXISTS', KEYS[2]) == 1 then use = 'used' end
+if use == ARGV[2] then redis.call('SREM', KEYS[1], ARGV[1]) end
+"""
+
 
 @dataclass(frozen=True)
 class Reservation:
@@ -29,8 +35,8 @@ class Uses:
     redis: Any
 
     @contextlib.contextmanager
-    def reservation(self) -> Iterator[Reservation]:
-        holder, held = secrets.token_hex(8), set()
+    def reservation(self, holder: str | None = None) -> Iterator[Reservation]:
+        holder, held = holder or secrets.token_hex(8), set()
 
         def reserve(sha256: str, *also: Write) -> None:
             held.add(key := keys.reservations_of(sha256))
@@ -58,9 +64,3 @@ class Uses:
         yield (use := self.of(sha256))
         if use != "reserved":
             self.redis.eval(SETTLE, 3, keys.RELEASED, keys.users_of(sha256), keys.reservations_of(sha256), sha256, use)
-
-
-SETTLE = """
-local use = redis.call('EXISTS', KEYS[2]) == 1 and 'used' or redis.call('EXISTS', KEYS[3]) == 1 and 'reserved' or 'free'
-if use == ARGV[2] then redis.call('SREM', KEYS[1], ARGV[1]) end
-"""
