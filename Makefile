@@ -11,7 +11,7 @@ install = $(BIN)/python -m pip install --quiet --constraint constraints.txt --ed
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test soak benchmark lint format docs constraints
+.PHONY: serve test soak benchmark gpu-test lint format docs constraints
 
 serve: .venv/.serve$(GPU)
 	exec $(BIN)/nodewise serve $(ARGS)
@@ -25,9 +25,12 @@ soak: .venv/.dev$(GPU)
 	$(install) ".[soak]"
 	$(BIN)/python -m tests.published
 
-benchmark: .venv/.dev$(GPU)
-	$(install) ".[benchmark]"
+benchmark: .venv/.benchmark$(GPU)
 	$(BIN)/python -m tests.benchmark $(ARGS)
+
+# It installs nothing once it has been set up, so it then needs no network. ARGS="--device cpu" rehearses it.
+gpu-test: .venv/.benchmark$(GPU)
+	$(BIN)/python -m tests.gpu $(ARGS)
 
 lint: .venv/.dev$(GPU)
 	$(BIN)/ruff check .
@@ -59,3 +62,7 @@ $(BIN)/python:
 .venv/.dev$(GPU): pyproject.toml constraints.txt | $(BIN)/python
 	$(install) ".[dev$(if $(GPU),$(comma)gpu)]"
 	@touch $@ .venv/.serve$(GPU)
+
+.venv/.benchmark$(GPU): .venv/.dev$(GPU)
+	$(install) ".[benchmark]"
+	@touch $@

@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.models import ROOT, TINY, TINY_INPUTS
 from tests.support.service import Service
@@ -31,6 +33,17 @@ def test_the_wheel_works_from_a_folder_with_the_users_own_engine_and_service(tmp
     assert subprocess.run([scripts / "nodewise", "check", TINY, TINY_INPUTS], cwd=home).returncode == 0
     with Service(home / "data", command=[scripts / "nodewise"], cwd=home) as service:
         assert "All 6 nodes" in service.get(service.submit().json()["page_url"]).text
+
+
+@pytest.mark.parametrize(
+    ("system", "machine"), [("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64"), ("win32", "AMD64")]
+)
+def test_each_platform_gets_one_build_of_onnxruntime_with_the_gpu_extra_too(system, machine):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for extra in ([], project["optional-dependencies"]["gpu"]):
+        builds = (Requirement(line) for line in [*project["dependencies"], *extra] if line.startswith("onnxruntime"))
+        platform = {"sys_platform": system, "platform_machine": machine}
+        assert len({build.name for build in builds if not build.marker or build.marker.evaluate(platform)}) == 1
 
 
 def compose_command():

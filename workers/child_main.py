@@ -1,6 +1,7 @@
 """The child process: carries out one task after another, and answers in JSON."""
 
 import contextlib
+import gc
 import json
 import os
 import queue
@@ -8,17 +9,23 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nodewise.engine.errors import explained, writing
+from nodewise.engine.report.health import Distrust
+from nodewise.engine.runtimes.onnxruntime.installation import require_one_build
 from nodewise.workers import processes
 from nodewise.workers.child import SUPERVISED
+from nodewise.workers.examining import Examination
 from nodewise.workers.offers import Offer
 from nodewise.workers.task import Status, Task
 from nodewise.workers.tuning import prepare_for_checks
+
+if TYPE_CHECKING:
+    from nodewise.engine.arrays.device import Device
 
 if sys.platform == "win32":
     from multiprocessing.connection import PipeConnection as Connection
@@ -30,7 +37,18 @@ Send = Callable[[str, object], None]
 
 
 def _carry_out(task: Task, send: Send) -> None:
-    from nodewise.engine.arrays.device import choose_device
+    from nodewise.engine.doctor.examination import examined_device
+
+    device, distrusted = examined_device(task.request.options.device)
+    try:
+        _check(task, device, distrusted, send)
+    finally:
+        if device.buffers != "cpu":  # An idle worker is to leave the GPU to others.
+            gc.collect()
+            device.reclaim()
+
+
+def _check(task: Task, device: "Device", distrusted: Sequence[Distrust], send: Send) -> None:
     from nodewise.engine.check import check
 
     last_sent = 0.0
@@ -41,10 +59,9 @@ def _carry_out(task: Task, send: Send) -> None:
             last_sent = time.monotonic()
             send("status", Status("checking", done, total))
 
-    device = choose_device(task.request.options.device)
     if task.host_memory and device.buffers == "cpu":
         device = replace(device, memory=min(device.memory, task.host_memory))
-    outcome = check(task.request, progress, device, task.after_death)
+    outcome = check(task.request, progress, device, task.after_death, distrusted=distrusted)
     if task.converted and outcome.converted:
         task.converted.write_bytes(outcome.converted.SerializeToString())
     send("report", outcome.report)
@@ -57,11 +74,21 @@ def _carry_out(task: Task, send: Send) -> None:
 
 
 def _offer() -> Offer:
-    from nodewise.engine.arrays.device import choose_device
+    from nodewise.engine.doctor.examination import examined_device
     from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
 
-    device = choose_device("auto")
-    return Offer(device.buffers, version=OnnxRuntime.beside(device).version)
+    device, distrusted = examined_device("auto")
+    device.reclaim()
+    trouble = distrusted[0].reason if distrusted else device.fallback
+    return Offer(device.buffers, version=OnnxRuntime.beside(device).version, trouble=trouble)
+
+
+def _examine(examination: Examination, send: Send) -> None:
+    from nodewise.engine.doctor.examination import examine
+
+    for result in examine(examination.device):
+        send("result", result)
+    send("examined", None)
 
 
 def _listen(line: Any, tasks: "queue.SimpleQueue[object]") -> None:
@@ -89,10 +116,15 @@ def main(handle: str, needed_soon: str, *flags: str) -> None:
     threading.Thread(target=_listen, args=(line, tasks), daemon=True).start()
     while True:
         try:
-            if isinstance(task := tasks.get(), Task):
-                _carry_out(task, send)
-            else:
-                send("offer", _offer())
+            task = tasks.get()
+            require_one_build()
+            match task:
+                case Task():
+                    _carry_out(task, send)
+                case Examination():
+                    _examine(task, send)
+                case _:
+                    send("offer", _offer())
         except Exception as raised:
             error = explained(raised)
             send("error", [error.code, str(error), error.traceback])

@@ -1,6 +1,7 @@
 """A worker process: a Celery worker that runs one job at a time, sweeps expired leases and delivers webhooks."""
 
 import contextlib
+import logging
 import secrets
 import sys
 import warnings
@@ -40,6 +41,8 @@ def run_worker(settings: Settings, name: str | None = None) -> None:
     if settings.server_url:  # It has copies of the uploads on a disk of its own.
         Chore(partial(retention.tidy, store, runner.files, settings), retention.EVERY_SECONDS)
     presence.offer(offer := offer_of(runner.child))
+    if offer.trouble:
+        logging.getLogger("nodewise.worker").warning("%s", offer.trouble)
     app = broker.celery_app(settings.redis_url, offer.meets)
     Chore(Sweep(store, app, settings), SWEEP_SECONDS)
 

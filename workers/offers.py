@@ -1,7 +1,7 @@
 """What a worker offers, what a job needs, and whether the two fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nodewise.engine.errors import InputError
 
@@ -22,6 +22,7 @@ class Offer:
     device: str = "cpu"  # What `auto` picks. A worker with a GPU takes jobs for the CPU too.
     runtime: str = "onnxruntime"
     version: str | None = None  # Unknown where the runtime does not load.
+    trouble: str = field(default="", compare=False)  # Why its GPU is unused or distrusted, or nothing runs at all.
 
     def __str__(self) -> str:
         return f"{self.runtime} {self.version or 'of no known version'} on {self.device}"

@@ -55,8 +55,11 @@ def offer_of(child: Child) -> Offer:
     for _ in range(OFFER_TRIES):
         with contextlib.suppress(ChildDied, OSError):
             child.send(Offer)
-            if (answer := child.receive(OFFER_SECONDS)) and "offer" in answer:
-                return Offer(**answer["offer"])
+            match child.receive(OFFER_SECONDS):
+                case {"offer": fields}:
+                    return Offer(**fields)
+                case {"error": ["installation", message, _]}:
+                    return Offer(trouble=message)
         child.stop()
     return Offer()
 

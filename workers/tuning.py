@@ -31,7 +31,7 @@ def prepare_for_checks(needed_soon: int = 0) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", str(max(cores // 2, 1)))
     gc.disable()  # The imports make many objects, and no garbage.
     try:
-        importlib.import_module("nodewise.engine.check")
+        importlib.import_module("nodewise.engine.doctor.examination")
         gc.freeze()
     finally:
         gc.enable()

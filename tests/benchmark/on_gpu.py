@@ -24,7 +24,7 @@ def _warm_seconds(work, repeats=9):
     return statistics.median(times[2:])
 
 
-def observation_seconds(device, model, inputs):
+def observation_seconds(device, model, inputs, repeats=9):
     """The trace, the local check and the drift."""
     subject, sample = Subject.of(load_model(Source.local(model))), dict(np.load(inputs))
     tracer = Tracer(subject.proto, subject.graph, device, OnnxRuntime.beside(device))
@@ -33,7 +33,7 @@ def observation_seconds(device, model, inputs):
         seen, _ = observe(subject, tracer, sample, device, lambda: None, lambda: lambda _: None)
         assert {judgement.status for judgement in seen.judgements.values()} == {"ok"}
 
-    return _warm_seconds(work)
+    return _warm_seconds(work, repeats)
 
 
 def bandwidths(xp, count=1 << 27, launches=20):

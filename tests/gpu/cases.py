@@ -9,13 +9,18 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from nodewise.engine.arrays.device import choose_device
+from nodewise.engine.request import Options, Request, Source
+from nodewise.workers.child import Child
+from nodewise.workers.examining import Examination, results_of
+from nodewise.workers.task import Task, offer_of, run_task
 from tests.benchmark.timing import NODEWISE
 from tests.engine.test_conformance import EXPECTED_FAILURES
 from tests.gpu.kernels import DATA, KERNELS
 from tests.support import conformance
-from tests.support.models import SHARED, report_on, write_case
+from tests.support.models import SHARED, TINY, TINY_INPUTS, blamed, report_on, write_case
 
 device_of = functools.cache(choose_device)
 
@@ -74,6 +79,19 @@ def cntk(device):
             yield case.name, partial(checked, device, case / "model.cntk", case / "inputs.npz", expected=right)
 
 
+def _blames_nothing_else(device, case):
+    """The faults are those of the CPU provider, so CUDA may well be right."""
+    report = report_on(case / "model.onnx", case / "inputs.npz", device=device_of(device))
+    culprits = set(json.loads((case / "case.json").read_text())["culprits"])
+    is_right = all(culprits.intersection(nodes) for _, nodes in blamed(report))
+    return seen(report, ("pass", "fail") if is_right else ())
+
+
+def faults(device):
+    for case in sorted(path.parent for path in SHARED.glob("faults/*/case.json")):
+        yield case.name, partial(_blames_nothing_else, device, case)
+
+
 def _ends_as_labelled(device, case):
     facts = json.loads((case / "case.json").read_text())
     command = [*NODEWISE, "check", *facts["arguments"], "--device", device]
@@ -88,15 +106,46 @@ def field(device):
         yield case.name, partial(_ends_as_labelled, device, case)
 
 
-def models(device, folder):
-    """Healthy models, NAME.onnx with NAME.npz. NAME_ANYTHING.onnx is also held to NAME.onnx."""
-    for model in sorted(folder.glob("*.onnx")):
+def _in_float16(device, model):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(convert_float_to_float16(onnx.load(model), keep_io_types=True), half := Path(folder, "half.onnx"))
+        return checked(device, half, model.with_suffix(".npz"), against=model)
+
+
+def models(device, resnet):
+    """The healthy models beside that one, NAME.onnx with NAME.npz. NAME_ANYTHING.onnx is also held to NAME.onnx."""
+    yield f"{resnet.stem}/in float16", partial(_in_float16, device, resnet)
+    for model in sorted({resnet, *resnet.parent.glob("*.onnx")}):
         check = partial(checked, device, model, model.with_suffix(".npz"))
-        yield model.stem, check
+        yield model.stem, check  # On CUDA, that is with TF32.
         if device == "cuda":
             yield f"{model.stem}/without TF32", partial(check, provider_options={"use_tf32": "0"})
         if "_" in model.stem and (original := model.with_stem(model.stem.rpartition("_")[0])).exists():
             yield f"{model.stem}/against", partial(check, against=original)
+
+
+def _doctor(device):
+    results = list(results_of(Examination(device)))
+    failures = [f"{result.name}: {result.detail}" for result in results if result.status == "failed"]
+    return {"failure": failures, "tests": list(map(vars, results))}
+
+
+def _jobs_of_a_worker(device):
+    """Two, since the child stays warm between them."""
+    request = Request(Source.local(TINY), (Source.local(TINY_INPUTS),), options=Options(device=device))
+    with Child(supervised=True) as child:
+        offer, reports = offer_of(child), [run_task(child, Task(request)).report for _ in range(2)]
+    engines = {report.environment.engine for report in reports}
+    if device == "cuda" and (offer.device != "cuda" or offer.trouble or engines != {"cupy"}):
+        return {"failure": f"It offers {offer}, and ran on {engines}. {offer.trouble}"}
+    return next((found for found in map(seen, reports) if found["failure"]), {"offer": str(offer)})
+
+
+def installation(device):
+    yield "the doctor", partial(_doctor, device)
+    yield "jobs in a worker's child", partial(_jobs_of_a_worker, device)
 
 
 def is_sound(device):

@@ -16,7 +16,7 @@ def _work(cases, line, is_sound):
         faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
         try:
             result = cases[name]()
-        except Exception:
+        except (Exception, SystemExit):
             result = {"failure": traceback.format_exc()[-2500:]}
         faulthandler.cancel_dump_traceback_later()
         # After an illegal access, every later CUDA call of the process fails.

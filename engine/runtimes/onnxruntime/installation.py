@@ -1,7 +1,6 @@
 """Whether the onnxruntime that Python finds is one whole build that can be checked. This imports it last."""
 
 import importlib
-import importlib.metadata
 import importlib.util
 from pathlib import Path
 
@@ -14,11 +13,9 @@ def builds() -> dict[str, str]:
     """The distributions that have written their files into that package's folder, with their versions."""
     spec = importlib.util.find_spec("onnxruntime")
     folders = [Path(path).parent for path in (spec and spec.submodule_search_locations) or ()]
-    found = (
-        importlib.metadata.Distribution.at(info) for folder in folders for info in folder.glob("onnxruntime*-info")
-    )
-    own = (build for build in found if "\nonnxruntime/__init__.py," in f"\n{build.read_text('RECORD')}")
-    return dict(sorted((build.name, build.version) for build in own))
+    records = (record for folder in folders for record in sorted(folder.glob("onnxruntime*.dist-info/RECORD")))
+    own = (record.parent.stem for record in records if b"\nonnxruntime/__init__.py," in b"\n" + record.read_bytes())
+    return {name.replace("_", "-"): version for name, _, version in (stem.partition("-") for stem in own)}
 
 
 def require_one_build() -> None:
