@@ -1,6 +1,7 @@
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The tests fill the cores already, and idle threads spin.
 for variable in [name for name in os.environ if name.startswith("NODEWISE_")]:
     del os.environ[variable]  # A developer's own settings must not lead the tests to their service.
 
