@@ -8,7 +8,8 @@ import numpy as np
 from nodewise.engine.errors import InputError
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.model import Model
-from nodewise.engine.formats.stored import Stored
+from nodewise.engine.formats.stored import Stored, unreadable
+from nodewise.engine.formats.tensor_table import Cells
 from nodewise.engine.ir.graph import DType, Graph, HostArray, Port, describe, lengths_key
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.report.remarks import remark
@@ -23,13 +24,13 @@ def declared(port: Port) -> str:
 
 
 def fit(model: Model, port: Port, stored: Stored) -> HostArray:
-    array = _from_stream(model, port, stored.values) if isinstance(stored.values, Stream) else stored.values
+    array = _values(model, port, stored)
     title = title_of(model.graph, port.name)
     if stored.remark:
         remark(stored.remark)
     given = describe(array.dtype, array.shape) if stored.typed else str(list(array.shape))
     mismatch = f"The input {title} in {stored.file} is {given}, but {model.name} takes {declared(port)}"
-    if not stored.shaped and not isinstance(stored.values, Stream):
+    if isinstance(stored.values, Cells):
         array = _from_table(port, array)
     if not _fits(port, array.shape):
         if not lacks_batch_axis(port, array.shape):
@@ -49,6 +50,18 @@ def fit(model: Model, port: Port, stored: Stored) -> HostArray:
     if stored.typed and array.dtype != port.dtype and array.dtype.kind in "biuf":
         remark(f"The input {title} was converted from {array.dtype} to {port.dtype}.")
     return converted
+
+
+def _values(model: Model, port: Port, stored: Stored) -> HostArray:
+    if isinstance(stored.values, Stream):
+        return _from_stream(model, port, stored.values)
+    if not isinstance(stored.values, Cells):
+        return stored.values
+    try:
+        return stored.values.read(port.dtype)
+    except ValueError as error:
+        column = f' in the column "{stored.name}"' if stored.name else ""
+        raise unreadable(stored.file, f"taken as CSV,{column} {error}") from error
 
 
 def _fits(port: Port, shape: Sequence[int]) -> bool:
@@ -121,6 +134,10 @@ def _from_stream(model: Model, port: Port, stream: Stream) -> HostArray:
     return array.reshape(*array.shape[: 1 + timed], *(size if isinstance(size, int) else -1 for size in shape))
 
 
+def _beyond_exact(array: HostArray) -> bool:
+    return bool((np.isfinite(array) & (abs(array) >= 2**53)).any())
+
+
 def convert(array: HostArray, dtype: DType, *, typed: bool = True) -> HostArray:
     """Floats may be rounded, and so may numbers from text. Nothing may overflow, and no integer may change."""
     if array.dtype == dtype:
@@ -129,8 +146,12 @@ def convert(array: HostArray, dtype: DType, *, typed: bool = True) -> HostArray:
         return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).astype(object)
     if array.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.kind == "V":  # How numpy.save writes bfloat16.
         return array.view(dtype)
+    if not typed and array.dtype.kind == "O" and array.size:
+        raise ValueError(f'it holds text, such as "{array.flat[0][:30]}". Write numbers without quotes')
     if dtype.kind in "Oc" or not (array.dtype.kind in "biu" or is_float(array.dtype)):
         raise ValueError("the type is wrong")
+    if not typed and dtype.kind in "iu" and array.dtype.kind == "f" and _beyond_exact(array):
+        raise ValueError("integers from 2**53 on lose digits among floats. Write every value as an integer")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
         if is_float(dtype) and (is_float(array.dtype) or not typed):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nodewise.engine.errors import InputError
+from nodewise.engine.feeds.columns import by_heading
 from nodewise.engine.feeds.fitting import declared, step_shape, title_of
 from nodewise.engine.feeds.linking import Links, key_table, link, suggestion
 from nodewise.engine.feeds.misspelling import refuse_misspelt
@@ -30,7 +31,9 @@ def gather_inputs(model: Model, sources: Sequence[Source]) -> list[Given]:
     table = {alias: name for name, alias in model.aliases.items()} | key_table(graph, [p.name for p in graph.inputs])
     names = [port.name for port in required]
     order = list(dict.fromkeys([*(name for name in model.aliases if name in names), *names]))
-    groups = [found.tensors for source in sources for found in load_sets(source)]
+    ports = {port.name: port for port in graph.inputs}
+    keyed = {key: ports[name] for key, name in table.items() if name in ports}
+    groups = [by_heading(found.tensors, keyed, len(order)) for source in sources for found in load_sets(source)]
     links = [_with_streams(model, found) for found in link(groups, table, order)]
     spare = [stored for found in links for stored in found.spare]
     if len(links) < 2 or not all(name in found.linked for found in links for name in names):

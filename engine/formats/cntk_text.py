@@ -10,7 +10,7 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.formats.limits import require_tensor
 from nodewise.engine.ir.graph import HostArray
 
-MARK = re.compile(r"\s*+[0-9]*+\s*+\|")
+MARK = re.compile(rb"(?:\xef\xbb\xbf)?\s*+[0-9]*+\s*+\|")
 INDEX = re.compile(r"[0-9]{1,18}")
 
 

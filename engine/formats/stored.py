@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from nodewise.engine.errors import InputError
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.folder import Folder
+from nodewise.engine.formats.tensor_table import Cells
 from nodewise.engine.ir.graph import HostArray
 
 TEST_DATA = re.compile(r"(?:^|/)(input|output)_([0-9]{1,6})\.pb$", re.IGNORECASE)
@@ -15,7 +16,7 @@ TEXT_SUFFIXES = (".json", ".csv", ".ctf")
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    values: HostArray | Stream
+    values: HostArray | Stream | Cells
     file: str
     name: str | None = None  # The one that the file gives it.
     key: str | None = None  # From NAME=file.

@@ -1,92 +1,131 @@
-"""One tensor as a table of numbers, as a spreadsheet, pandas or numpy.savetxt writes it."""
+"""The values of a CSV file. They are read once the input's type is known, so that no digit is lost on the way."""
 
-import csv
+import itertools
 import re
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
 
 import numpy as np
 
 from nodewise.engine.formats.cntk_text import read_number
-from nodewise.engine.formats.stored import Stored, unreadable
-from nodewise.engine.formats.tensor_json import bool_or_numbers
+from nodewise.engine.formats.table_layout import COMMENT, PADDING, Layout, Row
+from nodewise.engine.ir.graph import DType, HostArray
+from nodewise.engine.ir.precision import is_float
 
-Rows = dict[int, list[str]]  # By line number.
-INTEGER = re.compile(r"(?!-0+$)[+-]?[0-9]{1,19}")  # -0 is a float, to keep its sign.
-SKIPPED = re.compile(r'[\s,;"]*$|#(?![A-Z/0]+[!?]|N/A)')  # Empty, or a comment. #DIV/0! and #N/A are cells.
-THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
+WITH_COMMA = re.compile(r"[-+\u2212]?[\d.]*,\d+(e[-+]?\d+)?", re.IGNORECASE)
+WITH_POINT = re.compile(r"[-+\u2212]?[\d,]*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
+THOUSANDS = re.compile(r"[-+\u2212]?[1-9]\d{0,2},\d{3}")
+TRUTH = {"true": "1", "false": "0"}
+ROWS_AT_ONCE = 1024
 
 
-def read_table(text: str, file_name: str) -> Stored:
+@dataclass(frozen=True, eq=False)
+class Table:
+    layout: Layout
+    rows: int
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Table":
+        """Raises ValueError if the rows differ in length, or a comma may be no decimal comma."""
+        rows, doubt, decimal = 0, "", False
+        for line, cells in layout.rows():
+            rows += 1
+            for cell in map(str.strip, cells) if not decimal and "," in "".join(cells) else ():
+                if WITH_COMMA.fullmatch(cell):
+                    doubt = doubt or f"the comma of {cell[:30]!r} on line {line} may mark thousands"
+                    decimal = decimal or not THOUSANDS.fullmatch(cell)
+        points = (WITH_POINT.fullmatch(cell.strip()) for _, cells in layout.rows() for cell in cells if "." in cell)
+        if doubt and (not decimal or any(points)):
+            raise ValueError(f"{doubt}. Write numbers as 1234.5")
+        return cls(layout, rows)
+
+    @cached_property
+    def by_column(self) -> list[tuple[HostArray, HostArray]]:
+        """Line numbers and cells, kept so that the file is not read anew for each column."""
+        rows, blocks = self.layout.rows(), []
+        while block := list(itertools.islice(rows, ROWS_AT_ONCE)):
+            lines, cells = zip(*block, strict=True)
+            blocks.append((np.array(lines), np.array(cells, np.dtypes.StringDType())))
+        return blocks
+
+    @cached_property
+    def has_inner_comments(self) -> bool:
+        return any(not line for line, _ in self.layout.records())
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """A whole table, or one of its columns."""
+
+    table: Table
+    column: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.table.rows, len(self.table.layout.columns) if self.column is None else 1
+
+    def read(self, dtype: DType) -> HostArray:
+        """In a type that holds every value of `dtype`. Raises ValueError for a cell that is no such value."""
+        if dtype.kind == "O" and self.column is not None:
+            if self.table.has_inner_comments:
+                raise ValueError(f"a line that begins with {COMMENT!r} may be a comment or text. Quote it or delete it")
+            return self._array(_text, dtype)
+        if is_float(dtype) or dtype.kind in "Oc":
+            return self._array(_float, np.dtype(np.float64))
+        return self._array(_integer, dtype if dtype == np.uint64 else np.dtype(np.int64))
+
+    def _rows(self) -> Iterator[Row]:
+        if self.column is None:
+            return self.table.layout.rows()
+        blocks = ((lines.tolist(), cells[:, self.column, None].tolist()) for lines, cells in self.table.by_column)
+        return (row for lines, cells in blocks for row in zip(lines, cells, strict=True))
+
+    def _array(self, read: Callable[[str], object], dtype: DType) -> HostArray:
+        array = np.empty(self.shape, dtype)
+        for index, (line, cells) in enumerate(self._rows()):
+            try:
+                array[index] = list(map(read, cells))
+            except OverflowError as error:
+                raise ValueError(f"on line {line}, an integer does not fit {dtype}") from error
+            except ValueError as error:
+                raise ValueError(f"on line {line}, {error}") from error
+        return array
+
+
+def _plain(cell: str) -> str:
+    word = cell.strip(PADDING).replace(",", ".").replace("\u2212", "-")
+    return TRUTH.get(word.lower(), word)
+
+
+def _float(cell: str) -> float:
     try:
-        lines = _rows(text)
-        rows = _with_decimal_points(_body(dict(lines)))
-        width = len(next(iter(rows.values())))
-        table = np.array([_numbers(line, cells, width) for line, cells in rows.items()], object)
-        array = bool_or_numbers(table, set(map(type, table.flat)), "it")
-    except (ValueError, csv.Error) as error:
-        raise unreadable(file_name, f"taken as CSV, {error}") from error
-    headed = f"{file_name} has headings, so it was read from line {min(rows)}." if len(rows) < len(lines) else None
-    return Stored(array, file_name, typed=False, shaped=False, remark=headed)
-
-
-def _rows(text: str) -> Rows:
-    lines = {n: line for n, line in enumerate(text.split("\n"), 1) if not SKIPPED.match(line)}
-    last = next(reversed(lines.values()), "").strip()
-    delimiter = next((mark for mark in ";\t," if mark in last), None)
-    if delimiter is None:
-        return {n: [cell.strip('"') for cell in line.split()] for n, line in lines.items()}
-    return {
-        n: [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-        for n, line in lines.items()
-    }
-
-
-def _is_number(cell: str) -> bool:
-    with suppress(ValueError):
-        read_number(cell.replace(",", "."))
-        return True
-    return False
-
-
-def _body(rows: Rows) -> Rows:
-    """Without the header, and without the column of row labels that an empty first heading announces."""
-    header: list[str] = []
-    for line, cells in list(rows.items()):
-        if any(map(_is_number, cells)) and not _counts_columns(cells, rows):
-            break
-        header = rows.pop(line)
-        if any(map(_is_number, header)):
-            break
-    if not rows:
-        raise ValueError("it has no row of numbers")
-    start = int(header[:1] == [""] and len(header) > 1)
-    # A spreadsheet may add columns with neither a heading nor a value.
-    end = max(n + 1 for cells in (header, *rows.values()) for n, cell in enumerate(cells) if cell)
-    return {line: cells[start:end] for line, cells in rows.items()}
-
-
-def _counts_columns(cells: list[str], rows: Rows) -> bool:
-    """pandas heads nameless columns 0, 1, 2. Above rows of whole numbers, that may as well be data."""
-    headings = cells[1:] if cells[0] == "" else cells
-    if headings != [str(n) for n in range(len(headings))]:
-        return False
-    below = [cell for row in rows.values() if row is not cells for cell in row]
-    return cells[0] == "" or (len(cells) > 1 and bool(below) and not any(map(INTEGER.fullmatch, below)))
-
-
-def _with_decimal_points(rows: Rows) -> Rows:
-    commas = [(line, cell) for line, cells in rows.items() for cell in cells if "," in cell]
-    points = any("." in cell for cells in rows.values() for cell in cells)
-    if commas and (points or all(THOUSANDS.fullmatch(cell) for _, cell in commas)):
-        line, cell = commas[0]
-        raise ValueError(f"the comma of {cell[:30]!r} on line {line} may mark thousands. Write numbers as 1234.5")
-    return {line: [cell.replace(",", ".") for cell in cells] for line, cells in rows.items()}
-
-
-def _numbers(line: int, cells: list[str], width: int) -> list[int | float]:
-    if len(cells) != width:
-        raise ValueError(f"line {line} has {len(cells)} values, where the first row has {width}")
-    try:
-        return [int(cell) if INTEGER.fullmatch(cell) else read_number(cell) for cell in cells]
+        return read_number(cell)
     except ValueError as error:
-        raise ValueError(f"on line {line}, {error}") from error
+        refusal = error
+    try:
+        return read_number(word := _plain(cell))
+    except ValueError:
+        advice = (
+            f". A comment begins with {COMMENT!r}"
+            if word[:1] == "#"
+            else ""
+            if word
+            else ". Write nan if it is missing"
+        )
+        raise ValueError(f"{refusal}{advice}") from None
+
+
+def _integer(cell: str) -> int:
+    if cell.isdecimal() and len(cell) < 20:
+        return int(cell)
+    if not _float(cell).is_integer() or (exact := Decimal(_plain(cell))) != int(exact):
+        raise ValueError(f"{cell[:30]!r} is not an integer, and the input takes integers")
+    return int(exact)
+
+
+def _text(cell: str) -> str:
+    if "\ufffd" in cell:
+        raise ValueError(f"{cell[:30]!r} is not UTF-8. Save the file as UTF-8")
+    return cell

@@ -18,9 +18,10 @@ from nodewise.engine.formats.folder import Folder, ZipFolder, open_folder, open_
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from nodewise.engine.formats.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES, require_bytes
 from nodewise.engine.formats.stored import TEST_DATA, Stored, TensorSet, tensor_files_in, unreadable
+from nodewise.engine.formats.table_layout import layout_of
 from nodewise.engine.formats.tensor_bytes import NPY_MARK, is_safetensors, read_npy, read_safetensors, read_tensor_proto
 from nodewise.engine.formats.tensor_json import read_json
-from nodewise.engine.formats.tensor_table import read_table
+from nodewise.engine.formats.tensor_table import Cells, Table
 from nodewise.engine.ir.graph import HostArray
 from nodewise.engine.ir.values import holds_numbers
 from nodewise.engine.request import Source
@@ -28,7 +29,8 @@ from nodewise.engine.request import Source
 # What numpy.savez calls an array that was given no name.
 UNNAMED = "arr_0"
 NUMBERED = re.compile(r"arr_([0-9]{1,6})")
-JSON_MARK = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[\[{]")  # After any byte order mark.
+# After any byte order mark, and any comments, so that these are refused as what they are.
+JSON_MARK = re.compile(rb"(?:[\s\0\xef\xbb\xbf\xfe\xff]++|(?://|#)[^\n]*+|/\*(?s:.*?)\*/)*+[\[{]")
 FORMS = ".npz, .npy, safetensors, TensorProto, JSON, CSV or CNTK text format"
 
 
@@ -144,12 +146,21 @@ def _text_sets(data: bytes, title: str) -> list[TensorSet]:
         return read_json(data, title)
     if b"\0" in data:
         raise unreadable(title, f"it is none of {FORMS}. Text must be saved as UTF-8")
-    # Only headings and comments can hold more than ASCII.
-    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()
-    if cntk_text.MARK.match(text):
+    if cntk_text.MARK.match(data):
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()  # Only comments hold more than ASCII.
         streams = cntk_text.read_streams(text, title)
         return [TensorSet(title, [Stored(stream, title, stream.name, typed=False, shaped=False) for stream in streams])]
-    return [TensorSet(title, [read_table(text, title)])]
+    return [TensorSet(title, [_table(data, title)])]
+
+
+def _table(data: bytes, title: str) -> Stored:
+    try:
+        layout = layout_of(data)
+        cells = Cells(Table.of(layout))
+    except ValueError as error:
+        raise unreadable(title, f"taken as CSV, {error}") from error
+    headed = f"{title} has headings, so it was read from line {layout.first_line}." if layout.headings else None
+    return Stored(cells, title, typed=False, shaped=False, remark=headed)
 
 
 def save_tensors(path: Path, tensors: Mapping[str, HostValue]) -> None:

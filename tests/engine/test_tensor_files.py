@@ -126,6 +126,8 @@ def test_text_keeps_large_integers_and_the_sign_of_zero():
     for text in (f"[[{2**62 + 1}, -1]]", f"{2**62 + 1},-1"):
         (sample,) = read("(int64[1, 2] a) => (int64[1, 2] y) { y = Neg (a) }", write("f", text))
         assert sample["a"].tolist() == [[2**62 + 1, -1]]
+    with pytest.raises(InputError, match="lose digits among floats"):
+        read("(int64[2] a) => (int64[2] y) { y = Neg (a) }", write("f", f"[{2**53 + 1}, 1.0]"))
     assert np.signbit(read(NEGATE, write("f", "-0,0,1"))[0]["a"]).tolist() == [[True, False, False]]
 
 
@@ -148,7 +150,18 @@ def test_a_row_of_a_table_is_a_flattened_sample():
         ("[[1, null, 3]]", "holds null"),
         ('[[1, "2", 3]]', "holds text"),
         ('{"a": [1], "a": [2]}', '"a" twice'),
-        ("[[1, 2", "not valid JSON"),
+        ("[[1, 2", "not valid JSON.*cut off"),
+        ("[[1, 2, 3]] // mm", "line 1, column 13 has a comment"),
+        ("// mm\n[[1, 2, 3]]", "line 1, column 1 has a comment"),
+        ("/* in\nmm */ [[1, 2, 3]]", "has a comment"),
+        ('{\n# mm\n"a": [[1, 2, 3]]}', "line 2, column 1 has a comment"),
+        ("[[1, 2, 3], ]", "a comma after the last item"),
+        ("{'a': [[1, 2, 3]]}", "quotes other than"),
+        ("[[1, nan, 3]]", "a word of Python's"),
+        ('{"a": [[1, 2, 3]]}\n{"a": [[1, 2, 3]]}', "line 2, column 1 has a second document"),
+        ('[["1.5", "2", "3"]]', 'text, such as "1.5". Write numbers without quotes'),
+        ("[[1, 2, 1e999]]", "too large a number"),
+        ('{"größe": [1]}'.encode("cp1252"), "not saved as UTF-8"),
         ("[" * 100_000, "nested too deeply"),
         ('[{"a": {"tensor": "", "polygraphy_class": "Tensor"}}]', "pickled PyTorch"),
         (results([A], [B]), "2 runners"),
