@@ -29,7 +29,8 @@ class Coverage:
     def add(self, seen: Observation, feeds: Sample) -> None:
         self._wiring = self._wiring or Wiring(self.graph, feeds)
         for port in self.graph.inputs:
-            if port.name in feeds and (port.shape is None or any(isinstance(size, str) for size in port.shape)):
+            is_free = port.shape is None or any(isinstance(size, str) for size in port.shape)
+            if is_free and isinstance(feeds.get(port.name), np.ndarray):
                 self._shapes.setdefault(port.name, {})[str(list(np.shape(feeds[port.name])))] = None
         self._ran.update(body for judgement in seen.judgements.values() for body in judgement.bodies)
         for name, departure in seen.departures.items():

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import InputError
-from nodewise.engine.feeds.batches import batch_size, fixed_batch, piece, read_batches, rows_of
+from nodewise.engine.feeds.batches import batch_size, fixed_batch, piece, read_batches, rows_in, rows_of
 from nodewise.engine.feeds.edges import pair_by_name, unpaired
 from nodewise.engine.feeds.expectations import outputs_in_test_data, read_expected
 from nodewise.engine.feeds.feeding import Feeding
 from nodewise.engine.feeds.generated.trials import Generated, generate
+from nodewise.engine.feeds.inputs import require_generable
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
@@ -48,6 +49,8 @@ def make_plan(model: Model, request: Request, device: Device) -> Plan:
     if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
         request = replace(request, inputs=(request.model,))
         remark(f"No inputs were given, so the test data in {model.name} was used.")
+    if not request.inputs:
+        require_generable(model)
     plan = _against(model, request, device) if request.against else _alone(model, request, device)
     expected = _expected(plan, request)
     plan = replace(plan, trials=[replace(t, recording=_part(expected[t.number], t)) for t in plan.trials])
@@ -138,7 +141,7 @@ def _part(whole: Recording | None, trial: Trial) -> Recording | None:
     if whole is None:
         return None
     tensors, unmatched = (
-        {name: array[trial.rows] if array.shape[:1] == (trial.batch,) else array for name, array in arrays.items()}
+        {name: rows_in(value, trial.rows, trial.batch) for name, value in arrays.items()}
         for arrays in (whole.tensors, whole.unmatched)
     )
     return replace(whole, tensors=tensors, unmatched=unmatched)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nodewise.engine.arrays.device import Device
+from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.samples import read_samples
 from nodewise.engine.formats.model import Model
@@ -16,6 +16,8 @@ from nodewise.engine.request import Source
 
 def fixed_batch(graph: Graph) -> int | None:
     """The size that the first axis of every input has, if the model allows only one."""
+    if any(port.kind != "tensor" for port in graph.inputs):
+        return None
     firsts = {port.shape[0] for port in graph.inputs if port.shape and port.name not in graph.constants}
     size = firsts.pop() if len(firsts) == 1 else None
     return size if isinstance(size, int) and size > 0 and not graph.dynamic_ranks else None
@@ -29,7 +31,7 @@ def batched_inputs(graph: Graph) -> list[str]:
 
 
 def batch_size(graph: Graph, sample: Sample) -> int | None:
-    sizes = {len(sample[name]) for name in batched_inputs(graph) if name in sample}
+    sizes = {len(sample[name]) for name in batched_inputs(graph) if sample.get(name) is not None}
     return sizes.pop() if len(sizes) == 1 else None
 
 
@@ -54,10 +56,16 @@ def read_batches(model: Model, sources: Sequence[Source]) -> list[Sample]:
 def piece(graph: Graph, sample: Sample, rows: slice) -> Sample:
     """Some rows of a batch. CNTK sequences lose the padding that those rows do not need."""
     batched = batched_inputs(graph)
-    part = {name: array[rows] if name in batched else array for name, array in sample.items()}
+    part = {name: array[rows] if name in batched and array is not None else array for name, array in sample.items()}
     for name in graph.lengths.keys() & part.keys():
         part[name] = part[name][:, : part[lengths_key(name)].max(initial=0)]
     return part
+
+
+def rows_in(value: HostValue, rows: slice, batch: int | None) -> HostValue:
+    """Of a result that has an entry for each row of the batch, as a tensor or as ZipMap's sequence."""
+    lengths = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+    return value[rows] if lengths[:1] == (batch,) else value
 
 
 def rows_of(count: int | None, size: int | None) -> list[slice]:

@@ -4,16 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from onnx import TypeProto
 
+from nodewise.engine.arrays.device import HostValue
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.fitting import convert, lacks_batch_axis
 from nodewise.engine.feeds.linking import Links, key_table, link, suggestion
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_port
-from nodewise.engine.formats.stored import Stored
+from nodewise.engine.formats.stored import Items, Stored
 from nodewise.engine.formats.tensors import holds_test_data, load_sets
-from nodewise.engine.ir.graph import DType, HostArray, lengths_key
+from nodewise.engine.ir.graph import DType, HostArray, Port, lengths_key
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.request import Options, Source
@@ -34,7 +36,8 @@ def read_expected(model: Model, source: Source, options: Options) -> list[Record
             if not (stored.key or stored.name):
                 held = f"an unnamed tensor, which could be any of {model.name}. Give it as NAME=FILE"
             complaints.append(f"{stored.file} holds {held}.{hint}")
-            if model.proto is None or not (stored.key or stored.name):  # Values are matched among ONNX tensors only.
+            # Values are matched among ONNX tensors only.
+            if model.proto is None or not (stored.key or stored.name) or isinstance(stored.values, Items):
                 raise InputError("unknown_tensor", complaints[-1])
             unmatched[stored.called] = _array(stored.called, stored, None, options)
         recording = _recording(model, found.title, links.linked, options)
@@ -79,13 +82,29 @@ def _link(model: Model, groups: Sequence[Sequence[Stored]], options: Options) ->
 
 def _recording(model: Model, title: str, linked: Mapping[str, Stored], options: Options) -> Recording:
     outputs = model.proto.graph.output if model.proto else ()
-    ports = {value.name: read_port(value) for value in outputs if value.type.tensor_type.elem_type}
+    # An output may be declared with no type, or with no type of element.
+    typed = (value for value in outputs if value.type.tensor_type.elem_type or _is_container(value.type))
+    ports = {value.name: read_port(value) for value in typed}
     order = [*_names(model), *map(lengths_key, model.graph.lengths)]
-    tensors = {n: _array(n, linked[n], ports[n].dtype if n in ports else None, options) for n in order if n in linked}
-    for name in (name for name in ports if name in tensors and lacks_batch_axis(ports[name], tensors[name].shape)):
+    return Recording(title, {n: _value(n, linked[n], ports.get(n), options) for n in order if n in linked})
+
+
+def _is_container(declared: TypeProto) -> bool:
+    return declared.WhichOneof("value") in ("sequence_type", "optional_type")
+
+
+def _value(name: str, stored: Stored, port: Port | None, options: Options) -> HostValue:
+    if isinstance(stored.values, Items):
+        try:
+            return stored.values.value_for(port)
+        except ValueError as error:
+            problem = f'"{name}" in {stored.file} cannot be compared with that output'
+            raise InputError("wrong_type", f"{problem}: {error}.") from error
+    array = _array(name, stored, port.dtype if port and port.kind == "tensor" else None, options)
+    if port and lacks_batch_axis(port, array.shape):
         remark(f'The expected "{name}" had no batch axis, so one of size 1 was added.')
-        tensors[name] = tensors[name][None]
-    return Recording(title, tensors)
+        return array[None]
+    return array
 
 
 def _array(name: str, stored: Stored, dtype: DType | None, options: Options) -> HostArray:

@@ -142,6 +142,9 @@ class Feeding:
         feeds = {}
         for name, target in self.inputs_in(sample).items():
             port = next(port for port in ports if port.name == target)
+            if not isinstance(sample[name], np.ndarray):
+                feeds[target] = sample[name]
+                continue
             array = sample[name].swapaxes(0, 1) if self._time_first(name) else sample[name]
             if array.dtype != port.dtype:
                 remark(f'The input "{target}" was given as {port.dtype}, where the original takes {array.dtype}.')

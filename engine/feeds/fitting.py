@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from nodewise.engine.arrays.device import HostValue
 from nodewise.engine.errors import InputError
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.model import Model
-from nodewise.engine.formats.stored import Stored, unreadable
+from nodewise.engine.formats.stored import Items, Stored, unreadable
 from nodewise.engine.formats.tensor_table import Cells
 from nodewise.engine.ir.graph import DType, Graph, HostArray, Port, describe, lengths_key
 from nodewise.engine.ir.precision import is_float
@@ -20,10 +22,28 @@ def title_of(graph: Graph, name: str) -> str:
 
 
 def declared(port: Port) -> str:
-    return describe(port.dtype, ["..."] if port.shape is None else port.shape)
+    tensor = describe(port.dtype, ["..."] if port.shape is None else port.shape)
+    return f"a sequence of {tensor}" if port.kind == "sequence" else tensor
 
 
-def fit(model: Model, port: Port, stored: Stored) -> HostArray:
+def fit(model: Model, port: Port, stored: Stored) -> HostValue:
+    try:
+        value = stored.values.value_for(port) if isinstance(stored.values, Items) else stored.values
+        if value is None:
+            return None
+        if isinstance(value, list) != (port.kind == "sequence"):
+            raise ValueError("a sequence is given as a SequenceProto, and nothing else is")
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, list | dict) for item in items):
+            raise ValueError("it holds sequences or maps, where tensors belong")
+    except ValueError as error:
+        takes = f"{model.name} takes {title_of(model.graph, port.name)} as {declared(port)}"
+        raise InputError("wrong_type", f"{takes}, and {stored.file} does not suit that: {error}.") from error
+    arrays = [_fit_tensor(model, port, replace(stored, values=item)) for item in items]
+    return arrays if port.kind == "sequence" else arrays[0]
+
+
+def _fit_tensor(model: Model, port: Port, stored: Stored) -> HostArray:
     array = _values(model, port, stored)
     title = title_of(model.graph, port.name)
     if stored.remark:
@@ -56,7 +76,7 @@ def _values(model: Model, port: Port, stored: Stored) -> HostArray:
     if isinstance(stored.values, Stream):
         return _from_stream(model, port, stored.values)
     if not isinstance(stored.values, Cells):
-        return stored.values
+        return np.asarray(stored.values)
     try:
         return stored.values.read(port.dtype)
     except ValueError as error:

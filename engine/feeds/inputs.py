@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from nodewise.engine.errors import InputError
+from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.feeds.columns import by_heading
 from nodewise.engine.feeds.fitting import declared, step_shape, title_of
 from nodewise.engine.feeds.linking import Links, key_table, link, suggestion
@@ -23,6 +23,13 @@ Given = dict[str, Stored]
 def required_inputs(graph: Graph) -> list[Port]:
     optional = {*graph.constants, *map(lengths_key, graph.lengths)}
     return [port for port in graph.inputs if port.name not in optional]
+
+
+def require_generable(model: Model) -> None:
+    if port := next((port for port in required_inputs(model.graph) if port.kind != "tensor"), None):
+        raise Unsupported(
+            f'The input "{port.name}" is a {port.kind}, which nodewise does not generate. Give a .pb file.'
+        )
 
 
 def gather_inputs(model: Model, sources: Sequence[Source]) -> list[Given]:

@@ -9,12 +9,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, helper, numpy_helper
 
-from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.errors import InputError
 from nodewise.engine.formats.limits import MAX_NESTING, MAX_NODES, OverLimit
 from nodewise.engine.formats.onnx_functions import instantiate, standard_function
 from nodewise.engine.formats.onnx_weights import weight_array
 from nodewise.engine.ir.bodies import Body, FunctionNode
-from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
+from nodewise.engine.ir.graph import DType, Graph, HostArray, Kind, Node, Port, Shape, producers_first
 
 
 def parse(data: bytes | memoryview, file_name: str) -> onnx.ModelProto | None:
@@ -33,16 +33,11 @@ def _too_deep(file_name: str) -> OverLimit:
     return OverLimit(f"{file_name} nests subgraphs and functions deeper than the limit of {MAX_NESTING}.")
 
 
-def read_graph(proto: onnx.ModelProto, file_name: str, *, any_inputs: bool = False) -> Graph:
-    """Read the graph. Nameless nodes are named in `proto` too, so that onnxruntime calls them what we do.
-
-    A tensor file cannot hold a sequence or a map, so such inputs are refused unless the caller has `any_inputs`.
-    """
+def read_graph(proto: onnx.ModelProto, file_name: str) -> Graph:
+    """Read the graph. Nameless nodes are named in `proto` too, so that onnxruntime calls them what we do."""
     try:
         if not proto.opset_import and proto.ir_version >= 3:
             raise ValueError("it names no opset, so it may be cut off")
-        for value in () if any_inputs else proto.graph.input:
-            _require_feedable(value)
         graph = _Reader(proto.functions, file_name).graph(proto.graph, _opsets(proto.opset_import))
         _require_wired(graph)
     except (ValueError, TypeError, KeyError, IndexError) as error:
@@ -210,20 +205,12 @@ def _dense(tensor: onnx.SparseTensorProto) -> HostArray:
     return dense
 
 
-def _held(declared: onnx.TypeProto) -> onnx.TypeProto:
-    return declared.optional_type.elem_type if declared.HasField("optional_type") else declared
-
-
-def _require_feedable(value: onnx.ValueInfoProto) -> None:
-    if not _held(value.type).HasField("tensor_type"):
-        raise Unsupported(f'The input "{value.name}" is no tensor, and nodewise can feed only tensors.')
-    if _held(value.type).tensor_type.elem_type not in helper.get_all_tensor_dtypes():
-        raise ValueError(f'the input "{value.name}" has no known element type')
-
-
 def read_port(value: onnx.ValueInfoProto) -> Port:
     """Inside a body a type may be left out, and there float32 stands in for it."""
-    tensor = _held(value.type).tensor_type
+    optional = value.type.HasField("optional_type")
+    held = value.type.optional_type.elem_type if optional else value.type
+    kind: Kind = "sequence" if held.HasField("sequence_type") else "map" if held.HasField("map_type") else "tensor"
+    tensor = (held.sequence_type.elem_type if kind == "sequence" else held).tensor_type
     # Some exporters write -1 for a size that is free.
     sizes = (
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in tensor.shape.dim
@@ -231,5 +218,7 @@ def read_port(value: onnx.ValueInfoProto) -> Port:
     return Port(
         value.name,
         helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT),
-        tuple(sizes) if tensor.HasField("shape") else None,
+        tuple(sizes) if kind == "tensor" and tensor.HasField("shape") else None,
+        kind,
+        optional,
     )

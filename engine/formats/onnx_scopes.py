@@ -7,6 +7,7 @@ import onnx
 
 def rename_shadowing_tensors(graph: onnx.GraphProto, outer: Mapping[str, str] | None = None) -> None:
     """onnxruntime's optimiser may give a subgraph's tensor the name of an outer one, and then refuses that graph."""
+    _drop_stored_constants(graph)
     names = dict(outer or {})
     own = {value.name for value in (*graph.input, *graph.initializer)} | {n for node in graph.node for n in node.output}
     taken = own | set(names.values())
@@ -25,3 +26,11 @@ def rename_shadowing_tensors(graph: onnx.GraphProto, outer: Mapping[str, str] | 
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 rename_shadowing_tensors(attribute.g, names)
+
+
+def _drop_stored_constants(graph: onnx.GraphProto) -> None:
+    """In a subgraph of a subgraph, onnxruntime may save a Constant both as the node and as an initializer."""
+    stored = {tensor.name for tensor in graph.initializer}
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Constant" and stored.issuperset(node.output):
+            del graph.node[index]

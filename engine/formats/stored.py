@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field
 
+from nodewise.engine.arrays.device import HostValue
 from nodewise.engine.errors import InputError
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.folder import Folder
 from nodewise.engine.formats.tensor_table import Cells
-from nodewise.engine.ir.graph import HostArray
+from nodewise.engine.ir.graph import HostArray, Port
 
 TEST_DATA = re.compile(r"(?:^|/)(input|output)_([0-9]{1,6})\.pb$", re.IGNORECASE)
 SUFFIXES = (".npy", ".npz", ".pb", ".safetensors")
@@ -15,8 +16,26 @@ TEXT_SUFFIXES = (".json", ".csv", ".ctf")
 
 
 @dataclass(frozen=True, eq=False)
+class Items:
+    """An optional has the same bytes as a sequence of one item or none. Only the model's type tells them apart."""
+
+    items: list[HostValue]
+    of_tensors: bool
+
+    def value_for(self, port: Port | None) -> HostValue:
+        """Raises ValueError if it is not what the port declares."""
+        if port is None or (port.kind == "sequence" and (self.of_tensors or not port.optional)):
+            return self.items
+        if not port.optional:
+            raise ValueError(f"it is a sequence or an optional, where a {port.kind} belongs")
+        if len(self.items) > 1:
+            raise ValueError(f"it is a sequence of {len(self.items)}, where an optional {port.kind} belongs")
+        return self.items[0] if self.items else None
+
+
+@dataclass(frozen=True, eq=False)
 class Stored:
-    values: HostArray | Stream | Cells
+    values: HostArray | Stream | Cells | Items
     file: str
     name: str | None = None  # The one that the file gives it.
     key: str | None = None  # From NAME=file.

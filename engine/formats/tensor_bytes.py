@@ -68,12 +68,18 @@ def read_tensor_proto(data: bytes, file_name: str) -> tuple[str, HostArray] | No
         return None
     if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
         return None
+    if not isinstance(tensor.name, str):
+        raise unreadable(file_name, "the name of its tensor is not UTF-8")
+    return tensor.name, array_of(tensor, file_name)
+
+
+def array_of(tensor: onnx.TensorProto, file_name: str) -> HostArray:
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
         raise unreadable(file_name, "it keeps its values in another file. Save it with its values inside")
     try:
-        if not isinstance(tensor.name, str) or min(tensor.dims, default=0) < 0:
-            raise ValueError("its name or its shape is damaged")
+        if min(tensor.dims, default=0) < 0 or tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+            raise ValueError("its type or its shape is damaged")
         require_tensor(f"The tensor in {file_name}", tensor.dims, 1)
-        return tensor.name, onnx.numpy_helper.to_array(tensor)
+        return onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError, IndexError) as error:
         raise unreadable(file_name, f"it is no whole TensorProto ({error})") from error

@@ -101,7 +101,7 @@ def _array(value: Any, title: str) -> HostArray:
         words = {str: "text", bool: "true or false", dict: "an object", type(None): "null"}
         kind = next(kind for kind in words if kind in kinds)
         first = next(item for item in array.reshape(-1) if type(item) is kind)
-        such = f', such as "{first[:30]}". Write numbers without quotes' if kind is str else ""
+        such = f', such as "{first:.30}". Write numbers without quotes' if kind is str else ""
         raise ValueError(f"{title} holds {words[kind]} among its values{such}")
     return _bool_or_numbers(array, kinds, title)
 

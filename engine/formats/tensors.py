@@ -17,10 +17,11 @@ from nodewise.engine.formats import cntk_text, onnx_file
 from nodewise.engine.formats.folder import Folder, ZipFolder, open_folder, open_zip, require_enclosed
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from nodewise.engine.formats.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES, require_bytes
-from nodewise.engine.formats.stored import TEST_DATA, Stored, TensorSet, tensor_files_in, unreadable
+from nodewise.engine.formats.stored import TEST_DATA, Items, Stored, TensorSet, tensor_files_in, unreadable
 from nodewise.engine.formats.table_layout import layout_of
 from nodewise.engine.formats.tensor_bytes import NPY_MARK, is_safetensors, read_npy, read_safetensors, read_tensor_proto
 from nodewise.engine.formats.tensor_json import read_json
+from nodewise.engine.formats.tensor_sequences import read_sequence_proto
 from nodewise.engine.formats.tensor_table import Cells, Table
 from nodewise.engine.ir.graph import HostArray
 from nodewise.engine.ir.values import holds_numbers
@@ -120,18 +121,20 @@ def _file_sets(file: IO[bytes], size: int, title: str) -> list[TensorSet]:
     data = file.read()
     if is_safetensors(data):
         return [TensorSet(title, [Stored(array, title, name) for name, array in read_safetensors(data, title).items()])]
-    if proto := read_tensor_proto(data, title):
-        return [_proto_set(*proto, title)]
+    if proto := read_sequence_proto(data, title) or read_tensor_proto(data, title):
+        return [_proto_set(proto[0], proto[1], title)]
     if data.startswith(b"\x08"):
         model = onnx_file.parse(data, title) is not None
         raise unreadable(title, "it is an ONNX model" if model else "it is a CNTK model, or a .pb file that is cut off")
+    if TEST_DATA.search(title):
+        raise unreadable(title, "it is no TensorProto, SequenceProto or OptionalProto, or it is cut off")
     return [
         replace(found, tensors=[s if s.name else replace(s, stem=_stem(title), lone=True) for s in found.tensors])
         for found in _text_sets(data, title)
     ]
 
 
-def _proto_set(name: str, array: HostArray, title: str) -> TensorSet:
+def _proto_set(name: str, array: HostArray | Items, title: str) -> TensorSet:
     place = TEST_DATA.search(title.rpartition("=")[2])
     if place is None:
         return TensorSet(title, [Stored(array, title, name or None, stem=_stem(title), lone=not name)])

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 HostArray: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
-Sample: TypeAlias = dict[str, HostArray]  # A value for each input, by name.
+Sample: TypeAlias = dict[str, HostArray]  # By input. One that is a sequence has a list, and an empty optional None.
 Shape: TypeAlias = tuple[int, ...]
+Kind: TypeAlias = Literal["tensor", "sequence", "map"]
 
 CNTK_DOMAIN = "cntk"
 
@@ -46,6 +47,8 @@ class Port:
     name: str
     dtype: DType
     shape: tuple[int | str, ...] | None
+    kind: Kind = "tensor"  # A sequence has the `dtype` of its items, and no `shape`.
+    optional: bool = False
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,11 @@ def stacked(xp: ArrayModule, value: Array) -> Array:
     return elements(xp, value).reshape(len(arrays), *arrays[0].shape)
 
 
+def as_array(xp: ArrayModule, value: Array) -> Array:
+    """Stacked if it can be, and else its elements."""
+    return elements(xp, stacked(xp, value))
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A value on the device, and the type of its elements in the model. They may be held in a wider type than that.

@@ -28,7 +28,7 @@ def _value(value):
 
 
 def model_of(proto):
-    return Model("test.onnx", "onnx", "", read_graph(proto, "test.onnx", any_inputs=True), proto)
+    return Model("test.onnx", "onnx", "", read_graph(proto, "test.onnx"), proto)
 
 
 def sample_of(model, inputs):

@@ -72,7 +72,7 @@ class Against:
         if self._outputs is None:
             self._outputs = self._pair_outputs(sample, derived)
         inputs = {
-            name: Match(target, "name" if name == target else "structure", dtype=sample[name].dtype)
+            name: Match(target, "name" if name == target else "structure", dtype=getattr(sample[name], "dtype", None))
             for name, target in self.feeding.inputs_in(sample).items()
         }
         pair = Pair(trace.device, original, sample, derived, inputs, self._outputs, is_export=True, wrong=seen.wrong)

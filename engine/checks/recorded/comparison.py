@@ -22,7 +22,7 @@ from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.graph import lengths_key
 from nodewise.engine.ir.precision import is_float, precision_of
-from nodewise.engine.ir.values import Array, Tensor, holds_numbers, stacked
+from nodewise.engine.ir.values import Array, Container, Tensor, as_array, holds_numbers, layout, stacked
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.bounds import ARITHMETIC
 from nodewise.engine.ops.onnx.recurrent import AMPLIFIED
@@ -82,6 +82,10 @@ class RecordingCheck:
         )
         if got is None:
             return None
+        if isinstance(want.data, Container):
+            if layout(got.data) != layout(want.data):
+                return got, want
+            got, want = (replace(tensor, data=as_array(device.xp, tensor.data)) for tensor in (got, want))
         got = replace(got, data=stacked(device.xp, got.data))
         if holds_numbers(got.data) and want.data.ndim < got.data.ndim and got.data.shape == (*want.data.shape, 1):
             want = replace(want, data=want.data[..., None])  # A column, which scikit-learn gives as a vector.
@@ -112,9 +116,9 @@ class RecordingCheck:
                     yield OutputReport(
                         target, None, Distance(distance.drift.max_abs, distance.drift.snr_db, recording.file)
                     )
-                if clauses_for(
-                    budget := budgets[target], want
-                ):  # The budget judges it, in place of the measured tolerance.
+                # The budget judges it, in place of the measured tolerance. None applies to a sequence of unlike items.
+                whole = stacked(xp, self.seen.trace.device.upload(recording.tensors[name]).data)
+                if clauses_for(budget := budgets[target], want) and holds_numbers(whole):
                     ratio = UNBOUNDED if breach(xp, budget, got, want) else min(comparison.error.ratio, 1.0)
                     reports[name] = RecordedReport(name, replace(comparison.error, ratio=ratio))
                     compared.add(target)
@@ -150,6 +154,8 @@ class RecordingCheck:
 
     def _tolerance(self, name: str, got: Tensor, want: Tensor) -> Array:
         """The measured one, and the rounding of each side to its own type."""
+        if isinstance(want.data, Container):  # Its layout is not the model's.
+            return 0.0
         tolerance = self._tolerances.get(self._target(name))
         tolerance = 0.0 if tolerance is None or tolerance.shape != want.data.shape else tolerance
         xp = self.seen.trace.device.xp

@@ -11,7 +11,7 @@ from nodewise.engine.checks.observe import Observation
 from nodewise.engine.feeds.batches import batch_size, piece
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import HostArray, Node, Sample
-from nodewise.engine.ir.values import holds_numbers, is_numbers, stacked
+from nodewise.engine.ir.values import as_array, holds_numbers, is_numbers
 from nodewise.engine.ops.traits import operator_of, passes_on
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.thresholds import CLOSE_DB, GAIN_DB
@@ -57,7 +57,7 @@ class Difference:
     def _got(self) -> HostArray:
         tensor = self.seen.trace.tensor(self.target)
         assert tensor is not None
-        return np.asarray(on_host(stacked(self.seen.trace.device.xp, tensor.data)))
+        return np.asarray(on_host(as_array(self.seen.trace.device.xp, tensor.data)))
 
     def pattern(self) -> str:
         """What the elements that are off have in common."""

@@ -8,7 +8,7 @@ from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.interpret.choices import open_elements
 from nodewise.engine.interpret.perturb import Keep, measure_spread
 from nodewise.engine.ir.graph import Graph, Sample
-from nodewise.engine.ir.values import Array, stacked
+from nodewise.engine.ir.values import Array, as_array
 from nodewise.engine.ops.onnx.recurrent import AMPLIFIED
 from nodewise.engine.ops.registry import Result
 from nodewise.engine.runtimes.trace import Trace
@@ -16,7 +16,7 @@ from nodewise.engine.runtimes.trace import Trace
 
 def _run(graph: Graph, sample: Sample, trace: Trace, names: Collection[str], keep: Keep) -> dict[str, Array]:
     steps = ideal_run(trace.device, graph, sample, trace.tensor, keep)
-    return {name: stacked(trace.device.xp, made[name].data) for _, made in steps for name in made if name in names}
+    return {name: as_array(trace.device.xp, made[name].data) for _, made in steps for name in made if name in names}
 
 
 def measure_tolerances(
