@@ -11,6 +11,7 @@ MAX_MEMBERS = 200_000
 MAX_TENSOR_BYTES = 4 * GIB
 MAX_TEXT_BYTES = GIB
 MAX_NODES = 500_000
+MAX_RANK = 64  # NumPy holds no more axes.
 MAX_NESTING = 30  # protobuf itself reads subgraphs little deeper than this.
 
 

@@ -41,8 +41,12 @@ def read_graph(proto: onnx.ModelProto, file_name: str) -> Graph:
         graph = _Reader(proto.functions, file_name).graph(proto.graph, _opsets(proto.opset_import))
         _require_wired(graph)
     except (ValueError, TypeError, KeyError, IndexError) as error:
-        raise InputError("invalid_model", f"{file_name} is not a valid ONNX model: {error}.") from error
+        raise invalid_model(file_name, error) from error
     return graph
+
+
+def invalid_model(file_name: str, cause: object) -> InputError:
+    return InputError("invalid_model", f"{file_name} is not a valid ONNX model: {cause}.")
 
 
 def read_standard_call(node: Node, inputs: Sequence[tuple[DType, Shape] | None]) -> FunctionNode | None:
@@ -168,6 +172,8 @@ class _Reader:
 def _require_wired(graph: Graph, captures: Sequence[str] = ()) -> None:
     if not graph.outputs:
         raise ValueError("it has no outputs")
+    if "" in graph.outputs:
+        raise ValueError("an output has no name")
     known = {*captures, *graph.constants, *(port.name for port in graph.inputs)}
     for name, count in Counter([*known, *(name for node in graph.nodes for name in node.writes)]).items():
         if count > 1:

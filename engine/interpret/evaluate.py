@@ -10,7 +10,7 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.formats.onnx_file import read_standard_call
 from nodewise.engine.interpret.nested import evaluate_nested
 from nodewise.engine.interpret.perturb import Keep
-from nodewise.engine.interpret.walk import Inputs, Misfit
+from nodewise.engine.interpret.walk import UNSUITED, Inputs, Misfit
 from nodewise.engine.ir.bodies import FunctionNode
 from nodewise.engine.ir.graph import DType, Node
 from nodewise.engine.ir.precision import is_float
@@ -106,7 +106,7 @@ def _applier(device: Device, operator: Operator, node: Node, inputs: Inputs, ide
             with np.errstate(all="ignore"):
                 wide = map(_in_float64, arrays) if operator.widen else arrays
                 returned = operator.function(np if away else device.xp, *wide, **keywords)
-        except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        except UNSUITED as error:
             raise Misfit(node, inputs, error) from error
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if any(node.outputs[len(results) :]):

@@ -9,7 +9,7 @@ from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.choices import left_open, open_elements
 from nodewise.engine.interpret.perturb import Keep, measure_spread
-from nodewise.engine.interpret.walk import Inputs, Misfit, walk
+from nodewise.engine.interpret.walk import UNSUITED, Inputs, Misfit, walk
 from nodewise.engine.ir.bodies import Body, FunctionNode
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import Precision, is_float
@@ -33,7 +33,7 @@ def route(flow: Flow, node: Node, inputs: Inputs) -> list[Tensor]:
             outputs = find_operator(node).function(flow, *own, **node.attributes)
         if any(node.outputs[len(outputs) :]):
             raise ValueError(f"it has {len(node.outputs)} outputs, and its body gives {len(outputs)}")
-    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+    except UNSUITED as error:
         raise Misfit(node, inputs, error) from error
     return outputs[: len(node.outputs)]
 

@@ -10,6 +10,10 @@ Inputs = Sequence[Tensor | None]
 Step = Callable[[Node, Inputs], Sequence[Tensor | None]]
 
 
+# What an operator, or NumPy inside it, raises for inputs or attributes that do not suit it.
+UNSUITED = (ValueError, IndexError, TypeError, ZeroDivisionError, OverflowError)
+
+
 class Misfit(Exception):
     """A node's inputs do not suit it: shapes that disagree, or an index out of range."""
 
@@ -19,7 +23,8 @@ class Misfit(Exception):
             for name, tensor in zip(node.inputs, inputs, strict=True)
             if tensor is not None and name not in node.captures
         )
-        super().__init__(f"{str(cause).strip().rstrip('.')}. {given}.")
+        told = "an axis, a size or a count is out of all range" if isinstance(cause, OverflowError) else str(cause)
+        super().__init__(f"{told.strip().rstrip('.')}. {given}.")
         self.node = node
 
 

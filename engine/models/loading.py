@@ -17,7 +17,9 @@ from nodewise.engine.formats.folder import DiskFolder, Folder, open_folder, requ
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from nodewise.engine.formats.limits import MAX_NODES, MAX_UNPACKED_BYTES, require_bytes, require_count
 from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.onnx_text import mend_text
 from nodewise.engine.formats.onnx_weights import Place, external_files, lean_copy, mapped_files
+from nodewise.engine.models.validation import validate
 from nodewise.engine.request import Source
 
 # Both protobuf formats open with field 1, a version number.
@@ -105,8 +107,10 @@ def _read(whole: memoryview, name: str, place: Place | None) -> tuple[Model, lis
     if (proto := onnx_file.parse(whole, name)) is not None:
         data_files = external_files(proto, name, place) if place else []
         proto, weights_file = lean_copy(proto, name, place)
+        mend_text(proto)
         stamps = {path: stamp_of(path) for path in mapped_files(proto)}
         graph = onnx_file.read_graph(proto, name)
+        validate(proto, graph, name)
         return Model(name, "onnx", "", graph, proto, weights_file=weights_file, stamps=stamps), data_files
     data = bytes(whole)
     if kind := kind_of_file(data):
