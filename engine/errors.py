@@ -51,6 +51,12 @@ class Died(Unsupported):
     code = "process_died"
 
 
+class Endless(Unsupported):
+    """A Loop has reached the limit on iterations."""
+
+    code = "over_limit"
+
+
 class NoRoom(Unsupported):
     """A disk is full."""
 

@@ -77,6 +77,8 @@ def observe(
             return found
 
         early = others.submit(compared)
+        if any(node.op == "Loop" for node in graph.nodes):  # onnxruntime is far quicker to find that one never ends.
+            pending.result()
         steps = running_ahead(
             ideal_run(device, graph, {**weights, **feeds}, lambda name: pending.result().trace.tensor(name)), pending
         )

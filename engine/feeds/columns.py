@@ -19,11 +19,13 @@ def _columns(stored: Stored, ports: Mapping[str, Port], required: int) -> list[S
     table = stored.values.table
     headings = table.layout.headings
     named = [ports[heading] for heading in headings if heading in ports]
-    # The headings x,y,z above the values of an input "x" are a coincidence.
-    has_place = stored.key or required == 1 or stored.stem in ports
-    if not named or (stored.key and list(headings) != [stored.key]):
-        return []
-    if has_place and len(headings) > 1 and not all(_takes_column(port, table.rows, len(named)) for port in named):
+    if stored.key:
+        splits = list(headings) == [stored.key]
+    elif required == 1 or stored.stem in ports:  # It has a place as a whole, and x,y,z above an input "x" is chance.
+        splits = bool(named) and (len(headings) == 1 or all(_takes_column(p, table.rows, len(named)) for p in named))
+    else:  # A heading in the wrong case links nothing, but it is then named as not used.
+        splits = not set(map(str.casefold, headings)).isdisjoint(map(str.casefold, ports))
+    if not splits:
         return []
     return [
         replace(stored, values=Cells(table, index), name=heading, stem=None, lone=False)

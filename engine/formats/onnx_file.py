@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, helper
 
 from nodewise.engine.errors import InputError
-from nodewise.engine.formats.limits import MAX_NESTING, MAX_NODES, OverLimit
+from nodewise.engine.formats.limits import MAX_NESTING, MAX_NODES, MAX_RANK, OverLimit, require_count
 from nodewise.engine.formats.onnx_functions import instantiate, standard_function
 from nodewise.engine.formats.onnx_weights import weight_array
 from nodewise.engine.ir.bodies import Body, FunctionNode
-from nodewise.engine.ir.graph import DType, Graph, HostArray, Kind, Node, Port, Shape, producers_first
+from nodewise.engine.ir.graph import DType, Graph, HostArray, Kind, Node, Port, Shape, describe, producers_first
 
 
 def parse(data: bytes | memoryview, file_name: str) -> onnx.ModelProto | None:
@@ -65,7 +65,10 @@ def read_standard_call(node: Node, inputs: Sequence[tuple[DType, Shape] | None])
 
 
 def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in entries}
+    opsets = {_domain(entry.domain): entry.version for entry in entries}
+    if abs(version := max(opsets.values(), key=abs, default=0)) >= 2**31:  # onnx looks schemas up by a C int.
+        raise ValueError(f"there is no opset {version}")
+    return opsets
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:
@@ -103,7 +106,7 @@ class _Reader:
     def graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:
         self._count(len(graph.node))
         _name_nodes(graph)
-        constants = {tensor.name: weight_array(tensor) for tensor in graph.initializer}
+        constants = {tensor.name: _array(tensor) for tensor in graph.initializer}
         constants |= {tensor.values.name: _dense(tensor) for tensor in graph.sparse_initializer}
         return Graph(
             nodes=producers_first([self._node(node, opsets) for node in graph.node]),
@@ -193,10 +196,33 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _element_type(code: int, name: str) -> DType:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise ValueError(f'the tensor "{name}" has the element type {code}, which is not known') from None
+
+
+def _array(tensor: onnx.TensorProto) -> HostArray:
+    dtype = _element_type(tensor.data_type, tensor.name)
+    require_count(f'The tensor "{tensor.name}"', len(tensor.dims), MAX_RANK, "axes")
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError("a size is negative")
+        return weight_array(tensor)
+    except ValueError as error:
+        declared = f'the tensor "{tensor.name}" is declared as {describe(dtype, tensor.dims)}'
+        raise ValueError(
+            f"{declared}, and its values do not fit that ({str(error).partition(' Failed')[0]})"
+        ) from error
+
+
 def _attribute(attribute: AttributeProto) -> Any:
+    if attribute.ref_attr_name:
+        raise ValueError(f"the attribute {attribute.name} refers to one of a function, but lies in none")
     match attribute.type:
         case AttributeProto.TENSOR:
-            return numpy_helper.to_array(attribute.t)
+            return _array(attribute.t)
         case AttributeProto.SPARSE_TENSOR:
             return _dense(attribute.sparse_tensor)
         case AttributeProto.STRING:
@@ -205,7 +231,7 @@ def _attribute(attribute: AttributeProto) -> Any:
 
 
 def _dense(tensor: onnx.SparseTensorProto) -> HostArray:
-    values, indices = numpy_helper.to_array(tensor.values), numpy_helper.to_array(tensor.indices)
+    values, indices = _array(tensor.values), _array(tensor.indices)
     dense = np.full(tuple(tensor.dims), "" if values.dtype.kind == "O" else 0, values.dtype)
     (dense.reshape(-1) if indices.ndim == 1 else dense)[indices if indices.ndim == 1 else tuple(indices.T)] = values
     return dense
@@ -223,7 +249,7 @@ def read_port(value: onnx.ValueInfoProto) -> Port:
     )
     return Port(
         value.name,
-        helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT),
+        _element_type(tensor.elem_type or onnx.TensorProto.FLOAT, value.name),
         tuple(sizes) if kind == "tensor" and tensor.HasField("shape") else None,
         kind,
         optional,

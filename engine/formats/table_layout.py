@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 Row = tuple[int, list[str]]  # With its line number.
 
 COMMENT = "# "  # As numpy.savetxt writes it. With no space, it may be an error of Excel's in any language: #NV, ####.
+EXCEL_HINT = "sep="
 PADDING = ' \t\xa0"'
 BLANK = " \t\r\n,;"
 ONE_COLUMN = "\x1f"  # The csv module wants a delimiter.
@@ -28,6 +29,7 @@ class Layout:
     first_line: int  # Of the values.
     columns: range
     headings: Sequence[str] = ()
+    spaced: bool = False  # The first row has a space after its separators, which is then no part of a text.
 
     def records(self) -> Iterator[Row]:
         """All from the first line of values on. A comment is a blank record with the line number 0."""
@@ -40,7 +42,7 @@ class Layout:
                 yield text if number else ""
 
         try:
-            for cells in _reader(lines(), self.delimiter):
+            for cells in _reader(lines(), self.delimiter, self.spaced):
                 yield number, cells
         except csv.Error as error:
             raise ValueError(f"line {number} has a quote that is out of place or is never closed ({error})") from error
@@ -66,7 +68,7 @@ def layout_of(data: bytes) -> Layout:
     (line, text), below = top[0], top[1:]
     delimiter = _delimiter(text, below[0][1] if below else text)
     cells = _cells(text, delimiter)
-    plain = Layout(data, delimiter, line, range(max(_width(cells), 1)))
+    plain = Layout(data, delimiter, line, range(max(_width(cells), 1)), spaced=f"{delimiter} " in QUOTED.sub("", text))
     cells = cells[: plain.columns.stop]
     if not below:
         if _are_names(cells):
@@ -91,14 +93,15 @@ def _text(data: bytes) -> io.TextIOWrapper:
     return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace", newline="")
 
 
-def _reader(lines: Iterator[str], delimiter: str) -> Iterator[list[str]]:
+def _reader(lines: Iterator[str], delimiter: str, spaced: bool) -> Iterator[list[str]]:
     if delimiter == " ":
-        return csv.reader(map(str.strip, lines), delimiter=" ", skipinitialspace=True, strict=True)
-    return csv.reader(lines, delimiter=delimiter, strict=True)
+        lines, spaced = map(str.strip, lines), True
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
 
 def _filled_lines(data: bytes) -> Iterator[tuple[int, str]]:
-    return ((n, text) for n, text in enumerate(_text(data), 1) if text.strip(BLANK) and not text.startswith(COMMENT))
+    lines = enumerate(_text(data), 1)
+    return ((n, text) for n, text in lines if text.strip(BLANK) and not text.startswith((COMMENT, EXCEL_HINT)))
 
 
 def _without_titles(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
@@ -125,7 +128,7 @@ def _delimiter(first: str, second: str) -> str:
 
 def _cells(text: str, delimiter: str) -> list[str]:
     try:
-        return [cell.strip(PADDING) for cell in next(_reader(iter([text]), delimiter))]
+        return [cell.strip(PADDING) for cell in next(_reader(iter([text]), delimiter, True))]
     except csv.Error as error:
         raise ValueError(f"the row {text[:30]!r} has a quote that is out of place or is never closed") from error
 

@@ -10,11 +10,11 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.formats.onnx_file import read_standard_call
 from nodewise.engine.interpret.nested import evaluate_nested
 from nodewise.engine.interpret.perturb import Keep
-from nodewise.engine.interpret.walk import UNSUITED, Inputs, Misfit
+from nodewise.engine.interpret.walk import Inputs, misfits
 from nodewise.engine.ir.bodies import FunctionNode
 from nodewise.engine.ir.graph import DType, Node
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ir.values import STRING, Array, arrays_in
+from nodewise.engine.ir.values import STRING, Array, Container
 from nodewise.engine.ops.registry import (
     NEWEST_OPSET,
     OPERATORS,
@@ -102,31 +102,31 @@ def _applier(device: Device, operator: Operator, node: Node, inputs: Inputs, ide
     def apply(arrays: Sequence[Array | None]) -> list[Result]:
         if away:
             arrays = [None if array is None else on_host(array) for array in arrays]
-        try:
-            with np.errstate(all="ignore"):
-                wide = map(_in_float64, arrays) if operator.widen else arrays
-                returned = operator.function(np if away else device.xp, *wide, **keywords)
-        except UNSUITED as error:
-            raise Misfit(node, inputs, error) from error
+        with misfits(node, inputs), np.errstate(all="ignore"):
+            wide = map(_in_float64, arrays) if operator.widen else arrays
+            returned = operator.function(np if away else device.xp, *wide, **keywords)
         results = list(returned) if isinstance(returned, tuple | list) else [returned]
         if any(node.outputs[len(results) :]):
             raise Unsupported(f"The engine's {node.op} does not give output {len(results) + 1}.")
-        complete = [_complete(device, result, given) for result in results[: len(node.outputs)]]
+        complete = [_complete(device, result, given, away) for result in results[: len(node.outputs)]]
         return [_from_host(device, result) for result in complete] if away else complete
 
     return apply
 
 
-def _complete(device: Device, returned: object, given: Sequence[DType]) -> Result:
+def _complete(device: Device, returned: object, given: Sequence[DType], away: bool) -> Result:
     result = returned if isinstance(returned, Result) else Result(returned)
-    value = device.place(result.value)  # NumPy gives scalars where CuPy gives arrays.
+    # NumPy gives scalars where CuPy gives arrays. A container's items, which may be many, are in place already.
+    value = result.value if isinstance(result.value, Container) and not away else device.place(result.value)
     dtype = _default_type(value, given) if result.dtype is None else result.dtype
     return Result(value, result.bound, dtype, result.latitude, result.support, result.unrounded)
 
 
 def _default_type(value: Array, given: Sequence[DType]) -> DType:
     """The type of the first input that is held as the value is."""
-    held: DType = next((array.dtype for array in arrays_in(value)), given[0] if given else np.dtype(np.float32))
+    while isinstance(value, Container):
+        value = value.items[0] if value.items else None
+    held: DType = value.dtype if value is not None else given[0] if given else np.dtype(np.float32)
     return next((t for t in given if (is_float(t) if held.kind == "f" else storage_type(t) == held)), held)
 
 

@@ -9,7 +9,7 @@ from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.choices import left_open, open_elements
 from nodewise.engine.interpret.perturb import Keep, measure_spread
-from nodewise.engine.interpret.walk import UNSUITED, Inputs, Misfit, walk
+from nodewise.engine.interpret.walk import Inputs, Misfit, misfits, walk
 from nodewise.engine.ir.bodies import Body, FunctionNode
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import Precision, is_float
@@ -26,15 +26,13 @@ STANDARD_DRAWS = 4
 def route(flow: Flow, node: Node, inputs: Inputs) -> list[Tensor]:
     """The node's outputs, with `flow` running its bodies."""
     own = inputs[: len(inputs) - len(node.captures)]
-    try:
+    with misfits(node, inputs):
         if isinstance(node, FunctionNode):
             outputs = flow.run(node.body, own, "its body")
         else:
             outputs = find_operator(node).function(flow, *own, **node.attributes)
         if any(node.outputs[len(outputs) :]):
             raise ValueError(f"it has {len(node.outputs)} outputs, and its body gives {len(outputs)}")
-    except UNSUITED as error:
-        raise Misfit(node, inputs, error) from error
     return outputs[: len(node.outputs)]
 
 
@@ -54,7 +52,7 @@ def _run(device: Device, node: Node, inputs: Inputs, evaluate: Evaluate, keep: K
         try:
             return [keep(result) for result in evaluate(inner, given, keep)]
         except Unsupported as error:
-            raise Unsupported(f"{inside(place, inner)} {error}") from error
+            raise type(error)(f"{inside(place, inner)} {error}") from error
         except Misfit as misfit:
             raise ValueError(f"{inside(place, inner)} {misfit}") from misfit
 

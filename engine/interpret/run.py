@@ -37,7 +37,7 @@ def run_model(model: Model, sample: Sample, device: Device, *, all_nodes: bool =
         except Misfit as misfit:
             raise misfit_error(model.name, misfit) from misfit
         except Unsupported as error:
-            raise Unsupported(f"{cannot_run(model.name, node)}. {error}") from error
+            raise type(error)(f"{cannot_run(model.name, node)}. {error}") from error
 
     given = {**graph.constants, **sample}
     tensors = {name: given[name] for name in graph.outputs if name in given}

@@ -1,6 +1,7 @@
 """Walking a graph, node by node."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.ir.graph import Graph, Node, describe
@@ -8,10 +9,6 @@ from nodewise.engine.ir.values import Container, Tensor, layout
 
 Inputs = Sequence[Tensor | None]
 Step = Callable[[Node, Inputs], Sequence[Tensor | None]]
-
-
-# What an operator, or NumPy inside it, raises for inputs or attributes that do not suit it.
-UNSUITED = (ValueError, IndexError, TypeError, ZeroDivisionError, OverflowError)
 
 
 class Misfit(Exception):
@@ -23,9 +20,23 @@ class Misfit(Exception):
             for name, tensor in zip(node.inputs, inputs, strict=True)
             if tensor is not None and name not in node.captures
         )
-        told = "an axis, a size or a count is out of all range" if isinstance(cause, OverflowError) else str(cause)
-        super().__init__(f"{told.strip().rstrip('.')}. {given}.")
+        super().__init__(f"{str(cause).strip().rstrip('.')}. {given}.")
         self.node = node
+
+
+@contextmanager
+def misfits(node: Node, inputs: Inputs) -> Iterator[None]:
+    """Turn what an operator, or NumPy inside it, raises for unsuitable inputs or attributes into a Misfit."""
+    try:
+        yield
+    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise Misfit(node, inputs, error) from error
+    except OverflowError as error:
+        raise Misfit(node, inputs, ValueError("an axis, a size or a count is out of all range")) from error
+    except AttributeError as error:
+        if not isinstance(error.obj, Container):
+            raise
+        raise Misfit(node, inputs, ValueError("it needs a tensor")) from error
 
 
 def _described(tensor: Tensor) -> str:

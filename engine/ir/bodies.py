@@ -13,6 +13,14 @@ import onnx
 from nodewise.engine.ir.graph import Graph, Node, Port
 from nodewise.engine.ir.values import Tensor
 
+# A Loop with no trip count may never end. Exporters write a huge count for none, so a higher one than this is none.
+MOST_COUNTED_ITERATIONS = 1_000_000
+MOST_ITERATIONS = 100_000
+NOT_ENDED = (
+    f"has not ended within the limit of {MOST_ITERATIONS:,} iterations, or {MOST_COUNTED_ITERATIONS:,} for a Loop with "
+    "a trip count up to that. Give inputs on which it ends sooner."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Body:

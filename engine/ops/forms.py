@@ -58,7 +58,7 @@ def form_of(domain: str, op: str, opset: int) -> Form | None:
     signed = _by_signature(operator) if operator else None
     if not defs.has(op, opset, domain):
         return signed
-    schema = defs.get_schema(op, opset, domain)
+    schema: Any = defs.get_schema(op, opset, domain)
     options = defs.OpSchema.FormalParameterOption
     return Form(
         {n: p.name for n, p in enumerate(schema.inputs) if p.option != options.Optional and n < schema.min_input},

@@ -7,6 +7,12 @@ import numpy as np
 import onnx
 from google.protobuf.descriptor import FieldDescriptor
 
+from nodewise.engine.arrays.device import CPU
+from nodewise.engine.feeds.batches import read_batches, run_batch
+from nodewise.engine.feeds.generated.trials import generate
+from nodewise.engine.feeds.inputs import require_generable
+from nodewise.engine.models.loading import load_model
+from nodewise.engine.request import Options, Source
 from tests.support.models import TINY, noise, parse
 
 INTEGERS = (0, 1, 2, 3, 7, 9, 16, -1, -2, -9, 70, 2**31 - 1, 2**40, -(2**40), 2**63 - 1, -(2**63))
@@ -97,3 +103,12 @@ def damaged(model, draw):
     if data and draw.random() < 0.1:
         data[draw.randrange(len(data))] = draw.randrange(256)
     return bytes(data)
+
+
+def run_alone(path, files=()):
+    """The engine's results, on generated inputs if there are no files. onnxruntime may crash on such a model."""
+    model = load_model(Source.local(path))
+    if not files:
+        require_generable(model)
+    samples = read_batches(model, list(map(Source.local, files))) if files else generate(model, Options(), CPU).samples
+    return [run_batch(model, sample, CPU) for sample in samples]

@@ -46,7 +46,8 @@ def sequence_insert(
 ) -> Result:
     items = items_of(sequence)
     index = len(items) if position is None else _place(position, len(items), between=True)
-    return Result(sequence_of((*items[:index], tensor, *items[index:])), dtype=call.types[1])
+    # At the end of a long sequence, this makes one copy where unpacking makes two.
+    return Result(sequence_of(items[:index] + (tensor,) + items[index:]), dtype=call.types[1])  # noqa: RUF005
 
 
 @op("SequenceErase", since=11)

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nodewise.engine.errors import Unsupported
-from nodewise.engine.ir.bodies import Body
+from nodewise.engine.errors import Endless
+from nodewise.engine.ir.bodies import MOST_COUNTED_ITERATIONS, MOST_ITERATIONS, NOT_ENDED, Body
 from nodewise.engine.ir.graph import Port
-from nodewise.engine.ir.values import Container, Tensor, holds_numbers, items_of, sequence_of
+from nodewise.engine.ir.values import Array, Container, Tensor, holds_numbers, items_of, sequence_of
 from nodewise.engine.ops.registry import Flow, flow_op
-
-# A loop that waits for a rounding, or for an overflow, may end in float32 and never in float64.
-MOST_ITERATIONS = 1_000_000
+from nodewise.engine.ops.traits import draws
 
 
 @flow_op("If")
@@ -40,27 +38,67 @@ def _slice(tensor: Tensor, axis: int, index: int) -> Tensor:
     return Tensor(tensor.data[(*[slice(None)] * (axis % tensor.data.ndim), index, ...)], tensor.dtype)
 
 
+def _only_appends(body: Body, state: int) -> bool:
+    """Whether the body passes a carried sequence on with items added at its end, and does nothing else with it."""
+    graph = body.graph
+    name, last = graph.inputs[2 + state].name, graph.outputs[1 + state]
+    for node in graph.nodes:
+        if name in node.reads:
+            form = node.domain, node.op, len(node.inputs)
+            is_step = form in (("", "SequenceInsert", 2), ("", "Identity", 1)) and node.inputs[0] == name
+            if not is_step or name in graph.outputs or sum(other.reads.count(name) for other in graph.nodes) > 1:
+                return False
+            name = node.outputs[0]
+    return name == last and graph.outputs.count(last) == 1
+
+
+def _has_fixed_condition(body: Body) -> bool:
+    """Whether the body's condition depends on nothing that changes, but for the condition before it."""
+    graph = body.graph
+    nodes = graph.upstream(graph.outputs[:1])
+    read = {graph.outputs[0], *(name for node in nodes for name in node.reads)}
+    changing = (port.name for port in (graph.inputs[0], *graph.inputs[2:]))
+    return read.isdisjoint(changing) and not any(map(draws, nodes))
+
+
+def _is_sequence(tensor: Tensor | None) -> bool:
+    return tensor is not None and isinstance(tensor.data, Container) and tensor.data.kind == "sequence"
+
+
 @flow_op("Loop")
 def loop(
     flow: Flow, trips: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor, body: Body
 ) -> list[Tensor]:
     limit = None if trips is None else trips.data.item()
-    # With no `cond` input the specification ignores the body's condition. But a loop with no limit has no other end,
-    # and exporters write a huge limit for none.
-    heeded = condition is not None or limit is None or limit > MOST_ITERATIONS
+    counted = limit is not None and limit <= MOST_COUNTED_ITERATIONS
+    # With no `cond` input the specification ignores the body's condition. But a loop with no count has no other end.
+    heeded = condition is not None or not counted
     going = condition is None or bool(condition.data.item())
     counter_port, condition_port = body.graph.inputs[:2]
     flag, states, rows = _scalar(flow, np.bool_(going), condition_port), list(initial), []
+    # A body that only appends is given the last item alone, or each iteration would cost as much as all before it.
+    earlier: dict[int, list[Array]] = {
+        k: [] for k, x in enumerate(initial) if _is_sequence(x) and _only_appends(body, k)
+    }
     for iteration in itertools.count() if limit is None else range(limit):
         if not going:
             break
-        if iteration == MOST_ITERATIONS:
-            raise Unsupported(f"The loop has not ended after {MOST_ITERATIONS:,} iterations.")
+        if iteration == MOST_ITERATIONS and not counted:
+            raise Endless(f"It {NOT_ENDED}")
+        for k, items in earlier.items():
+            items += items_of(states[k].data)[:-1]
+            states[k] = Tensor(sequence_of(items_of(states[k].data)[-1:]), states[k].dtype)
+        if iteration == 1 and not counted and _has_fixed_condition(body):
+            raise Endless(
+                f"It never ends: it has no trip count up to {MOST_COUNTED_ITERATIONS:,}, and its condition stays true."
+            )
         counter = _scalar(flow, np.int64(iteration), counter_port)
         flag, *outputs = flow.run(body, [counter, flag, *states], f"iteration {iteration}")
         states = outputs[: len(initial)]
         rows.append(outputs[len(initial) :])
         going = not heeded or bool(flag.data.item())
+    for k, items in earlier.items():
+        states[k] = Tensor(sequence_of([*items, *items_of(states[k].data)]), states[k].dtype)
     declared = body.results[1 + len(initial) :]
     return [*states, *(_stacked(flow, [row[k] for row in rows], port) for k, port in enumerate(declared))]
 

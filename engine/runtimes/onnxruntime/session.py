@@ -14,8 +14,10 @@ import onnxruntime
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.deployment import Level
-from nodewise.engine.errors import InputError, Unsupported
+from nodewise.engine.errors import Endless, InputError, Unsupported
+from nodewise.engine.formats.onnx_loops import GUARD, with_loop_limits
 from nodewise.engine.formats.onnx_weights import mapped_extent, mapped_files
+from nodewise.engine.ir.bodies import NOT_ENDED
 from nodewise.engine.ir.values import Array
 from nodewise.engine.runtimes.onnxruntime.io_binding import run_on_device, run_session
 from nodewise.engine.runtimes.protocol import Crash, Feeds, ValueInfo
@@ -50,6 +52,9 @@ def crashes(provider: str) -> Iterator[None]:
     except Exception as error:
         message = str(error).strip()
         named = NODE_IN_MESSAGE.search(message)
+        if re.search(f"running Reshape node. Name:'[^']*{GUARD}", message):
+            loop = "".join(re.findall(r"running Loop node. Name:'(.*?)' Status", message)[-1:])
+            raise Endless(f'In onnxruntime, the Loop "{loop}" {NOT_ENDED}') from error
         crash = Crash(message, named[named.lastindex or 0] if named else None, bool(NO_MEMORY.search(message)))
         raise MemoryError(crash) if crash.lacks_memory and provider != CPU_PROVIDER else crash from error
 
@@ -95,14 +100,13 @@ class OnnxSession:
             _load_cuda_libraries()
             providers.insert(0, (provider, dict(provider_options)))
         self._provider = provider
+        settings = {"providers": providers, "enable_fallback": 0, "disabled_optimizers": list(disabled)}
         with crashes(provider):
-            self._session = onnxruntime.InferenceSession(
-                _serialised(model, options),
-                options,
-                providers=providers,
-                enable_fallback=0,
-                disabled_optimizers=list(disabled),
-            )
+            limited = with_loop_limits(data := _serialised(model, options))
+            if limited is not data and options.optimized_model_filepath:  # The graph is saved without the limits.
+                onnxruntime.InferenceSession(data, options, **settings)
+                options.optimized_model_filepath = ""
+            self._session = onnxruntime.InferenceSession(limited, options, **settings)
         if provider not in self._session.get_providers():  # onnxruntime itself only warns, and uses the CPU.
             raise InputError(
                 "no_gpu",
