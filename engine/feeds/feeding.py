@@ -11,6 +11,7 @@ from nodewise.engine.arrays.device import Device
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.feeds.batches import batch_size, fixed_batch, piece, rows_of
 from nodewise.engine.feeds.edges import pair_by_name, unpaired
+from nodewise.engine.feeds.fitting import declared
 from nodewise.engine.formats.model import Model
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.ir.graph import HostArray, Port, Sample, describe, lengths_key
@@ -142,6 +143,7 @@ class Feeding:
         feeds = {}
         for name, target in self.inputs_in(sample).items():
             port = next(port for port in ports if port.name == target)
+            self._require_alike(name, port)
             if not isinstance(sample[name], np.ndarray):
                 feeds[target] = sample[name]
                 continue
@@ -151,22 +153,27 @@ class Feeding:
             feeds[target] = np.array(self._fitted(array, port), port.dtype, order="C")
         return feeds
 
+    def _require_alike(self, name: str, port: Port) -> None:
+        """Numbers are converted, but nothing makes strings of them, or a sequence of a tensor."""
+        ours = next(own for own in self.original.graph.inputs if own.name == name)
+        if ours.kind != port.kind or (ours.dtype.kind == "O") != (port.dtype.kind == "O"):
+            problem = f"{declared(port)}, but {self.original.name} takes {declared(ours)} for it"
+            raise InputError("wrong_type", f'{self.derived.name} takes "{port.name}" as {problem}.')
+
     def _fitted(self, array: HostArray, port: Port) -> HostArray:
         """An exporter may add axes of size 1."""
-        declared = port.shape
-        if declared is not None and len(declared) > array.ndim:
-            extra = len(declared) - array.ndim
+        shape = port.shape
+        if shape is not None and len(shape) > array.ndim:
+            extra = len(shape) - array.ndim
             array = (
-                array.reshape(*array.shape, *[1] * extra)
-                if declared[-extra:] == (1,) * extra
-                else array[(None,) * extra]
+                array.reshape(*array.shape, *[1] * extra) if shape[-extra:] == (1,) * extra else array[(None,) * extra]
             )
-        if declared is None or (
-            len(declared) == array.ndim
-            and all(isinstance(a, str) or a == b for a, b in zip(declared, array.shape, strict=True))
+        if shape is None or (
+            len(shape) == array.ndim
+            and all(isinstance(a, str) or a == b for a, b in zip(shape, array.shape, strict=True))
         ):
             return array
-        problem = f"{describe(port.dtype, declared)}, but {self.original.name} was given {list(array.shape)} for it"
+        problem = f"{describe(port.dtype, shape)}, but {self.original.name} was given {list(array.shape)} for it"
         raise InputError("wrong_shape", f'{self.derived.name} takes "{port.name}" as {problem}.')
 
 

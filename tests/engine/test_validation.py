@@ -85,6 +85,23 @@ def test_names_in_latin_1_are_read_and_the_model_is_checked(tmp_path):
     assert (report.verdict, [node.name for node in report.nodes]) == ("pass", ["stöße", "Süd"])
 
 
+@pytest.mark.parametrize("other", ["string[2]", "seq(float[2])"])
+def test_an_original_that_takes_another_kind_of_input_is_refused(tmp_path, other):
+    text = "(T x) => (T y) { y = Identity (x) }"
+    onnx.save(parse(text.replace("T", other)), derived := tmp_path / "derived.onnx")
+    original, inputs = write_case(tmp_path, parse(text.replace("T", "float[2]")), x=noise(2))
+    with pytest.raises(InputError, match=r'derived.onnx takes "x" as .*, but model.onnx takes float32\[2\]'):
+        report_on(derived, inputs, against=original)
+
+
+def test_a_count_beyond_all_sizes_costs_nothing(tmp_path):
+    node = f"""TfIdfVectorizer <mode = "TF", min_gram_length = 2, max_gram_length = 2, max_skip_count = {2**40},
+        ngram_counts = [0, 0], ngram_indexes = [0], pool_int64s = [1, 2]>"""
+    proto = parse(f"(int64[4] x) => (float[1] y) {{ y = {node} (x) }}")
+    path, inputs = write_case(tmp_path, proto, x=np.array([1, 2, 0, 2]))
+    assert run_alone(path, [inputs])[0]["y"].tolist() == [2]
+
+
 def test_what_the_engine_can_compute_is_left_for_onnxruntime_to_refuse(tmp_path):
     path, inputs = write_case(tmp_path, model("y = LeakyRelu <alpha = 2> (x)"), x=X)
     np.testing.assert_array_equal(run_alone(path, [inputs])[0]["y"], np.where(X < 0, 2 * X, X))
