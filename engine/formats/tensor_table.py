@@ -87,8 +87,8 @@ class Cells:
         for index, (line, cells) in enumerate(self._rows()):
             try:
                 array[index] = list(map(read, cells))
-            except OverflowError as error:
-                raise ValueError(f"on line {line}, an integer does not fit {dtype}") from error
+            except ArithmeticError as error:
+                raise ValueError(f"on line {line}, a number does not fit {dtype}") from error
             except ValueError as error:
                 raise ValueError(f"on line {line}, {error}") from error
         return array

@@ -99,7 +99,13 @@ def test_integers_keep_every_digit_however_they_are_written(read):
     odd = 2**53 + 1
     assert read(f"{odd},1.0,-{odd}.0,2e3", "int64[4] a") == {"a": [odd, 1, -odd, 2000]}
     assert read(f"{2**64 - 1},1.0", "uint64[2] a") == {"a": [2**64 - 1, 1]}
-    for text, cause in ((f"{odd}.5", "not an integer"), ("nan", "not an integer"), (f"{2**63}", "does not fit int64")):
+    causes = {
+        f"{odd}.5": "not an integer",
+        "nan": "not an integer",
+        f"{2**63}": "fit int64",
+        f"1e-{2**70}": "fit int64",
+    }
+    for text, cause in causes.items():
         with pytest.raises(InputError, match=f"line 1, .*{cause}"):
             read(text, "int64[1] a")
 
