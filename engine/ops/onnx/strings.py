@@ -138,7 +138,7 @@ def tf_idf_vectorizer(
     for length, run in enumerate(np.split(codes[: len(pool)], ngram_counts[1:]), 1):
         grams = run.reshape(-1, length)
         if min_gram_length <= length <= max_gram_length and len(grams):
-            skips = min(max_skip_count, tokens.shape[1]) if length > 1 else 0  # No wider gap fits in a row.
+            skips = min(max_skip_count, np.size(tokens, 1)) if length > 1 else 0  # No wider gap fits in a row.
             rows, matched = _matches(tokens, grams, range(1, skips + 2))
             np.add.at(counts, (rows, first + matched), 1)
         first += len(grams)
