@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, helper
 
-from nodewise.engine.errors import InputError, Unsupported
-from nodewise.engine.formats.limits import MAX_NESTING, MAX_NODES, OverLimit
+from nodewise.engine.errors import InputError
+from nodewise.engine.formats.limits import MAX_NESTING, MAX_NODES, MAX_RANK, OverLimit, require_count
 from nodewise.engine.formats.onnx_functions import instantiate, standard_function
 from nodewise.engine.formats.onnx_weights import weight_array
 from nodewise.engine.ir.bodies import Body, FunctionNode
-from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, Port, Shape, producers_first
+from nodewise.engine.ir.graph import DType, Graph, HostArray, Kind, Node, Port, Shape, describe, producers_first
 
 
 def parse(data: bytes | memoryview, file_name: str) -> onnx.ModelProto | None:
@@ -33,21 +33,20 @@ def _too_deep(file_name: str) -> OverLimit:
     return OverLimit(f"{file_name} nests subgraphs and functions deeper than the limit of {MAX_NESTING}.")
 
 
-def read_graph(proto: onnx.ModelProto, file_name: str, *, any_inputs: bool = False) -> Graph:
-    """Read the graph. Nameless nodes are named in `proto` too, so that onnxruntime calls them what we do.
-
-    A tensor file cannot hold a sequence or a map, so such inputs are refused unless the caller has `any_inputs`.
-    """
+def read_graph(proto: onnx.ModelProto, file_name: str) -> Graph:
+    """Read the graph. Nameless nodes are named in `proto` too, so that onnxruntime calls them what we do."""
     try:
         if not proto.opset_import and proto.ir_version >= 3:
             raise ValueError("it names no opset, so it may be cut off")
-        for value in () if any_inputs else proto.graph.input:
-            _require_feedable(value)
         graph = _Reader(proto.functions, file_name).graph(proto.graph, _opsets(proto.opset_import))
         _require_wired(graph)
     except (ValueError, TypeError, KeyError, IndexError) as error:
-        raise InputError("invalid_model", f"{file_name} is not a valid ONNX model: {error}.") from error
+        raise invalid_model(file_name, error) from error
     return graph
+
+
+def invalid_model(file_name: str, cause: object) -> InputError:
+    return InputError("invalid_model", f"{file_name} is not a valid ONNX model: {cause}.")
 
 
 def read_standard_call(node: Node, inputs: Sequence[tuple[DType, Shape] | None]) -> FunctionNode | None:
@@ -66,7 +65,10 @@ def read_standard_call(node: Node, inputs: Sequence[tuple[DType, Shape] | None])
 
 
 def _opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in entries}
+    opsets = {_domain(entry.domain): entry.version for entry in entries}
+    if abs(version := max(opsets.values(), key=abs, default=0)) >= 2**31:  # onnx looks schemas up by a C int.
+        raise ValueError(f"there is no opset {version}")
+    return opsets
 
 
 def _name_nodes(graph: onnx.GraphProto) -> None:
@@ -104,7 +106,7 @@ class _Reader:
     def graph(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> Graph:
         self._count(len(graph.node))
         _name_nodes(graph)
-        constants = {tensor.name: weight_array(tensor) for tensor in graph.initializer}
+        constants = {tensor.name: _array(tensor) for tensor in graph.initializer}
         constants |= {tensor.values.name: _dense(tensor) for tensor in graph.sparse_initializer}
         return Graph(
             nodes=producers_first([self._node(node, opsets) for node in graph.node]),
@@ -173,6 +175,8 @@ class _Reader:
 def _require_wired(graph: Graph, captures: Sequence[str] = ()) -> None:
     if not graph.outputs:
         raise ValueError("it has no outputs")
+    if "" in graph.outputs:
+        raise ValueError("an output has no name")
     known = {*captures, *graph.constants, *(port.name for port in graph.inputs)}
     for name, count in Counter([*known, *(name for node in graph.nodes for name in node.writes)]).items():
         if count > 1:
@@ -192,10 +196,33 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _element_type(code: int, name: str) -> DType:
+    try:
+        return helper.tensor_dtype_to_np_dtype(code)
+    except KeyError:
+        raise ValueError(f'the tensor "{name}" has the element type {code}, which is not known') from None
+
+
+def _array(tensor: onnx.TensorProto) -> HostArray:
+    dtype = _element_type(tensor.data_type, tensor.name)
+    require_count(f'The tensor "{tensor.name}"', len(tensor.dims), MAX_RANK, "axes")
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError("a size is negative")
+        return weight_array(tensor)
+    except ValueError as error:
+        declared = f'the tensor "{tensor.name}" is declared as {describe(dtype, tensor.dims)}'
+        raise ValueError(
+            f"{declared}, and its values do not fit that ({str(error).partition(' Failed')[0]})"
+        ) from error
+
+
 def _attribute(attribute: AttributeProto) -> Any:
+    if attribute.ref_attr_name:
+        raise ValueError(f"the attribute {attribute.name} refers to one of a function, but lies in none")
     match attribute.type:
         case AttributeProto.TENSOR:
-            return numpy_helper.to_array(attribute.t)
+            return _array(attribute.t)
         case AttributeProto.SPARSE_TENSOR:
             return _dense(attribute.sparse_tensor)
         case AttributeProto.STRING:
@@ -204,32 +231,26 @@ def _attribute(attribute: AttributeProto) -> Any:
 
 
 def _dense(tensor: onnx.SparseTensorProto) -> HostArray:
-    values, indices = numpy_helper.to_array(tensor.values), numpy_helper.to_array(tensor.indices)
+    values, indices = _array(tensor.values), _array(tensor.indices)
     dense = np.full(tuple(tensor.dims), "" if values.dtype.kind == "O" else 0, values.dtype)
     (dense.reshape(-1) if indices.ndim == 1 else dense)[indices if indices.ndim == 1 else tuple(indices.T)] = values
     return dense
 
 
-def _held(declared: onnx.TypeProto) -> onnx.TypeProto:
-    return declared.optional_type.elem_type if declared.HasField("optional_type") else declared
-
-
-def _require_feedable(value: onnx.ValueInfoProto) -> None:
-    if not _held(value.type).HasField("tensor_type"):
-        raise Unsupported(f'The input "{value.name}" is no tensor, and nodewise can feed only tensors.')
-    if _held(value.type).tensor_type.elem_type not in helper.get_all_tensor_dtypes():
-        raise ValueError(f'the input "{value.name}" has no known element type')
-
-
 def read_port(value: onnx.ValueInfoProto) -> Port:
     """Inside a body a type may be left out, and there float32 stands in for it."""
-    tensor = _held(value.type).tensor_type
+    optional = value.type.HasField("optional_type")
+    held = value.type.optional_type.elem_type if optional else value.type
+    kind: Kind = "sequence" if held.HasField("sequence_type") else "map" if held.HasField("map_type") else "tensor"
+    tensor = (held.sequence_type.elem_type if kind == "sequence" else held).tensor_type
     # Some exporters write -1 for a size that is free.
     sizes = (
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?" for d in tensor.shape.dim
     )
     return Port(
         value.name,
-        helper.tensor_dtype_to_np_dtype(tensor.elem_type or onnx.TensorProto.FLOAT),
-        tuple(sizes) if tensor.HasField("shape") else None,
+        _element_type(tensor.elem_type or onnx.TensorProto.FLOAT, value.name),
+        tuple(sizes) if kind == "tensor" and tensor.HasField("shape") else None,
+        kind,
+        optional,
     )

@@ -1,6 +1,7 @@
 """Walking a graph, node by node."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.ir.graph import Graph, Node, describe
@@ -21,6 +22,21 @@ class Misfit(Exception):
         )
         super().__init__(f"{str(cause).strip().rstrip('.')}. {given}.")
         self.node = node
+
+
+@contextmanager
+def misfits(node: Node, inputs: Inputs) -> Iterator[None]:
+    """Turn what an operator, or NumPy inside it, raises for unsuitable inputs or attributes into a Misfit."""
+    try:
+        yield
+    except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
+        raise Misfit(node, inputs, error) from error
+    except OverflowError as error:
+        raise Misfit(node, inputs, ValueError("an axis, a size or a count is out of all range")) from error
+    except AttributeError as error:
+        if not isinstance(error.obj, Container):
+            raise
+        raise Misfit(node, inputs, ValueError("it needs a tensor")) from error
 
 
 def _described(tensor: Tensor) -> str:
