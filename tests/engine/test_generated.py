@@ -225,3 +225,8 @@ def test_a_given_shape_is_kept_and_one_seed_gives_the_same_values():
     assert all(sample["mask"].shape == (3, 5 + sample["cache"].shape[1]) for sample in first)
     assert np.array_equal(first[0]["x"], again[0]["x"])
     assert not np.array_equal(first[0]["x"], other[0]["x"])
+
+
+def test_an_image_of_four_bit_integers_can_be_generated():
+    (sample, *_) = samples_for(parse("(uint4[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) { y = Cast <to = 1> (x) }", 21))
+    assert sample["x"].astype(int).max() == 15

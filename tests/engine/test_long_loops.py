@@ -114,3 +114,11 @@ def test_a_body_that_only_appends_is_not_given_the_whole_sequence(tmp_path, step
     loop, values = model.graph.nodes[1], given | {"start": list(given["x"])}
     evaluate(CPU, loop, [CPU.upload(values[name]) if name else None for name in loop.inputs], intercept=watch)
     assert max(lengths) == longest
+
+
+def test_generated_values_that_keep_a_loop_going_give_way_to_others(tmp_path, low_limit):
+    model = parse("""(float[64] x) => (float[64] y) { yes = Constant <value = bool {1}> ()
+        y = Loop ("", yes, x) <body = each (int64 i, bool on, float[64] v) => (bool more, float[64] w) {
+            w = Identity (v)  least = ReduceMin <keepdims = 0> (w)  zero = Constant <value = float {0}> ()
+            more = Less (least, zero) }> }""")
+    assert report_on(write_case(tmp_path, model)[0]).verdict == "pass"

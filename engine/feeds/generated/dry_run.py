@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nodewise.engine.arrays.device import Device
-from nodewise.engine.errors import Unsupported
+from nodewise.engine.errors import Endless, Unsupported
 from nodewise.engine.interpret.blockwise import Blockwise
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk
@@ -18,6 +18,7 @@ from nodewise.engine.ops.registry import tensor_of
 from nodewise.engine.ops.traits import is_product, nodes_inside, operator_of
 
 MOST_SIZES = 8  # A vector of integers up to this long may be a shape.
+ENDLESS_WORK = 1_500_000_000  # A Loop takes as long to reach its limit as this many elements do to be read.
 SELECTING = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
 
 
@@ -98,6 +99,9 @@ def dry_run(device: Device, graph: Graph, sample: Sample) -> DryRun:
                 outputs = cut.tensors(lambda results: list(map(tensor_of, results)), ideal=False)
             else:
                 outputs = list(map(tensor_of, evaluate(device, node, inputs, tensor_of, ideal=False, intercept=watch)))
+        except Endless as error:  # Other values may end it.
+            run.work += ENDLESS_WORK
+            raise Misfit(node, inputs, error) from error
         except Unsupported:
             run.is_whole = False
             return []

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 from nodewise.engine.feeds.generated.uses import Use
@@ -104,7 +105,7 @@ def fills_for(port: Port, uses: Sequence[Use], words: Sequence[str]) -> list[Fil
     if not is_setting and len(named := _categories(uses)) > 2:
         fills.append(_among(named))
     if port.dtype.itemsize == 1 and len(sizes) > 2:  # Pixels.
-        fills.append(_below(np.iinfo(port.dtype).max + 1))
+        fills.append(_below(ml_dtypes.iinfo(port.dtype).max + 1))
     return [*fills, *[_constant(1)] * is_setting, _below(2), _constant(0), _constant(1), _lengths(0), _constant(2)]
 
 
