@@ -5,7 +5,7 @@ import threading
 
 from nodewise.engine.checks.bodies import check_by_replay
 from nodewise.engine.checks.fast_path import FastJudgement, fast_check
-from nodewise.engine.compare.judgement import Judgement, judge
+from nodewise.engine.compare.judgement import Judgement, judge_as_run
 from nodewise.engine.compare.reducer import Reducer
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate, has_body
@@ -28,7 +28,7 @@ def check_node(node: Node, trace: Trace, tracer: Tracer | None = None) -> Judgem
         return Judgement("unchecked", str(error))
     except Misfit as misfit:
         return Judgement("unchecked", f"onnxruntime ran it, but the engine cannot: {misfit}")
-    return judge(trace.device, node, [trace.tensor(name) for name in node.outputs], results)
+    return judge_as_run(trace, node, [trace.tensor(name) for name in node.outputs], results)
 
 
 class LocalCheck:

@@ -1,5 +1,6 @@
 """Holding what onnxruntime gave for a node to the engine's results, with their bounds and latitudes."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,14 +8,18 @@ import numpy as np
 
 from nodewise.engine.arrays.device import Device, on_host
 from nodewise.engine.compare.comparison import Comparison, compare, compare_result, nearer
+from nodewise.engine.compare.statistics import distance_of
+from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.interpret.walk import Inputs
 from nodewise.engine.ir.bodies import Body
-from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.graph import DType, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule, holds_numbers, layout
+from nodewise.engine.ops.bounds import on_cuda
 from nodewise.engine.ops.registry import Latitude, Result
 from nodewise.engine.report.evidence import gravity
 from nodewise.engine.report.schema import LocalError, Status
+from nodewise.engine.runtimes.trace import Trace
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ class Judgement:
 
 
 DRAWN = Judgement("random", "Its values are drawn at random, so they were only checked to be a possible draw.")
+LOSSY_KERNEL = (
+    "It has lost half its digits. The CUDA provider's way of computing it can do that, and would hide a fault as small."
+)
 
 
 def gravest(judgements: Iterable[Judgement]) -> Judgement:
@@ -52,6 +60,33 @@ def judge(device: Device, node: Node, outputs: Inputs, results: Sequence[Result]
         for name, got, result in zip(node.outputs, arrays, results, strict=False)
         if name
     )
+
+
+def judge_as_run(trace: Trace, node: Node, outputs: Inputs, results: Sequence[Result]) -> Judgement:
+    """As `judge`, but a node that the CUDA provider ran gets that provider's wider bound if it needs it.
+
+    In places that bound is wide enough to hide a fault. So a result that has lost half its digits is not called right.
+    """
+    plain = judge(trace.device, node, outputs, results)
+    if plain.status != "wrong" or not trace.ran_on(node, "CUDA"):
+        return plain
+    wider = judge(trace.device, node, outputs, list(map(on_cuda, results)))
+    if wider.status != "ok":
+        return wider
+    for got, result in zip(outputs, results, strict=False):
+        if got and is_float(got.dtype) and holds_numbers(got.data) and got.data.size:
+            assert result.dtype is not None
+            if lost_digits(trace.device.xp, got.data, result.value, result.dtype).any():
+                return replace(wider, status="ambiguous", reason=LOSSY_KERNEL)
+    return wider
+
+
+def lost_digits(xp: ArrayModule, got: Array, right: Array, dtype: DType) -> Array:
+    """The elements that have lost half the digits of the largest value: 1/2048 of it in float32, 1/23 in float16."""
+    precision = precision_of(dtype)
+    allowed = 2 * math.sqrt(precision.unit) * abs(finite(xp, right)).max() + precision.floor
+    with np.errstate(all="ignore"):
+        return xp.isfinite(right) & ~(distance_of(xp, got, right) <= allowed)
 
 
 def _judge_output(xp: ArrayModule, name: str, got: Array, result: Result, outputs: Sequence[Array | None]) -> Judgement:

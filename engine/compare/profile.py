@@ -17,6 +17,7 @@ from nodewise.engine.interpret.evaluate import evaluate, has_body
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule, holds_numbers, layout
+from nodewise.engine.ops.bounds import on_cuda
 from nodewise.engine.ops.registry import Result
 from nodewise.engine.report.schema import UNBOUNDED, Bin, Element, ErrorProfile, HeatMap
 from nodewise.engine.runtimes.trace import Trace
@@ -43,6 +44,7 @@ def profile_of(node: Node, trace: Trace, judgement: Judgement) -> ErrorProfile |
     trace = trace.rounded or trace
     xp = trace.device.xp
     results = evaluate(trace.device, node, [trace.tensor(name) for name in node.inputs])
+    results = list(map(on_cuda, results)) if trace.ran_on(node, "CUDA") else results
     outputs = [None if tensor is None else tensor.data for tensor in map(trace.tensor, node.outputs)]
     made = [(n, got, r) for n, got, r in zip(node.outputs, outputs, results, strict=False) if got is not None]
     if any(layout(got) != layout(result.value) for _, got, result in made):

@@ -18,6 +18,12 @@ class Precision:
     sum_unit: float
     sum_largest: float
     sum_floor: float
+    cuda: bool = False  # The kernel is the CUDA provider's, and some of those round more than the CPU's.
+
+    @property
+    def cuda_half(self) -> bool:
+        """A CUDA kernel for float16 or bfloat16, which may keep that type between its steps."""
+        return self.cuda and self.largest < self.sum_largest
 
 
 @cache

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from nodewise.engine.ir.graph import DType
+from nodewise.engine.ir.precision import Precision
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops.registry import Bound, Latitude, Result, WhereNotFinite
 
@@ -21,6 +22,20 @@ QUOTIENT = 6
 LIBRARY = 16
 # Up to here, float64 holds every integer.
 WHOLE_REACH = 2**53
+# A tensor core takes 16 terms at a step, so no part of a split dot product is shorter.
+SHORTEST_PART, MOST_PARTS = 16, 64
+
+
+def on_cuda(result: Result) -> Result:
+    """The same result, with the bound that holds for the CUDA provider's kernel."""
+    bound = result.bound
+    return replace(result, bound=bound and (lambda p: bound(replace(p, cuda=True))))
+
+
+def wider_on_cuda(result: Result, more: Bound) -> Result:
+    """`more` is what a CUDA kernel may lose on top of the result's bound."""
+    own = result.bound
+    return replace(result, bound=own and (lambda p: own(p) + more(p) if p.cuda else own(p)))
 
 
 def rounded(y: Array, units: float = ARITHMETIC) -> Result:
@@ -42,14 +57,28 @@ def summed(y: Array, terms: Callable[[], Array], count: int) -> Result:
     return Result(y, lambda p: ((count + ARITHMETIC) * p.sum_unit) * terms() + (ARITHMETIC * p.unit) * abs(y))
 
 
-def dot_bound(y: Array, norms: Callable[[], Array], count: int) -> Bound:
+def dot_bound(y: Array, norms: Callable[[], Array], count: int, offset: Array = 0.0) -> Bound:
     """For dot products of length `count`. `norms` is at least the sum of the products' magnitudes.
 
     Roundings of products with mixed signs add up like a random walk. When the products have one sign they can
     all lean one way, but then the result does not cancel, and the term in |y| covers them.
+
+    cuBLAS and cuDNN may split a sum of halves into parts, round each part to half, and add them up in half. The parts'
+    magnitudes sum to no more than `norms`. Their running sum rounds at its own size, like a random walk: that is the
+    size of y less the bias if they have one sign, and far below `norms` if not. The bias, `offset`, is added to a
+    sum that is already rounded, and Gemm's alpha and beta are rounded to half too.
     """
     walk = 4 + 2 * math.sqrt(count)
-    return lambda p: (walk * p.sum_unit) * norms() + (count * p.sum_unit + ARITHMETIC * p.unit) * abs(y)
+
+    def bound(p: Precision) -> Array:
+        whole = (count * p.sum_unit + ARITHMETIC * p.unit) * abs(y)
+        if not p.cuda_half:
+            return (walk * p.sum_unit) * norms() + whole
+        parts = min(max(count // SHORTEST_PART, 1), MOST_PARTS)
+        joining = (2 * math.sqrt(parts) - 1) * p.unit * (abs(y) + abs(offset)) + parts * p.floor
+        return (walk * p.sum_unit + p.unit) * norms() + whole + joining
+
+    return bound
 
 
 def unless_nan(xp: ArrayModule, y: Array, what: str) -> Result:

@@ -8,7 +8,17 @@ import numpy as np
 
 from nodewise.engine.ir.precision import Precision
 from nodewise.engine.ir.values import Array, ArrayModule
-from nodewise.engine.ops.bounds import ARITHMETIC, LIBRARY, QUOTIENT, dot_bound, rounded, scaled, summed, within_float64
+from nodewise.engine.ops.bounds import (
+    ARITHMETIC,
+    LIBRARY,
+    QUOTIENT,
+    dot_bound,
+    rounded,
+    scaled,
+    summed,
+    wider_on_cuda,
+    within_float64,
+)
 from nodewise.engine.ops.registry import Latitude, Result, WhereNotFinite
 
 Axes = tuple[int, ...]
@@ -16,6 +26,8 @@ Axes = tuple[int, ...]
 # From this many terms on, a bound that holds in any order lets an error of 1/1000 pass.
 LONG_SUM = 1 << 14
 LANES = (1, 2, 4, 8, 16, 24, 32, 64)
+# A block of CUDA's sum over rows takes this many terms or more, from as many columns as a warp is wide or fewer.
+BLOCK_TERMS, WARP, MOST_BLOCKS = 2048, 32, 512
 
 
 def exact_function(name: str) -> Callable[[ArrayModule, Array], Array]:
@@ -80,7 +92,26 @@ def total(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool, divisor: float 
         short = count / (2 * max(LANES)) + 2 * max(LANES) + sum(x.shape[axis] for axis in axes) * (len(axes) > 1)
         return xp.fmin(most, _largest_partial_sum(xp, x, axes).reshape(y.shape) / divisor + most * (short / count))
 
-    return within_float64(xp, summed(y, partial_sums, count), x)
+    result = wider_on_cuda(summed(y, partial_sums, count), lambda p: _joined_in_half(xp, x, axes, y, divisor, p))
+    return within_float64(xp, result, x)
+
+
+def _joined_in_half(xp: ArrayModule, x: Array, axes: Axes, y: Array, divisor: float, p: Precision) -> Array:
+    """Along leading axes, each block of CUDA's kernel rounds its own sum to half, and adds it to the result in half.
+
+    The blocks' sums together are no larger than the terms' magnitudes. They take rows in turn, so they are alike, and
+    the result grows evenly to y: its roundings may all lean one way, at half of y on average. What the running sum
+    strays from that line is a random walk of the terms, and rounds like one.
+    """
+    long = [axis for axis, size in enumerate(x.shape) if size > 1]
+    reduced = sorted({axis % x.ndim for axis in axes}.intersection(long))
+    if not (p.cuda_half and x.size) or reduced != long[: len(reduced)]:
+        return 0.0
+    blocks = min(extent(x, axes) * min(2 * y.size - 1, WARP) // BLOCK_TERMS, MOST_BLOCKS)
+    if blocks < 2:
+        return 0.0
+    parts = abs(x).sum(axis=axes) + 2 * math.sqrt(blocks) * xp.sqrt((x * x).sum(axis=axes))
+    return p.unit * (parts.reshape(y.shape) / divisor + blocks / 2 * abs(y))
 
 
 def _largest_partial_sum(xp: ArrayModule, x: Array, axes: Axes) -> Array:
@@ -181,11 +212,13 @@ def log_softmax(xp: ArrayModule, x: Array, axes: Axes) -> Result:
     # One peak contributes exactly 1. Leaving it out of the sum keeps a log-probability near 0 from rounding to 0.
     rest = xp.where(shifted == 0, 0.0, xp.exp(shifted)).sum(axis=axes, keepdims=True)
     y = shifted - xp.log1p(rest + ((shifted == 0).sum(axis=axes, keepdims=True) - 1))
-    return Result(
+    result = Result(
         y,
         lambda p: extent(x, axes) * p.sum_unit + (LIBRARY * p.unit) * (1 + abs(y)),
         latitude=_beside_infinity(xp, x, axes, y),
     )
+    # CUDA's kernel adds the peak to the logarithm, and subtracts that sum from x. It rounds at the peak's size.
+    return wider_on_cuda(result, lambda p: (ARITHMETIC * p.sum_unit) * abs(_peak(xp, x, axes)))
 
 
 def hardmax(xp: ArrayModule, x: Array) -> Array:

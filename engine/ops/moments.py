@@ -11,6 +11,9 @@ from nodewise.engine.ops import fusion, kernels
 from nodewise.engine.ops.bounds import ARITHMETIC, QUOTIENT
 from nodewise.engine.ops.registry import Result
 
+# A block of CUDA's fused normalisations. A term meets a vector of 8, a warp's 5 shuffles, and up to 32 warps' sums.
+BLOCK_THREADS, TREE_DEPTH = 256, 45
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -24,6 +27,7 @@ class Moments:
     one_pass: bool = False  # The operator's definition lets a kernel take E[x²] - E[x]², which cancels.
     stash: Precision | None = None  # The type that the model names for this stage. By default, that of sums.
     after_root: bool = False  # Epsilon is added to the standard deviation, and not to the variance.
+    one_pass_on_cuda: bool = False  # The definition does not, but the CUDA provider's kernel takes it.
 
     @cached_property
     def mean(self) -> Array:
@@ -63,6 +67,16 @@ class Moments:
 
         return Result(y, bound)
 
+    def in_half_steps(self, scale: Array, p: Precision) -> Array:
+        """What `normalised` loses if the statistics are rounded to the result's type, and each step computes in it.
+
+        The rounded mean shifts every deviation. The subtraction, the product, the root and the quotient round once
+        each, and five roundings under the root count half. The variance and the product may also underflow.
+        """
+        gain = self._gain(self.variance)
+        relative = 7 * p.unit + p.floor * gain * gain
+        return (p.unit * abs(self.mean) + relative * abs(self.deviations)) * gain * abs(scale) + p.floor * gain
+
     @property
     def _count(self) -> int:
         return kernels.extent(self.x.value, self.axes)
@@ -96,6 +110,11 @@ class Moments:
             slack = self._sum_unit(p) * squares + 2 * abs(self.mean) * shift
         else:  # Welford's updates lose the deviation times the root mean square. Two passes lose less.
             slack = self._sum_unit(p) * xp.sqrt(self.variance) * xp.sqrt(squares)
+        if self.one_pass_on_cuda and p.cuda:
+            # Each thread adds its own terms, and a tree joins the threads. E[x²] errs like a random walk over those
+            # additions, and the square of E[x] twice as much.
+            additions = self._count / BLOCK_THREADS + TREE_DEPTH
+            slack = slack + 3 * (4 + 2 * math.sqrt(additions)) * working.sum_unit * squares
         if self.x.bound is not None:
             given = self.x.bound(p)
             slack = slack + self._average((2 * abs(self.deviations) + given) * given)
@@ -107,7 +126,7 @@ class Moments:
         xp, slack, gain = self.xp, self._variance_error(p), self._gain(self.variance)
         low = self.variance - slack
         # A sum of squares is never negative. A difference can be, and then its root is NaN.
-        highest = self._gain(low if self.one_pass else xp.maximum(low, 0.0))
+        highest = self._gain(low if self.one_pass or (self.one_pass_on_cuda and p.cuda) else xp.maximum(low, 0.0))
         spread = xp.maximum(highest - gain, gain - self._gain(self.variance + slack))
         spread = xp.where(xp.isnan(spread) | xp.isinf(slack), math.inf, spread)
         return spread + (2 * QUOTIENT * self._working(p).unit) * gain

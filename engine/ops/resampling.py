@@ -120,7 +120,11 @@ class Resampling:
             units += own
         moved = interpolation.wobble(xp, self._unfilled, self._read, [bool(line.slack.any()) for line in self.lines])
         own_rounding = (ARITHMETIC * p.unit) * abs(interpolation.finite_part(xp, self.value))
-        return (units * interpolation.weight_unit(p)) * magnitude + moved + own_rounding
+        share = units * interpolation.weight_unit(p)
+        if p.cuda_half and self.kernel.radius == 1:
+            # CUDA's linear kernels compute in half. A term rounds as a weight, as a product, and in each addition.
+            share += (2 ** max(len(self.lines), 2) + 1) * p.unit
+        return share * magnitude + moved + own_rounding
 
     def near_non_finite(self) -> Array:
         """Kernels also read the next cell along axes that they only copy."""

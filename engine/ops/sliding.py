@@ -118,7 +118,7 @@ def convolve(xp: ArrayModule, x: Array, w: Array, bias: Array | None, windows: S
         patch_norms = xp.sqrt(window_sums(xp, energy, windows)).reshape(batch, groups, 1, math.prod(counts))
         return (norm(xp, filters, -1) * patch_norms).reshape(y.shape) + abs(offset)
 
-    return Result(y, dot_bound(y, norms, depth))
+    return Result(y, dot_bound(y, norms, depth, offset))
 
 
 def overlap_add(
@@ -155,4 +155,4 @@ def convolve_transposed(
     offset = 0.0 if bias is None else bias.reshape(maps, *[1] * len(windows))
     y = scatter(x, w) + offset
     depth = channels // groups * math.prod(w.shape[2:])
-    return Result(y, dot_bound(y, lambda: scatter(abs(x), abs(w)) + abs(offset), depth))
+    return Result(y, dot_bound(y, lambda: scatter(abs(x), abs(w)) + abs(offset), depth, offset))

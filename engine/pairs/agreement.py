@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -55,14 +56,23 @@ def agreement(
         if not excess_of(xp, got, right, tighter, overflow=precision, until_failure=True).off:
             return AGREEMENT
     spread, unstable, comparison = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool), None
+    # A transform errs as much at faint elements as at loud ones. As a share of the faint, that would excuse the loud.
+    most = _typical_share(xp, replay, name, right, replace(loss, cuda=False)) if loss.cuda else math.inf
     for other in itertools.islice(replay.pushed_values(name, loss), QUICK_RUNS if quick else None):
         any_unstable = _widen(xp, spread, unstable, other, right) or bool(comparison and unstable.any())
         absolute, relative = typical(xp, spread, right)
-        measured = partial(bound, spread=spread, absolute=absolute, relative=relative)
+        measured = partial(bound, spread=spread, absolute=absolute, relative=min(relative, most))
         comparison = compare(xp, got, right, measured, excused=unstable if any_unstable else None, overflow=precision)
         if not comparison.failed:
             break
     return comparison or compare(xp, got, right, bound, overflow=precision)
+
+
+def _typical_share(xp: ArrayModule, replay: Replay, name: str, right: Array, loss: Loss) -> float:
+    spread, unstable = xp.zeros(right.shape), xp.zeros(right.shape, dtype=bool)
+    for other in replay.pushed_values(name, loss):
+        _widen(xp, spread, unstable, other, right)
+    return typical(xp, spread, right)[1]
 
 
 def _sizes(xp: ArrayModule, values: Array) -> Array:

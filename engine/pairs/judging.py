@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from nodewise.engine.compare.comparison import AGREEMENT, Comparison, nearer, told_apart
-from nodewise.engine.compare.judgement import judge
+from nodewise.engine.compare.judgement import judge, lost_digits
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.choices import left_open, open_elements, second_answer
@@ -33,7 +33,7 @@ from nodewise.engine.ops.traits import (
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import agreement, snr_db
 from nodewise.engine.pairs.branches import compare_unreached, first_iterations, is_choice, is_loop
-from nodewise.engine.pairs.narrowing import loss_of, on_another_grid
+from nodewise.engine.pairs.narrowing import cuda_kernels, loss_of, on_another_grid
 from nodewise.engine.pairs.pair import Doubt, Match, Pair
 from nodewise.engine.pairs.quantisation import QuantisedRegion
 from nodewise.engine.pairs.region import Region
@@ -47,7 +47,7 @@ from nodewise.engine.pairs.unreached import (
     other_thresholds,
 )
 from nodewise.engine.pairs.weights import Relation, Weight, relate, weights_of
-from nodewise.engine.report.schema import UNBOUNDED, LocalError
+from nodewise.engine.report.schema import UNBOUNDED, LocalError, Status
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class RegionPair:
     without_gaps: Callable[[Array, Array], Array]  # Takes the second's values wherever a sequence has ended.
     is_same_input: Callable[[str, str], bool]  # Whether a tensor of the original was matched with a derived one.
     quick: bool = False  # Gives up early, so it may fail wrongly.
+    _pushed_as_cuda: bool = False
 
     @cached_property
     def ours(self) -> Region:
@@ -131,7 +132,8 @@ class RegionPair:
         # A quantised kernel may round differently on its way, and so land on the next step.
         last = self.ours.nodes[-1:]
         steps = int(any(map(is_quantised, last)) and self.want.dtype.itemsize <= 2)
-        return agreement(self.pair.device, self.replay, self.name, got, self.want, self.loss, steps, self.quick)
+        loss = replace(self.loss, cuda=True) if self._pushed_as_cuda else self.loss
+        return agreement(self.pair.device, self.replay, self.name, got, self.want, loss, steps, self.quick)
 
     def _compare(self, got: Array) -> Judged:
         right, is_open = self.want.data, None
@@ -146,6 +148,9 @@ class RegionPair:
         comparison = self._agreement(got)
         if comparison.failed and (exact := self._without_the_kernels_rounding()) is not None:
             comparison = self._agreement(got := exact)
+        if comparison.failed and (status := cuda_kernels(self.pair.derived, self.theirs.nodes)) not in (None, "wrong"):
+            got, is_open = self._as_on_cuda(status, got, is_open)
+            comparison = self._agreement(got)
         if (
             comparison.failed
             and (tainted or any(map(self.replay.is_open, self.ours.nodes)))
@@ -204,6 +209,18 @@ class RegionPair:
             except (Unsupported, Misfit):
                 return None
         return self._laid_out(self.theirs.run())
+
+    def _as_on_cuda(self, status: Status | None, got: Array, is_open: Array | None) -> tuple[Array, Array | None]:
+        """If CUDA's kernels kept to their own wider bounds, their exact result counts, bar what they left open.
+
+        Pushing by those bounds allows several times as much, so that is only for kernels that cannot be judged.
+        """
+        self._pushed_as_cuda = status == "unchecked"
+        exact = self._laid_out(self.theirs.run()) if status in ("ok", "ambiguous") else None
+        if exact is None or not is_float(self.want.dtype):
+            return got, is_open
+        lost = lost_digits(self._xp, got, exact, self.want.dtype)
+        return exact, is_open if status == "ok" else lost if is_open is None else lost | is_open
 
     def _without_choices(self, got: Array) -> tuple[Array, Array | None]:
         """`got` with the original's values at its open elements, and those elements."""

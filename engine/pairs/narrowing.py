@@ -1,6 +1,6 @@
 """The rounding that a derived region may add to the original's on purpose."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import ml_dtypes
@@ -8,15 +8,21 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from nodewise.engine.arrays.device import on_host
+from nodewise.engine.compare.judgement import Judgement, gravest, judge, judge_as_run
+from nodewise.engine.errors import Unsupported
+from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.perturb import sample_stride
+from nodewise.engine.interpret.walk import Misfit
 from nodewise.engine.ir.graph import DType, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
-from nodewise.engine.ops.traits import is_product, nodes_inside, operator_of
+from nodewise.engine.ops.traits import bodies_of, is_product, nodes_inside, operator_of
 from nodewise.engine.pairs import thresholds
+from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.pair import Pair
 from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import EXACT, Loss
+from nodewise.engine.report.schema import Status
 
 FLOAT32 = np.dtype(np.float32)
 HALVES = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16))
@@ -34,9 +40,36 @@ def loss_of(pair: Pair, ours: Region, theirs: Region, want: Tensor) -> Loss:
     narrow = max(floats, key=lambda precision: precision.unit, default=widest)
     # Converters to float16 raise tiny weights to about twice its smallest number, to keep them from vanishing.
     loss = Loss(narrow.unit, 2 * narrow.floor) if narrow.unit > widest.unit else EXACT
-    unit = pair.product_unit if any(map(is_product, theirs.nodes)) else 0.0
+    unit = pair.product_unit if any(_may_round_operands(pair, node) for node in theirs.nodes) else 0.0
     step = 0.0 if pair.is_export else _merged_step(ours, theirs)
     return replace(loss, unit=max(loss.unit, unit), floor=max(loss.floor, step))
+
+
+def _may_round_operands(pair: Pair, node: Node) -> bool:
+    """TF32 is not for float64, nor for a node that stayed on the CPU. A body's nodes are placed apart from it."""
+    trace = pair.derived.trace
+    if not (pair.product_unit and is_product(node)):
+        return False
+    is_double = any(getattr(trace.arrays.get(name), "dtype", None) == np.float64 for name in node.writes)
+    return bool(bodies_of(node)) or not (is_double or trace.ran_on(node, "CPU"))
+
+
+def cuda_kernels(derived: Derived, nodes: Sequence[Node]) -> Status | None:
+    """The gravest local judgement of the nodes that miss the CPU's bounds. None if none does, or CUDA ran none."""
+    if not any(derived.trace.ran_on(node, "CUDA") for node in nodes):
+        return None
+    device, judgements = derived.trace.device, []
+    for node in nodes:
+        inputs, outputs = ([derived.stored(name) for name in names] for names in (node.inputs, node.outputs))
+        try:  # The tolerance of a body is measured with the CPU's bounds.
+            results = [] if bodies_of(node) else evaluate(device, node, inputs)
+        except (Unsupported, Misfit):
+            results = []
+        if not results:
+            judgements.append(Judgement("unchecked"))
+        elif judge(device, node, outputs, results).status in ("wrong", "unchecked"):
+            judgements.append(judge_as_run(derived.trace, node, outputs, results))
+    return gravest(judgements).status if judgements else None
 
 
 def _types_used(pair: Pair, region: Region) -> Iterator[DType]:

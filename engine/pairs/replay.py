@@ -19,6 +19,7 @@ from nodewise.engine.interpret.walk import Inputs, Misfit
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import HostArray, Node, Shape
 from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers
+from nodewise.engine.ops.bounds import on_cuda
 from nodewise.engine.ops.registry import Result, WhereNotFinite, tensor_of
 from nodewise.engine.ops.traits import bodies_of, draws, nodes_inside
 from nodewise.engine.pairs.region import Region, in_turn
@@ -38,10 +39,14 @@ class Loss:
     unit: float = 0.0  # Its unit roundoff.
     floor: float = 0.0
     in_kernels: bool = True  # Otherwise only the region's inputs and weights are in that float.
+    cuda: bool = False  # Each result is pushed by the bound of the CUDA provider's kernel.
 
     @property
     def kernel_unit(self) -> float:
         return self.unit * self.in_kernels
+
+    def pushed(self, xp: ArrayModule, chance: tuple[np.random.Generator, int], result: Result) -> Tensor:
+        return pushed(xp, *chance, on_cuda(result) if self.cuda else result, WHOLE_BOUND, self.kernel_unit)
 
     def __bool__(self) -> bool:
         return self != EXACT
@@ -233,10 +238,7 @@ class Replay:
             if not draw:
                 settled.extend(_is_settled(xp, result) for result in some)
                 return list(map(tensor_of, some))
-            return [
-                pushed(xp, *chance, result, WHOLE_BOUND, loss.kernel_unit)
-                for chance, result in zip(chances, some, strict=False)
-            ]
+            return [loss.pushed(xp, chance, result) for chance, result in zip(chances, some, strict=False)]
 
         kept_inputs: Inputs = ()
         if results is not None:
@@ -273,8 +275,7 @@ class Replay:
             narrow = (loss.in_kernels or name in stored for name in inner.inputs)
             return [_narrowed(xp, chance, t, loss) if t and n else t for t, n in zip(given, narrow, strict=True)]
 
-        keep = partial(pushed, xp, *chance, sum_share=WHOLE_BOUND, unit=loss.kernel_unit)
-        return list(map(tensor_of, self._evaluated(node, inputs, keep, rounded)))
+        return list(map(tensor_of, self._evaluated(node, inputs, partial(loss.pushed, xp, chance), rounded)))
 
     def _evaluated(
         self, node: Node, inputs: Inputs, keep: Keep | None = None, intercept: Intercept | None = None

@@ -31,6 +31,7 @@ class Arithmetic:
     product_unit: float = 0.0
     repeatable: bool = True  # Two sessions give the same bits.
     as_written: bool = True  # A node that the optimiser leaves alone runs the same kernel as in the trace.
+    only_products_differ: bool = True  # Where that is not so, it still holds for every node that is no product.
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import onnx
@@ -44,6 +45,10 @@ class Trace:
 
     def tensor(self, name: str) -> Tensor | None:
         return self.device.upload(self.arrays[name]) if name in self.arrays else None
+
+    def ran_on(self, node: Node, provider: Literal["CPU", "CUDA"]) -> bool:
+        """False for both if onnxruntime does not say."""
+        return self.providers.get(node.name) == f"{provider}ExecutionProvider"
 
     def on_host(self, name: str) -> HostValue:
         """None if there is no such tensor."""

@@ -11,6 +11,7 @@ from nodewise.engine.arrays.device import choose_device
 from nodewise.engine.errors import InputError
 from tests.support.devices import has_gpu
 from tests.support.models import ROOT
+from tests.support.single_node import computed
 
 cupy = pytest.importorskip("cupy")
 
@@ -60,6 +61,32 @@ def test_the_simulation_refuses_what_cupy_would(mistake):
     xp = SimulatedModule()
     with pytest.raises(NotOnDevice):
         mistake(xp, xp.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("compute", "answer"),
+    [
+        (lambda xp: xp.fmod(xp.asarray([2**60 + 1]), 2), [0]),
+        (lambda xp: xp.asarray([1.0]) // 0.1, [10.0]),
+        (lambda xp: xp.asarray([1.0]) % 0.1, [0.0]),
+        (lambda xp: xp.asarray([-1.0, np.inf]).astype(np.uint32), [0, 2**32 - 1]),
+        (lambda xp: xp.arange(6).reshape(2, 3)[..., xp.asarray([4])], [[1], [4]]),
+        (lambda xp: xp.take(xp.arange(3), xp.asarray([4])), [1]),
+    ],
+)
+def test_the_simulation_answers_as_cupy_does_where_numpy_differs(compute, answer):
+    assert compute(SimulatedModule()).tolist() == answer
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64, np.uint64])
+def test_the_remainder_of_large_integers_is_exact(device, dtype):
+    limits = np.iinfo(dtype)
+    ends = [limits.min, limits.min + 1, limits.max - 1, limits.max]
+    pairs = [(a, b) for a in ends for b in (-7, -1, 2, 7, *ends) if b and b >= limits.min]
+    operands = list(np.array(pairs, dtype).T)
+    assert computed(device, "Mod", operands)[0].tolist() == [a % b for a, b in pairs]
+    truncated = [abs(a) % abs(b) * (-1 if a < 0 else 1) for a, b in pairs]
+    assert computed(device, "Mod", operands, fmod=1)[0].tolist() == truncated
 
 
 @pytest.mark.skipif(has_gpu(), reason="there is a GPU")

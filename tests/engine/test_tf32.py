@@ -41,7 +41,8 @@ def like_cuda(error=2.0**-11, repeatable=True, heeds_the_option=True):
 
         def _for(self, deployment):
             exact = deployment is None or (heeds_the_option and deployment.provider_options.get("use_tf32") == "0")
-            return FaultyRuntime() if exact else FaultyRuntime(run_as_written=rounded, run_as_deployed=rounded)
+            runs = {} if exact else {"run_as_written": rounded, "run_as_deployed": rounded}
+            return FaultyRuntime(claims=CUDA_PROVIDER, **runs)
 
     return Imitation(admits=OnnxRuntime(CUDA_PROVIDER).arithmetic)
 

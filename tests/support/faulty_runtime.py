@@ -18,8 +18,11 @@ class Opening:
 
 
 class _Session:
-    def __init__(self, real, run):
-        self._real, self._run = real, run
+    def __init__(self, real, run, claims=None):
+        self._real, self._run, self._claims = real, run, claims
+
+    def provider_of(self, node):
+        return self._claims or self._real.provider_of(node)
 
     def __getattr__(self, name):
         return getattr(self._real, name)
@@ -41,6 +44,7 @@ class FaultyRuntime(OnnxRuntime):
     run_as_written: Callable = _run
     run_as_deployed: Callable = _run
     admits: Callable = lambda deployment: Arithmetic()
+    claims: str | None = None  # The provider that it names for every node, in place of the true one.
     opened: list = field(default_factory=list)
 
     def arithmetic(self, deployment):
@@ -48,7 +52,8 @@ class FaultyRuntime(OnnxRuntime):
 
     def open_as_written(self, model, deployment=None):
         self.rewrite_as_written(model := copy.deepcopy(model), deployment)
-        return self._noted(_Session(super().open_as_written(model), self.run_as_written), False, deployment, model)
+        session = _Session(super().open_as_written(model), self.run_as_written, self.claims)
+        return self._noted(session, False, deployment, model)
 
     def open_as_deployed(self, model, deployment, saving=None):
         self.rewrite_as_deployed(model := copy.deepcopy(model), deployment)

@@ -1,9 +1,11 @@
 """A stand-in for CuPy where there is no GPU.
 
 It computes with NumPy, but it offers only the functions, methods and keywords that the real CuPy has, and its arrays
-refuse to meet host arrays. Our own kernels run as C++. It says nothing about CuPy's numerical results.
+refuse to meet host arrays. Our own kernels run as C++. Where CuPy's source or manual gives another answer than
+NumPy's, so does this. It says nothing else about CuPy's numerical results.
 """
 
+import functools
 import inspect
 import operator
 import re
@@ -24,6 +26,59 @@ class NotOnDevice(BaseException):
 
 def on_wait(cause):
     """Called whenever the host would have to wait for a real device. A test may replace it."""
+
+
+def _unless_floats(function, for_integers):
+    return lambda a, b: (function if np.result_type(a, b).kind == "f" else for_integers)(a, b)
+
+
+def _fmod_in_float64(a, b):
+    with np.errstate(all="ignore"):
+        return _astype(np.where(b == 0, 0.0, np.fmod(np.float64(a), np.float64(b))), np.result_type(a, b))
+
+
+def _astype(array, dtype, *arguments, **keywords):
+    """A float that does not fit an integer type saturates."""
+    if array.dtype.kind != "f" or np.dtype(dtype).kind not in "iu":
+        return array.astype(dtype, *arguments, **keywords)
+    limits, wide = np.iinfo(dtype), array.astype(np.float64)
+    low, high = wide <= limits.min, wide >= limits.max
+    whole = np.where(low | high | np.isnan(wide), 0.0, wide).astype(dtype, *arguments, **keywords)
+    whole[low], whole[high] = limits.min, limits.max
+    return whole
+
+
+def _take(array, indices, axis=None):
+    return np.take(array, indices, axis, mode="wrap")
+
+
+def _wrapped(array, index):
+    """An array of indices wraps around where it is out of range."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if not any(isinstance(part, np.ndarray) for part in parts):
+        return index
+    ranks = [0 if p is None or p is ... else p.ndim if getattr(p, "dtype", None) == np.bool_ else 1 for p in parts]
+    axis = 0
+    for place, (part, rank) in enumerate(zip(parts, ranks, strict=True)):
+        if isinstance(part, np.ndarray) and part.dtype.kind in "iu" and axis < array.ndim and array.shape[axis]:
+            parts[place] = part.astype(np.int64) % array.shape[axis]
+        axis += array.ndim - sum(ranks) if part is ... else rank
+    return tuple(parts)
+
+
+_floor_divide = _unless_floats(lambda a, b: np.floor(np.divide(a, b)), np.floor_divide)
+_remainder = _unless_floats(lambda a, b: a - _floor_divide(a, b) * b, np.remainder)
+# By the names of NumPy's functions, its arrays' methods and the operators.
+OTHER_ANSWERS = {
+    "fmod": _unless_floats(np.fmod, _fmod_in_float64),
+    **dict.fromkeys(("floor_divide", "floordiv"), _floor_divide),
+    **dict.fromkeys(("remainder", "mod"), _remainder),
+    "astype": _astype,
+    "take": _take,
+    "take_along_axis": lambda array, indices, axis: np.take_along_axis(
+        array, indices % max(array.shape[axis], 1), axis
+    ),
+}
 
 
 class DeviceArray:
@@ -56,10 +111,10 @@ class DeviceArray:
         return self._array.copy()
 
     def __getitem__(self, index):
-        return _to_device(self._array[_to_host(index)])
+        return _to_device(self._array[_wrapped(self._array, _to_host(index))])
 
     def __setitem__(self, index, value):
-        self._array[_to_host(index)] = _to_host(value)
+        self._array[_wrapped(self._array, _to_host(index))] = _to_host(value)
 
     def __len__(self):
         return len(self._array)
@@ -82,7 +137,7 @@ def _add_operator(name, function):
 
 
 for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
-    _function = getattr(operator, f"__{_name}__")
+    _function = OTHER_ANSWERS.get(_name, getattr(operator, f"__{_name}__"))
     _add_operator(_name, _function)
     _add_operator(f"i{_name}", getattr(operator, f"__i{_name}__"))
     _add_operator(f"r{_name}", lambda a, b, function=_function: function(b, a))
@@ -126,12 +181,14 @@ def _require_accepted(real, name, arguments, keywords):
 
 def _checked(function, real):
     def call(*arguments, **keywords):
-        receiver = [None] if isinstance(getattr(function, "__self__", None), np.ndarray) else []
+        receiver = [function.__self__] if isinstance(getattr(function, "__self__", None), np.ndarray) else []
         _require_accepted(real, function.__name__, [*receiver, *arguments], keywords)
         if function is np.asarray and isinstance(arguments[0], np.ndarray):
             return DeviceArray(np.array(*arguments, **keywords))
         unwrap = _operand if isinstance(function, np.ufunc) else _to_host
-        return _to_device(function(*map(unwrap, arguments), **{key: _to_host(v) for key, v in keywords.items()}))
+        other = OTHER_ANSWERS.get(function.__name__)
+        compute = functools.partial(other, *receiver) if other else function
+        return _to_device(compute(*map(unwrap, arguments), **{key: _to_host(v) for key, v in keywords.items()}))
 
     if isinstance(function, np.ufunc):
         call.at = lambda *arguments: function.at(*map(_to_host, arguments))

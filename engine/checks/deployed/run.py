@@ -19,7 +19,9 @@ from nodewise.engine.formats.onnx_functions import nested_nodes
 from nodewise.engine.formats.onnx_scopes import rename_shadowing_tensors
 from nodewise.engine.formats.onnx_weights import Place, load_weights
 from nodewise.engine.ir.graph import Graph, HostArray, Node
-from nodewise.engine.ops.traits import draws, is_product
+from nodewise.engine.ir.precision import is_float
+from nodewise.engine.ir.values import is_numbers
+from nodewise.engine.ops.traits import draws, is_product, only_copies
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import Unproven, partly_open, unproven
 from nodewise.engine.pairs.faults import Fault, faults_of
@@ -27,7 +29,7 @@ from nodewise.engine.pairs.inlining import inlined
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.pins import match_pair
 from nodewise.engine.pairs.twins import same_values
-from nodewise.engine.runtimes.protocol import Crash, Runtime, Saving, Session
+from nodewise.engine.runtimes.protocol import Arithmetic, Crash, Runtime, Saving, Session
 from nodewise.engine.runtimes.segments import HEAVY_BYTES, Segment, weight_bytes
 from nodewise.engine.runtimes.trace import Trace, Tracer
 
@@ -134,21 +136,20 @@ class Deployed:
         written: Written,
     ) -> Outcome:
         optimised, tracer, _ = self._optimised
-        traced = outputs_only = Trace(self.device, {**optimised.constants, **fed}, {})
+        providers: dict[str, str | None] = {node.name: self.runtime.provider for node in optimised.nodes}
+        traced = outputs_only = Trace(self.device, {**optimised.constants, **fed}, providers)
         with contextlib.suppress(Crash):
             traced = tracer.trace(fed, segments) if segments else outputs_only
+        providers |= traced.providers
         # The trace gives the deployed outputs bit for bit, as a rule. Where it does not, it is these that count.
         doubted = [name for name, value in outputs.items() if not _identical(traced.on_host(name), value)]
 
         arithmetic = self.runtime.arithmetic(self.deployment)
-        # Under another arithmetic, a product that the optimiser left alone has still not been checked.
-        products = (
-            [] if arithmetic.as_written else [n for node in filter(is_product, optimised.nodes) for n in node.writes]
-        )
+        unproved = [name for node in optimised.nodes if _may_differ(node, traced, arithmetic) for name in node.writes]
 
         def judged(trace: Trace, shown: Mapping[str, HostValue], doubted: Collection[str]) -> Outcome:
             # With no inner tensor to go on from, a node that the optimiser left alone has to be computed too.
-            doubted = optimised.producers.keys() if trace is outputs_only else {*doubted, *products}
+            doubted = optimised.producers.keys() if trace is outputs_only else {*doubted, *unproved}
             derived = Derived(optimised, replace(trace, arrays={**trace.arrays, **shown}), fed, doubted)
             inputs, ends = {name: Match(name, "name") for name in fed}, {name: name for name in self.graph.outputs}
             original = inlined(self.graph, {node.op for node in optimised.nodes})
@@ -181,6 +182,16 @@ class Deployed:
         # the tolerance of the whole model. Where that is too wide to tell, the trace carries the proof.
         inner = judged(traced, {}, ())
         return inner if inner.faults else replace(inner, faults=judged(outputs_only, outputs, doubted).faults)
+
+
+def _may_differ(node: Node, trace: Trace, arithmetic: Arithmetic) -> bool:
+    """Under another arithmetic, a node that the optimiser left alone has still not been checked."""
+    if arithmetic.as_written:
+        return False
+    if is_product(node) or arithmetic.only_products_differ:
+        return is_product(node)
+    made = (trace.arrays[name] for name in node.writes if name in trace.arrays)
+    return not (only_copies(node) or draws(node)) and any(is_numbers(a) and is_float(a.dtype) for a in made)
 
 
 def _identical(a: Any, b: Any) -> bool:

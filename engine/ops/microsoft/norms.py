@@ -17,7 +17,7 @@ FLOAT32 = np.dtype(np.float32)
 def _skip_norm(
     xp: ArrayModule, total: Result, gamma: Array, beta: Array | None, epsilon: float, centred: bool
 ) -> tuple[Result, ...]:
-    moments = Moments(xp, total, (-1,), epsilon, centred)
+    moments = Moments(xp, total, (-1,), epsilon, centred, one_pass_on_cuda=centred)
     mean = moments.mean_result() if centred else Result(xp.zeros_like(moments.variance))
     statistics = (replace(statistic, dtype=FLOAT32) for statistic in (mean, moments.gain_result()))
     return moments.normalised(gamma, beta), *statistics, total
@@ -66,7 +66,7 @@ def embed_layer_normalization(
         None if segments is None or segment_ids is None else rows_of(segments, segment_ids),
     )
     lengths = xp.zeros(ids.shape[0]) if mask is None else (mask != 0).sum(axis=1)
-    y = Moments(xp, total, (-1,), epsilon).normalised(gamma, beta)
+    y = Moments(xp, total, (-1,), epsilon, one_pass_on_cuda=True).normalised(gamma, beta)
     return y, lengths.astype(xp.int32), total
 
 

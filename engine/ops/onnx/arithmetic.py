@@ -44,7 +44,8 @@ def truncated_quotient(xp: ArrayModule, a: Array, b: Array) -> Array:
 @op("Mod", since=10)
 def mod(xp: ArrayModule, a: Array, b: Array, *, fmod: int = 0) -> Result:
     def remainder(xp: ArrayModule, a: Array, b: Array) -> Array:
-        truncated = xp.fmod(a, b)
+        # CuPy's fmod takes integers through float64.
+        truncated = xp.fmod(a, b) if a.dtype.kind == "f" else a - truncated_quotient(xp, a, b) * b
         if fmod:
             return truncated
         # Built on fmod, which is exact, where a - floor(a / b) * b loses every digit of a large quotient.

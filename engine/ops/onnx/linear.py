@@ -89,7 +89,7 @@ def gemm_29(
     def norms() -> Array:
         return abs(alpha) * kernels.norm(xp, a, -1) * kernels.norm(xp, b, 0)[0] + abs(offset)
 
-    return within_float64(xp, Result(y, dot_bound(y, norms, a.shape[-1])), a, b, xp.asarray(offset))
+    return within_float64(xp, Result(y, dot_bound(y, norms, a.shape[-1], offset)), a, b, xp.asarray(offset))
 
 
 @op("MatMulInteger", since=10)

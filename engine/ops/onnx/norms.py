@@ -10,7 +10,7 @@ from onnx.helper import tensor_dtype_to_np_dtype
 from nodewise.engine.ir.precision import Precision, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops import fusion, kernels
-from nodewise.engine.ops.bounds import QUOTIENT
+from nodewise.engine.ops.bounds import QUOTIENT, wider_on_cuda
 from nodewise.engine.ops.moments import Moments
 from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
@@ -67,7 +67,9 @@ def instance_normalization(
     xp: ArrayModule, x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5, consumed_inputs: Sequence[int] = ()
 ) -> Result:
     moments = Moments(xp, Result(x), tuple(range(2, x.ndim)), epsilon)
-    return moments.normalised(_per_channel(x, scale), _per_channel(x, bias))
+    y = moments.normalised(scale := _per_channel(x, scale), _per_channel(x, bias))
+    # With one sample cuDNN does it all, in float32. With more, onnxruntime's own kernel applies the statistics.
+    return wider_on_cuda(y, lambda p: moments.in_half_steps(scale, p) if p.cuda_half and len(x) > 1 else 0.0)
 
 
 def _trailing(x: Array, axis: int) -> kernels.Axes:

@@ -1,6 +1,7 @@
 """RNN, GRU and LSTM: ONNX's inputs and attributes, read into the shared recurrence."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.ir.precision import Precision, precision_of
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops import recurrence
-from nodewise.engine.ops.bounds import ARITHMETIC
+from nodewise.engine.ops.bounds import ARITHMETIC, SHORTEST_PART
 from nodewise.engine.ops.recurrence import Activation, Arithmetic, Cell, Recurrence, Weights
 from nodewise.engine.ops.registry import Call, Latitude, Result, op
 
@@ -131,13 +132,18 @@ def _results(xp: ArrayModule, directions: Sequence[Recurrence], batch_first: boo
 
     exact = [one.run(xp, Arithmetic(), one.initial) for one in directions]
     values, live = joined(exact), directions[0].live
+    # onnxruntime asks cuDNN for half arithmetic throughout. A gate's sum then rounds after each step of a tensor core,
+    # at half its final square on average, and the cell's own steps about four times, where a CPU's kernel rounds once.
+    terms = directions[0].x.shape[-1] + directions[0].initial[0].shape[-1]
+    in_half = math.sqrt(4 + terms / SHORTEST_PART / 2)
 
     @functools.cache
     def sensitivities(narrowing: float) -> list[Array]:
         return joined([one.sensitivity(xp, results, narrowing) for one, results in zip(directions, exact, strict=True)])
 
     def bound(index: int, p: Precision) -> Array:
-        return p.sum_unit * sensitivities(p.unit / p.sum_unit)[index] + (ARITHMETIC * p.unit) * abs(values[index])
+        narrowing = p.unit / p.sum_unit * (in_half if p.cuda_half else 1)
+        return p.sum_unit * sensitivities(narrowing)[index] + (ARITHMETIC * p.unit) * abs(values[index])
 
     def latitudes(index: int) -> list[Latitude]:
         y = values[index]

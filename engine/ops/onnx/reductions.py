@@ -8,7 +8,15 @@ from numpy.lib.array_utils import normalize_axis_index
 from nodewise.engine.ir.precision import Precision
 from nodewise.engine.ir.values import Array, ArrayModule
 from nodewise.engine.ops import kernels
-from nodewise.engine.ops.bounds import LIBRARY, QUOTIENT, as_integers, either_neighbour, unless_nan, unless_overflow
+from nodewise.engine.ops.bounds import (
+    LIBRARY,
+    QUOTIENT,
+    as_integers,
+    either_neighbour,
+    unless_nan,
+    unless_overflow,
+    wider_on_cuda,
+)
 from nodewise.engine.ops.kernels import Axes
 from nodewise.engine.ops.onnx.movement import ints
 from nodewise.engine.ops.registry import Latitude, Result, op
@@ -63,7 +71,8 @@ def reduce_l1(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
 @reduction("ReduceSumSquare")
 def reduce_sum_square(xp: ArrayModule, x: Array, axes: Axes, keepdims: bool) -> Result:
     if x.dtype.kind == "f":
-        return kernels.total(xp, x * x, axes, keepdims)
+        # CUDA's kernel stores the squares in the input's type, where each may underflow.
+        return wider_on_cuda(kernels.total(xp, x * x, axes, keepdims), lambda p: kernels.extent(x, axes) * p.floor)
     y = (x * x).sum(axis=axes, keepdims=keepdims, dtype=x.dtype)
     return unless_overflow(xp, y, lambda: (x.astype(xp.float64) ** 2).sum(axis=axes, keepdims=keepdims))
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from nodewise.engine.ir.precision import Precision
 from nodewise.engine.ir.values import Array, ArrayModule
-from nodewise.engine.ops import geometry, kernels, sliding
+from nodewise.engine.ops import fast_convolution, geometry, kernels, sliding
 from nodewise.engine.ops.bounds import LIBRARY, QUOTIENT, unless_nan
 from nodewise.engine.ops.geometry import Window
 from nodewise.engine.ops.readings import either, or_else
@@ -61,7 +61,8 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Result:
-    return sliding.convolve(xp, x, w, b, read_windows(x.shape, w.shape[2:], auto_pad, strides, dilations, pads), group)
+    windows = read_windows(x.shape, w.shape[2:], auto_pad, strides, dilations, pads)
+    return fast_convolution.allowed(xp, sliding.convolve(xp, x, w, b, windows, group), x, w, b, windows, group)
 
 
 @op("ConvTranspose")
@@ -103,7 +104,10 @@ def conv_transpose(
     # An output longer than the windows reach makes the equations' padding negative. Kernels add all of it at the end.
     ways = [placed(cut_last), placed(cut_last, negative=False), *([placed(not cut_last)] if old else [])]
     distinct = [windows for index, windows in enumerate(ways) if windows not in ways[:index]]
-    results = [sliding.convolve_transposed(xp, x, w, b, windows, group) for windows in distinct]
+    results = [
+        fast_convolution.allowed(xp, sliding.convolve_transposed(xp, x, w, b, at, group), x, w, b, at, group, True)
+        for at in distinct
+    ]
     reason = "The specification does not settle which end of the output an odd or a negative padding belongs to."
     return either(xp, results, reason) if len(results) > 1 else results[0]
 

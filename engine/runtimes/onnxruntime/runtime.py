@@ -46,8 +46,12 @@ class OnnxRuntime:
         if self.provider == CPU_PROVIDER:
             return Arithmetic()
         options = deployment.provider_options
-        # CUDA picks kernels by timing them, and some add in any order.
-        return Arithmetic(TF32_UNIT * (options.get("use_tf32") != "0"), False, options == TRUE_FLOAT32)
+        return Arithmetic(
+            product_unit=TF32_UNIT * (options.get("use_tf32") != "0"),
+            repeatable=False,  # CUDA picks kernels by timing them, and some add in any order.
+            as_written=options == TRUE_FLOAT32,
+            only_products_differ=options.keys() <= TRUE_FLOAT32.keys(),  # Other options reach pools and norms too.
+        )
 
     def accepted(self, model: Model) -> Model:
         return as_accepted(model)
