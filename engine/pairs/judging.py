@@ -33,7 +33,8 @@ from nodewise.engine.ops.traits import (
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import agreement, snr_db
 from nodewise.engine.pairs.branches import compare_unreached, first_iterations, is_choice, is_loop
-from nodewise.engine.pairs.narrowing import cuda_kernels, loss_of, on_another_grid
+from nodewise.engine.pairs.cuda_kernels import cuda_kernels
+from nodewise.engine.pairs.narrowing import loss_of, on_another_grid
 from nodewise.engine.pairs.pair import Doubt, Match, Pair
 from nodewise.engine.pairs.quantisation import QuantisedRegion
 from nodewise.engine.pairs.region import Region

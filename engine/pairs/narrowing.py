@@ -1,6 +1,6 @@
 """The rounding that a derived region may add to the original's on purpose."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import ml_dtypes
@@ -8,21 +8,15 @@ import numpy as np
 from onnx.helper import tensor_dtype_to_np_dtype
 
 from nodewise.engine.arrays.device import on_host
-from nodewise.engine.compare.judgement import Judgement, gravest, judge, judge_as_run
-from nodewise.engine.errors import Unsupported
-from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.perturb import sample_stride
-from nodewise.engine.interpret.walk import Misfit
 from nodewise.engine.ir.graph import DType, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
 from nodewise.engine.ops.traits import bodies_of, is_product, nodes_inside, operator_of
 from nodewise.engine.pairs import thresholds
-from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.pair import Pair
 from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import EXACT, Loss
-from nodewise.engine.report.schema import Status
 
 FLOAT32 = np.dtype(np.float32)
 HALVES = (np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16))
@@ -52,24 +46,6 @@ def _may_round_operands(pair: Pair, node: Node) -> bool:
         return False
     is_double = any(getattr(trace.arrays.get(name), "dtype", None) == np.float64 for name in node.writes)
     return bool(bodies_of(node)) or not (is_double or trace.ran_on(node, "CPU"))
-
-
-def cuda_kernels(derived: Derived, nodes: Sequence[Node]) -> Status | None:
-    """The gravest local judgement of the nodes that miss the CPU's bounds. None if none does, or CUDA ran none."""
-    if not any(derived.trace.ran_on(node, "CUDA") for node in nodes):
-        return None
-    device, judgements = derived.trace.device, []
-    for node in nodes:
-        inputs, outputs = ([derived.stored(name) for name in names] for names in (node.inputs, node.outputs))
-        try:  # The tolerance of a body is measured with the CPU's bounds.
-            results = [] if bodies_of(node) else evaluate(device, node, inputs)
-        except (Unsupported, Misfit):
-            results = []
-        if not results:
-            judgements.append(Judgement("unchecked"))
-        elif judge(device, node, outputs, results).status in ("wrong", "unchecked"):
-            judgements.append(judge_as_run(derived.trace, node, outputs, results))
-    return gravest(judgements).status if judgements else None
 
 
 def _types_used(pair: Pair, region: Region) -> Iterator[DType]:
