@@ -12,7 +12,7 @@ from nodewise.engine.interpret.perturb import sample_stride
 from nodewise.engine.ir.graph import DType, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
-from nodewise.engine.ops.traits import is_product, nodes_inside, operator_of
+from nodewise.engine.ops.traits import bodies_of, is_product, nodes_inside, operator_of
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.pair import Pair
 from nodewise.engine.pairs.region import Region
@@ -34,9 +34,18 @@ def loss_of(pair: Pair, ours: Region, theirs: Region, want: Tensor) -> Loss:
     narrow = max(floats, key=lambda precision: precision.unit, default=widest)
     # Converters to float16 raise tiny weights to about twice its smallest number, to keep them from vanishing.
     loss = Loss(narrow.unit, 2 * narrow.floor) if narrow.unit > widest.unit else EXACT
-    unit = pair.product_unit if any(map(is_product, theirs.nodes)) else 0.0
+    unit = pair.product_unit if any(_may_round_operands(pair, node) for node in theirs.nodes) else 0.0
     step = 0.0 if pair.is_export else _merged_step(ours, theirs)
     return replace(loss, unit=max(loss.unit, unit), floor=max(loss.floor, step))
+
+
+def _may_round_operands(pair: Pair, node: Node) -> bool:
+    """TF32 is not for float64, nor for a node that stayed on the CPU. A body's nodes are placed apart from it."""
+    trace = pair.derived.trace
+    if not (pair.product_unit and is_product(node)):
+        return False
+    is_double = any(getattr(trace.arrays.get(name), "dtype", None) == np.float64 for name in node.writes)
+    return bool(bodies_of(node)) or not (is_double or trace.ran_on(node, "CPU"))
 
 
 def _types_used(pair: Pair, region: Region) -> Iterator[DType]:
