@@ -65,7 +65,7 @@ def judge(device: Device, node: Node, outputs: Inputs, results: Sequence[Result]
 def judge_as_run(trace: Trace, node: Node, outputs: Inputs, results: Sequence[Result]) -> Judgement:
     """As `judge`, but a node that the CUDA provider ran gets that provider's wider bound if it needs it.
 
-    In places that bound is wide enough to hide a fault. So a result that has lost half its digits is not called right.
+    In places that bound is wide enough to hide a fault. So a result that has lost half its digits gets no verdict.
     """
     plain = judge(trace.device, node, outputs, results)
     if plain.status != "wrong" or not trace.ran_on(node, "CUDA"):
@@ -77,7 +77,7 @@ def judge_as_run(trace: Trace, node: Node, outputs: Inputs, results: Sequence[Re
         if got and is_float(got.dtype) and holds_numbers(got.data) and got.data.size:
             assert result.dtype is not None
             if lost_digits(trace.device.xp, got.data, result.value, result.dtype).any():
-                return replace(wider, status="ambiguous", reason=LOSSY_KERNEL)
+                return replace(wider, status="unchecked", reason=LOSSY_KERNEL)
     return wider
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from nodewise.engine.compare.judgement import judge, judge_as_run
+from nodewise.engine.compare.judgement import LOSSY_KERNEL, judge, judge_as_run
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.walk import Misfit
@@ -39,5 +39,7 @@ def _status(derived: Derived, node: Node) -> Status | None:
         results = evaluate(device, node, inputs)
     except (Unsupported, Misfit):
         return "unchecked"
-    misses = judge(device, node, outputs, results).status in ("wrong", "unchecked")
-    return judge_as_run(derived.trace, node, outputs, results).status if misses else None
+    if judge(device, node, outputs, results).status not in ("wrong", "unchecked"):
+        return None
+    found = judge_as_run(derived.trace, node, outputs, results)
+    return "ambiguous" if found.reason == LOSSY_KERNEL else found.status  # Its other elements can still be held.

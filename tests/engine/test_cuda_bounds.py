@@ -176,14 +176,14 @@ def test_the_wider_bounds_run_on_cupy(cupy_device):
 def test_a_kernel_that_may_lose_half_its_digits_is_never_called_right_if_it_does(data):
     op, inputs, y, attributes = convolution(data, cuda.winograd, side=5)
     assert status(op, inputs, y, attributes) != "wrong"
-    assert status(op, inputs, planted(y, 2e-3), attributes) == "ambiguous"
+    assert status(op, inputs, planted(y, 2e-3), attributes) == "unchecked"
     assert status(op, inputs, np.roll(y, 1, axis=1), attributes) == "wrong"
 
 
 def test_squares_may_underflow_in_half():
     inputs = [noise(4, 4000, dtype=HALF) * HALF(1e-4), np.int64([1])]
     y = cuda.sum_of_squares(inputs[0])[:, None]
-    assert status("ReduceSumSquare", inputs, y, {}) == "ambiguous"
+    assert status("ReduceSumSquare", inputs, y, {}) == "unchecked"
     assert status("ReduceSumSquare", inputs, y, {}, provider=CPU_PROVIDER) == "wrong"
     assert status("ReduceSumSquare", inputs, y + HALF(1e-3), {}) == "wrong"
 
