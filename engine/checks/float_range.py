@@ -23,6 +23,7 @@ class OutOfRange:
     kind: Literal["overflow", "underflow"]
     dtype: DType
     value: float  # The size of the right value that is farthest out.
+    is_mask: bool = False  # A score was added to a mask. As -inf it does harm only if a whole row is masked.
 
     @property
     def words(self) -> str:
@@ -51,7 +52,8 @@ def out_of_range(node: Node, trace: Trace) -> OutOfRange | None:
             continue
         sizes, precision = abs(finite(xp, right.astype(np.float64))), precision_of(got.dtype)
         if (over := (sizes > precision.largest) & ~xp.isfinite(got.data)).any():
-            return OutOfRange(node, "overflow", got.dtype, sizes[over].max().item())
+            is_mask = node.op == "Add" and bool((right[over] < 0).all()) and sizes[over].max() < 1.1 * precision.largest
+            return OutOfRange(node, "overflow", got.dtype, sizes[over].max().item(), bool(is_mask))
         if (under := (sizes > 0) & (sizes < precision.floor) & (got.data == 0)).any():
             return OutOfRange(node, "underflow", got.dtype, sizes[under].min().item())
     return None

@@ -91,7 +91,8 @@ def _hidden_overflows(seen: Observation) -> Iterator[Diagnosis]:
         if true > _snr_db(seen, output) - SUDDEN * full / 2:
             continue
         lost = (node for node in seen.graph.upstream([output]) if any(_lost(seen, name) for name in node.writes))
-        for fault in filter(None, (out_of_range(node, seen.trace) for node in lost)):
+        faults = list(filter(None, (out_of_range(node, seen.trace) for node in lost)))
+        for fault in [fault for fault in faults if not fault.is_mask] or faults:
             result = "is not finite" if true <= -SNR_LIMIT_DB else f"agrees with the float64 run to only {true:.0f} dB"
             explanation = (
                 "onnxruntime's CPU provider hides that by computing in float32. In true float16, as on a GPU, "
@@ -118,6 +119,8 @@ def _amplifier(seen: Observation, output: str) -> list[Diagnosis]:
         cause = "Some of its values lie on a threshold, so the last bit decides them."
     elif Trait.CANCELS in traits_of(node):
         cause = "Its terms cancel. Centre the data first, or compute that part in a wider type."
+    elif node.op in ("Sigmoid", "HardSigmoid", "Softplus", "Elu"):
+        cause = "Its results are tiny there, and kernels compute them to a fixed absolute error."
     else:
         cause = "It is very sensitive to its input there. Compute what leads to it in a wider type."
     headline = (

@@ -23,6 +23,7 @@ from nodewise.engine.ops.traits import (
     traits_of,
 )
 from nodewise.engine.pairs.matching import Matching
+from nodewise.engine.pairs.thresholds import PLAINLY_SAME_DB
 from nodewise.engine.pairs.twins import changed_attributes, same_operation
 
 FEW = 3
@@ -83,7 +84,7 @@ class FaultyRegion:
         for name in dict.fromkeys(read for node in self.ours for read in node.reads if matching.is_cut(read)):
             maker = matching.pair.derived.wiring.origin(matching.matches[name].target)
             if maker and is_product(maker) and name in originals and originals[name].op != maker.op:
-                found.append(maker)
+                found += [maker] * (matching.fit_db(name) < PLAINLY_SAME_DB)
         return found
 
     def _quantisers_before(self) -> Iterator[Node]:

@@ -9,11 +9,19 @@ import itertools
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
-from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Tensor
-from nodewise.engine.ops.traits import Trait, draws, only_copies, operator_of, passes_on, traits_of
+from nodewise.engine.ops.traits import (
+    Trait,
+    draws,
+    is_product,
+    is_quantised,
+    only_copies,
+    operator_of,
+    passes_on,
+    traits_of,
+)
 from nodewise.engine.pairs import layouts
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.matching import UNMEASURED, Matching
@@ -28,11 +36,15 @@ from nodewise.engine.pairs.thresholds import (
     MAX_PINS,
     MAX_TRIALS,
     PLAINLY_SAME_DB,
+    SAME_HALF_SCORES_DB,
+    SAME_QUANTISED_SCORES_DB,
     TRIAL_NODES,
 )
-from nodewise.engine.pairs.twins import changed_attributes
+from nodewise.engine.pairs.twins import changed_attributes, same_operation
 
 SATURATING = {"Softmax", "Sigmoid", "Tanh", "ArgMax", "ArgMin"}
+CLAMPS = {"Relu", "Clip", "HardSigmoid", "HardSwish", "Sigmoid", "Tanh", "MaxPool", "GlobalMaxPool"}
+LINEAR_STEPS = {"Add", "Mul", "BatchNormalization"}
 
 
 def match_pair(pair: Pair) -> Matching:
@@ -239,7 +251,7 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     if not judged or not all(_agrees(pinned, later) for later in agreeing):
         return False
     mended = (unpinned.matches[n].failure or (unpinned.matches[n].doubt and _agrees(pinned, n)) for n in ends)
-    if any(mended) or _has_another_attribute(name, pinned):
+    if any(mended) or _has_another_attribute(name, pinned) or _only_a_clamp_hides(name, pinned):
         return True
     return not _is_a_mask(unpinned, name) and any(
         _fits_better(later, unpinned, pinned) or _only_saturation_hides(name, later, unpinned, pinned)
@@ -258,8 +270,26 @@ def _has_another_attribute(name: str, pinned: Matching) -> bool:
     return any(isinstance(was, float) and isinstance(now, float) for was, now in changes)
 
 
+def _only_a_clamp_hides(name: str, pinned: Matching) -> bool:
+    """A product has other weights, and what follows neither undoes that nor is blind to it for every input.
+
+    A scale that was moved into later weights does not get here, since those would then disagree behind the pin.
+    """
+    pair, pin, ours = pinned.pair, pinned.matches.get(name), pinned.pair.original.producers[name]
+    if not (pair.is_export and pin and pin.failure and not pin.is_missing and is_product(ours)):
+        return False
+    theirs = pair.derived.wiring.origin(pin.target)
+    if theirs is None or not same_operation(ours, theirs):
+        return False
+    if any(map(is_quantised, pair.derived.region(pin.target, pinned.boundary))):
+        return False
+    behind = pair.wiring.after([name], lambda later: pair.original.producers[later].op in CLAMPS)
+    steps = (node for node in behind if pair.wiring.carries_values(node) and not only_copies(node))
+    return all(node.op in CLAMPS | LINEAR_STEPS and not node.attributes.get("training_mode") for node in steps)
+
+
 def _only_saturation_hides(name: str, later: str, unpinned: Matching, pinned: Matching) -> bool:
-    """A confident classifier gives the same answer for quite other scores. Scaled down, they give another.
+    """A confident classifier gives the same answer for quite other scores, so the scores are compared.
 
     A shift that Softmax ignores, a deeper mask, or a function that keeps the order before an ArgMax stays harmless.
     """
@@ -267,18 +297,15 @@ def _only_saturation_hides(name: str, later: str, unpinned: Matching, pinned: Ma
     node, xp = pair.original.producers[later], pair.device.xp
     while passes_on(node) and node.inputs[0] in pair.original.producers:
         node = pair.original.producers[node.inputs[0]]
-    is_exact = (
-        pair.is_export
-        and unpinned.matches[later].loss_db is None
-        and name in pinned.matches
-        and pinned.matches[name].failure
-    )
+    differs = pair.is_export and name in pinned.matches and pinned.matches[name].failure
     if (
-        not is_exact
+        not differs
         or operator_of(node) not in SATURATING
         or Trait.PIECEWISE in traits_of(pair.original.producers[name])
     ):
         return False
+    is_exact = unpinned.matches[later].loss_db is None
+    same_db = PLAINLY_SAME_DB if is_exact else SAME_QUANTISED_SCORES_DB if pair.lossy else SAME_HALF_SCORES_DB
     ours, theirs = (side.replay.operand(node.inputs[0]) for side in (unpinned, pinned))
     if not (ours and theirs and is_float(ours.dtype) and ours.data.shape == theirs.data.shape and ours.data.size):
         return False
@@ -287,8 +314,10 @@ def _only_saturation_hides(name: str, later: str, unpinned: Matching, pinned: Ma
     if node.op.startswith("Arg"):
         order = xp.argsort(a, axis=(axis := node.attributes.get("axis", 0)))
         steps = xp.diff(xp.take_along_axis(b, order, axis), axis=axis)
-        return bool((steps < -abs(b).max() * 10 ** (-CLOSE_DB / 20)).any())
-    size = max(abs(a).max().item(), 1.0)
-    scaled = (replace(ours, data=xp.where(live[0] & live[1], x / size, -HUGE)) for x in (a, b))
-    right, got = (evaluate(pair.device, node, [tensor])[0].value for tensor in scaled)
-    return snr_db(pair.device, got, right) < PLAINLY_SAME_DB
+        return bool((steps < -abs(b).max() * 10 ** (-min(same_db, CLOSE_DB) / 20)).any())
+    change = b - a
+    if node.op == "Softmax":
+        axis, counted = node.attributes.get("axis", -1 if node.opset >= 13 else 1), live[0] & live[1]
+        shift = change.sum(axis, keepdims=True) / xp.maximum(counted.sum(axis, keepdims=True), 1)
+        change = xp.where(counted, change - shift, 0.0)
+    return all(snr_db(pair.device, scores + change, scores) < same_db for scores in (a, b))

@@ -15,6 +15,9 @@ MAX_DEPTH = 24  # Nodes from the last agreeing tensors, on either side.
 TRIAL_NODES = 16
 # A pin is needed if the tensors that close its region agree at least four times as well with it.
 GAIN_DB = 12.0
+# Behind a pin, the scores before a Softmax are the same but for deliberate loss if they agree this well. One rounding
+# to float16 leaves 66 dB, and one to 8 bits about 40.
+SAME_HALF_SCORES_DB, SAME_QUANTISED_SCORES_DB = 50.0, 25.0
 
 # Rounding.
 

@@ -159,7 +159,7 @@ def _clamp(ours: HostArray, theirs: HostArray) -> tuple[float, float] | None:
     return was[worst], now[worst]
 
 
-def _weight_change(name: str, ours: HostArray, theirs: HostArray) -> str:
+def _weight_change(name: str, ours: HostArray, theirs: HostArray, is_dequantised: bool) -> str:
     if clamp := _clamp(ours, theirs):
         return f'"{name}" {CLAMPED} {clamp[1]:.7g}, where the original has {clamp[0]:.7g}'
     if ours.size == theirs.size == 1:
@@ -170,7 +170,12 @@ def _weight_change(name: str, ours: HostArray, theirs: HostArray) -> str:
         return f'the weight "{name}" is {describe(theirs.dtype, theirs.shape)}, not {list(ours.shape)}'
     if ours.size <= 8:
         return f'"{name}" is {theirs.tolist()} where the original has {ours.tolist()}'
-    return f'the weight "{name}" differs in {np.count_nonzero(ours != theirs)} of {ours.size} values'
+    differs = _as_type(ours, theirs.dtype) != theirs
+    if is_dequantised:  # By more than a step of seven bits.
+        differs = abs(theirs - ours) > abs(ours).max() / 63
+    rows = np.flatnonzero(differs.reshape(len(differs), -1).any(axis=1))
+    where = f", all at index {rows[0]} of its first axis" if len(rows) == 1 else ""
+    return f'the weight "{name}" differs in {np.count_nonzero(differs)} of {ours.size} values{where}'
 
 
 def _is_near(ours: HostArray, theirs: HostArray) -> bool:
@@ -233,5 +238,5 @@ def differences(
         if before is not None and after is not None and not same_values(_as_type(before, after.dtype), after):
             if is_dequantised(name) and _is_near(before, after):
                 continue
-            clauses.append(f"at {reader.name}, {_weight_change(name, before, after)}")
+            clauses.append(f"at {reader.name}, {_weight_change(name, before, after, is_dequantised(name))}")
     return clauses

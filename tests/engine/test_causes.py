@@ -257,3 +257,42 @@ def test_tiny_probabilities_vanish_in_a_zero_point_without_being_a_fault(tmp_pat
     body = f"p = Softmax (x)  {requantised('p', 'step').replace('pd = ', 'y = ')}"
     derived = network(body, step=np.float32(1 / 255), z=np.int8(-128))
     assert report_on_pair(tmp_path, network("y = Softmax (x)"), derived, x=20 * X).verdict == "pass"
+
+
+@pytest.mark.parametrize("clamp", ["Relu", "HardSigmoid"])
+@pytest.mark.parametrize("half", [False, True])
+def test_a_scaled_filter_is_a_fault_though_a_clamp_hides_it_for_these_inputs(tmp_path, clamp, half):
+    body, gain = (
+        f"[first] p = MatMul ({{}}, w)  s = Add (p, k)  c = {clamp} (s)  {{}} = MatMul (c, v)",
+        np.ones(16, "f"),
+    )
+    k, gain[3] = np.float32(-50) * (np.arange(16) == 3), 1.5
+    weights = {"w": W * gain, "v": W.T, "k": k}
+    derived = in_float16(body.format("h", "out"), **weights) if half else network(body.format("x", "y"), **weights)
+    report = report_on_pair(tmp_path, network(body.format("x", "y"), k=k), derived, x=X)
+    assert (blamed(report), "differs in 16 of 256" in messages(report)) == ([("conversion", ["first"])], True)
+
+
+def test_a_scale_that_moves_through_a_dead_relu_into_the_next_weights_is_no_fault(tmp_path):
+    body, gain = "p = MatMul (x, w)  s = Add (p, k)  c = Relu (s)  y = MatMul (c, v)", 1 + abs(noise(16))
+    k = np.float32(-50) * (np.arange(16) == 3)
+    derived = network(body, w=W * gain, k=k * gain, v=W.T / gain[:, None])
+    assert report_on_pair(tmp_path, network(body, k=k), derived, x=X).verdict == "pass"
+
+
+def test_a_mask_that_becomes_infinite_is_not_taken_for_the_overflow_that_matters(tmp_path):
+    body = f"[masked] a = Add (h, mask)  e = Softmax (a)  {NORMALISE.format(n=1, x='h')}  t = Add (e, n1)"
+    model = in_float16(f"{body}  out = MatMul (t, w)", mask=-65504 * (np.arange(16) > 11))
+    (finding,) = report_on(*write_case(tmp_path, model, x=300 * X)).findings
+    assert finding.nodes == ["square1"]
+
+
+@pytest.mark.parametrize(("op", "shift", "culprits"), [("Erf", 0, [["act"]]), ("Tanh", 3, [])])
+def test_in_float16_a_confident_classifier_hides_no_fault_and_ignores_a_shift(tmp_path, op, shift, culprits):
+    body, sure = (
+        "[act] a = {} ({})  p = MatMul (a, w)  s = Add (p, sure)  {} = Softmax (s)",
+        30.0 * (np.arange(16) == 0),
+    )
+    original = network(body.format("Tanh", "x", "y"), sure=np.float32(sure))
+    derived = in_float16(body.format(op, "h", "out"), sure=sure + shift)
+    assert [nodes for _, nodes in blamed(report_on_pair(tmp_path, original, derived, x=X))] == culprits

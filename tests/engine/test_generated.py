@@ -230,3 +230,10 @@ def test_a_given_shape_is_kept_and_one_seed_gives_the_same_values():
 def test_an_image_of_four_bit_integers_can_be_generated():
     (sample, *_) = samples_for(parse("(uint4[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) { y = Cast <to = 1> (x) }", 21))
     assert sample["x"].astype(int).max() == 15
+
+
+def test_an_image_of_a_fixed_count_of_patches_is_square():
+    text = """(float[1, 3, h, w] x) => (float[1, 4, 196] y) {
+        c = Conv <strides = [16, 16]> (x, w)  r = Reshape (c, flat)  y = Add (r, places) }"""
+    (sample, *_) = samples_for(parse(text, w=noise(4, 3, 16, 16), flat=ints(1, 4, -1), places=noise(4, 196)))
+    assert sample["x"].shape == (1, 3, 224, 224)

@@ -12,7 +12,7 @@ from nodewise.engine.feeds.batches import batch_size, piece
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import HostArray, Node, Sample
 from nodewise.engine.ir.values import as_array, holds_numbers, is_numbers
-from nodewise.engine.ops.traits import operator_of, passes_on
+from nodewise.engine.ops.traits import is_quantised, operator_of, passes_on
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.thresholds import CLOSE_DB, GAIN_DB
 from nodewise.engine.report.wording import listed, title
@@ -42,6 +42,8 @@ class Difference:
             )
         suspects = self._suspects()
         why = "onnxruntime runs the model rightly, so the model or its inputs differ from what made the recording."
+        if any(map(is_quantised, suspects)):
+            why += " If that was not quantised, give a budget such as --min-snr, or the original with --against."
         if len(suspects) > MOST_SUSPECTS:
             return [], f"{why} Any of {len(suspects)} nodes may be the cause; record inner tensors to find it."
         return suspects, f"{why} Look at {listed(list(map(title, suspects)))}." if suspects else why

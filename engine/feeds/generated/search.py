@@ -112,6 +112,12 @@ class Search:
         axes = [index for index, axis in enumerate(self.candidates.axes) if axis.inputs & names]
         axes.sort(key=lambda axis: self.candidates.axes[axis].is_batch)
         groups = list(dict.fromkeys(group for axis in axes for group in self.groups(candidate, axis, axes)))
+        for pair in (
+            group for group in groups if len(group) == 2
+        ):  # A square image before a long strip of as many cells.
+            roots = (candidate.sizes[pair[0]] * math.sqrt(wants / has) for has, wants in _clashes(run.last))
+            if self.candidates.axes[pair[0]].inputs == self.candidates.axes[pair[1]].inputs:
+                yield from (candidate.resized(dict.fromkeys(pair, int(root))) for root in roots if root.is_integer())
         idle, too_large = set(), dict[Axes, float]()
         for sizes_for in (_agreeing, _usual, _far_fetched):
             proposed = [
