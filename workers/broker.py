@@ -44,6 +44,7 @@ def celery_app(redis_url: str, meets: Iterable[Need] = (Need(),)) -> Celery:
         del os.environ[name]  # They are some other application's, and Celery puts them above its configuration.
     app = Celery("nodewise", set_as_current=False, fixups=[])
     app.conf.update(
+        broker_url="NODEWISE_REDIS_URL",  # Only what Celery calls the server in its messages.
         broker_transport=f"{__name__}:Transport",
         broker_transport_options={
             "url": lambda: redis_url,  # As a function, it shows in no message of Celery's.
@@ -55,9 +56,10 @@ def celery_app(redis_url: str, meets: Iterable[Need] = (Need(),)) -> Celery:
         task_queues=queues(meets),
         task_default_queue=keys.wake_ups(Need()),
         task_ignore_result=True,
-        # No limit: a call that could not be acknowledged would count against one for ever, and stop the worker.
+        # No limit: a call that was cut off by an outage could count against one for ever, and stop the worker.
         # A busy worker still takes no call that an idle one could answer, since its job runs in the thread that polls.
         worker_prefetch_multiplier=0,
+        worker_cancel_long_running_tasks_on_connection_loss=True,  # Only of tasks that are acknowledged late: none.
         worker_enable_remote_control=False,
         worker_hijack_root_logger=False,
         worker_redirect_stdouts=False,

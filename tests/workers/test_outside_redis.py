@@ -91,7 +91,7 @@ def served(server, certificates):
 
 def test_the_start_warns_of_a_redis_without_persistence(served, server):
     logged = (server.folder / "log").read_text()
-    assert ("Set appendonly yes" in logged, "sesame" in logged) == (True, False)
+    assert ("Set appendonly yes" in logged, "sesame" in logged, "kombu" in logged) == (True, False, False)
 
 
 def test_a_full_redis_refuses_new_jobs_and_those_that_it_has_accepted_go_on(served, server, endless, receiver):
