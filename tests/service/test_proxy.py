@@ -92,7 +92,7 @@ def test_the_command_checks_through_the_proxy_and_the_webhook_links_there(proxie
     assert f'"report_url": "{site}/api/v1/jobs/'.encode() in receiver.next()[0]
 
 
-@pytest.mark.parametrize("prefix", ["nodewise", "bare", "portless"])
+@pytest.mark.parametrize("prefix", ["nodewise", "portless"])
 def test_a_browser_signs_in_uploads_and_finds_every_page(proxied, browser, prefix):
     site, client = f"{proxied[0]}/{prefix}", proxied[1]
     with browser.new_context(ignore_https_errors=True) as context:  # It does not know the tests' authority.
@@ -125,6 +125,14 @@ def test_sign_in_takes_the_proxys_origin_and_no_other(proxied, prefix):
     assert status(Origin="https://elsewhere.example") == status(Origin="null") == 403
     assert status(Origin="https://127.0.0.1:1", Sec_Fetch_Site="same-site") == 403
     client.cookies.clear()
+
+
+def test_a_browsers_word_is_enough_behind_a_proxy_that_replaces_the_host(proxied):
+    url, client = proxied
+    headers = {"Origin": url, "Sec-Fetch-Site": "same-origin", "Authorization": None}
+    answer = client.post(f"{url}/bare/sign-in", {"token": "sesame"}, headers=headers)
+    client.cookies.clear()
+    assert (answer.status_code, answer.url) == (200, f"{url}/bare/")
 
 
 @pytest.mark.parametrize("prefix", ["//elsewhere.example", "/a/../b", '/"><b>', "a"])

@@ -16,7 +16,9 @@ def statuses_of(service, operation):
     seen, job = set(), service.submit(wait=0).json()
     service.request("DELETE", f"/api/v1/jobs/{job['id']}")  # Cancelled, so that its events end.
 
-    @hypothesis.settings(max_examples=30, suppress_health_check=list(hypothesis.HealthCheck))
+    examples = 30 if operation.body or operation.query else 8  # The rest take only an id or a hash.
+
+    @hypothesis.settings(max_examples=examples, suppress_health_check=list(hypothesis.HealthCheck))
     @hypothesis.given(
         strategies.one_of([operation.as_strategy(mode) for mode in GenerationMode]), strategies.booleans()
     )

@@ -22,6 +22,8 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
+from nodewise.service.redis_server import own_redis
+from nodewise.service.supervisor import wait_for_redis
 from nodewise.workers.store import JobStore
 from tests.support.models import ROOT, TINY, TINY_INPUTS, parse, write_case
 
@@ -83,6 +85,22 @@ def signed(body, message_id, secret=SECRET, when=None):
     when = when or datetime.now(UTC)
     signature = Webhook(secret).sign(message_id, when, body)
     return {"webhook-id": message_id, "webhook-timestamp": str(int(when.timestamp())), "webhook-signature": signature}
+
+
+@contextlib.contextmanager
+def redis_of(data):
+    """The URL of a Redis on this data folder, with no service around it."""
+    with own_redis(data) as own, subprocess.Popen(own.command) as server:
+        try:
+            wait_for_redis(own.url, "the test's Redis")
+            yield own.url
+        finally:
+            server.terminate()
+
+
+def stored_job(data, job_id):
+    with redis_of(data) as url:
+        return JobStore(url, lease_seconds=1).get(job_id)
 
 
 class Service:

@@ -1,4 +1,4 @@
-"""Memory, the queue's length and the disk."""
+"""Memory, the queue's length, retention and the disk."""
 
 import contextlib
 import json
@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from nodewise.workers.files import FileStore
 from tests.support.models import parse, write_case
 from tests.support.service import PATIENCE_SECONDS, SECRET, Service, eventually
 
@@ -26,17 +27,31 @@ def test_a_job_past_its_memory_limit_ends_with_an_error_and_the_next_one_runs(tm
         assert service.submit(options=on_cpu).json()["verdict"] == "pass"
 
 
-def test_a_full_queue_answers_429_but_still_knows_a_repeated_request(tmp_path):
-    with Service(tmp_path, "--workers", "0", max_queued_jobs=3) as service:
-        repeat = {"wait": 0, "headers": {"Idempotency-Key": "first"}}
-        first = service.submit(**repeat).json()["id"]
-        with ThreadPoolExecutor(8) as pool:
-            answers = list(pool.map(lambda _: service.submit(wait=0), range(8)))
-        assert sorted(answer.status_code for answer in answers) == [202] * 2 + [429] * 6
-        assert "Retry-After" in service.submit(wait=0).headers
-        assert (service.submit(**repeat).json()["id"], service.metrics()["nodewise_jobs_queued"]) == (first, 3)
-        service.request("DELETE", f"/api/v1/jobs/{first}")
-        assert service.submit(wait=0).status_code == 202
+@pytest.fixture(scope="module")
+def limited(tmp_path_factory):
+    """A service without workers, and a file that it was sent long ago."""
+    files = FileStore(data := tmp_path_factory.mktemp("limited"))
+    os.utime(forgotten := files.path(files.add([b"sent long ago"])), (0, 0))
+    with Service(data, "--workers", "0", max_queued_jobs=3, retention_days=30) as service:
+        yield service, forgotten
+
+
+def test_a_running_service_applies_retention(limited):
+    _, forgotten = limited
+    eventually(lambda: not forgotten.exists())
+
+
+def test_a_full_queue_answers_429_but_still_knows_a_repeated_request(limited):
+    service, _ = limited
+    repeat = {"wait": 0, "headers": {"Idempotency-Key": "first"}}
+    first = service.submit(**repeat).json()["id"]
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda _: service.submit(wait=0), range(8)))
+    assert sorted(answer.status_code for answer in answers) == [202] * 2 + [429] * 6
+    assert "Retry-After" in service.submit(wait=0).headers
+    assert (service.submit(**repeat).json()["id"], service.metrics()["nodewise_jobs_queued"]) == (first, 3)
+    service.request("DELETE", f"/api/v1/jobs/{first}")
+    assert service.submit(wait=0).status_code == 202
 
 
 @pytest.fixture

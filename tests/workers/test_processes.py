@@ -16,7 +16,17 @@ import psutil
 import pytest
 
 from tests.support.models import CNTK, parse, write_case
-from tests.support.service import NODEWISE, PATIENCE_SECONDS, SECRET, Service, alive, descendants, eventually
+from tests.support.service import (
+    NODEWISE,
+    PATIENCE_SECONDS,
+    SECRET,
+    Service,
+    alive,
+    descendants,
+    eventually,
+    need_program,
+    stored_job,
+)
 
 LEASE = 2
 
@@ -154,8 +164,7 @@ def test_sigterm_lets_the_running_job_end_and_leaves_the_next_queued(tmp_path, r
         assert service.process.wait(PATIENCE_SECONDS) == 0
     ended = json.loads(receiver.next()[0])["data"]
     assert (ended["id"], ended["verdict"]) == (running, "pass")
-    with Service(tmp_path, "--workers", "0") as service:
-        assert service.job(queued)["state"] == "queued"
+    assert stored_job(tmp_path, queued).state == "queued"
 
 
 def test_a_job_that_outlasts_the_drain_goes_back_to_the_queue(tmp_path, endless):
@@ -163,32 +172,37 @@ def test_a_job_that_outlasts_the_drain_goes_back_to_the_queue(tmp_path, endless)
         job_id = service.start(**endless)
         events = service.get(f"/api/v1/jobs/{job_id}/events", stream=True)
     assert "event: progress" in events.text  # The stream was ended in good order.
-    with Service(tmp_path / "data", "--workers", "0") as service:
-        assert (service.job(job_id)["state"], service.record(job_id).workers_lost) == ("queued", 0)
+    job = stored_job(tmp_path / "data", job_id)
+    assert (job.state, job.workers_lost) == ("queued", 0)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_a_stop_leaves_no_process_and_loses_no_job(tmp_path, stop):
-    with Service(tmp_path, "--workers", "0") as first:
-        job_id = first.submit(wait=0).json()["id"]
-        parts = descendants(first.process.pid)
-        first.process.send_signal(stop)
-        assert first.process.wait(PATIENCE_SECONDS) == (0 if stop == signal.SIGINT else -stop)
-        assert len(parts) == 2
-        eventually(lambda: not alive(parts))
-    with Service(tmp_path) as second:
-        assert second.job(job_id, wait=PATIENCE_SECONDS)["verdict"] == "pass"
-        parts = descendants(second.process.pid)
-    assert (len(parts), alive(parts), second.process.returncode) == (5, [], 0)
+def test_a_stop_leaves_no_process_and_loses_no_job(tmp_path):
+    ids = []
+    for stop, status in ((signal.SIGINT, 0), (signal.SIGKILL, -signal.SIGKILL)):
+        with Service(tmp_path, "--workers", "0") as stopped:
+            ids.append(stopped.submit(wait=0).json()["id"])
+            parts = descendants(stopped.process.pid)
+            stopped.process.send_signal(stop)
+            assert (stopped.process.wait(PATIENCE_SECONDS), len(parts)) == (status, 2)
+            eventually(lambda: not alive(parts))  # noqa: B023
+    with Service(tmp_path) as last:
+        assert [last.job(job_id, wait=PATIENCE_SECONDS)["verdict"] for job_id in ids] == ["pass"] * 2
+        parts = descendants(last.process.pid)
+    assert (len(parts), alive(parts), last.process.returncode) == (5, [], 0)
 
 
-def test_with_no_server_on_the_path_the_embedded_one_runs(tmp_path, monkeypatch):
+def test_with_no_server_on_the_path_the_embedded_one_runs_and_the_systems_opens_its_folder(tmp_path, monkeypatch):
     data = tmp_path / "a folder, größe 100%" / ("long" * 30)
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
         service = Service(data)
     with service:
-        assert (service.submit().json()["verdict"], len(service.pids("valkey-server"))) == ("pass", 1)
+        job = service.submit().json()
+        assert (job["verdict"], len(service.pids("valkey-server"))) == ("pass", 1)
+        service.store.redis.bgrewriteaof()
+        eventually(lambda: not list(data.glob("redis/appendonlydir/*.1.base.*")))
+    need_program("redis-server")
+    assert stored_job(data, job["id"]).verdict == "pass"
 
 
 def test_a_worker_with_a_disk_of_its_own_fetches_an_upload_once_and_hands_back_the_conversion(tmp_path):

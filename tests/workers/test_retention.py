@@ -1,4 +1,3 @@
-import os
 from datetime import timedelta
 
 import pytest
@@ -7,7 +6,6 @@ from nodewise.workers.files import FileStore
 from nodewise.workers.jobs import Order, Upload
 from nodewise.workers.retention import tidy
 from nodewise.workers.settings import Settings
-from tests.support.service import Service, eventually
 
 AT_ONCE = timedelta(seconds=-1)
 A_MOMENT_IN_DAYS = 1e-10
@@ -62,12 +60,6 @@ def test_what_was_used_just_now_is_spared(store, files):
     job, unnamed = done(store, files, b"model"), files.add([b"sent ahead of its job"])
     tidy(store, files, Settings(retention_bytes=1, retention_days=A_MOMENT_IN_DAYS))
     assert (store.history(9), set(files.sizes())) == ([job], job.files | {unnamed})
-
-
-def test_a_running_service_applies_the_setting(files, tmp_path):
-    os.utime(forgotten := files.path(files.add([b"sent long ago"])), (0, 0))
-    with Service(tmp_path, "--workers", "0", retention_days=30):
-        eventually(lambda: not forgotten.exists())
 
 
 def test_a_deleted_jobs_file_is_spared_while_it_is_reserved_and_goes_if_no_job_comes_of_that(store, files):

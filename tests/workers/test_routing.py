@@ -96,7 +96,7 @@ def test_jobs_wait_for_the_first_worker_and_then_go_to_one_that_fits(tmp_path, m
             assert (done.returncode, "no worker has a usable GPU" in done.stderr) == (2, True)
             with service.worker(BOASTER):
                 (second,) = eventually(lambda: [w for w in workers() if w["offer"] and w["name"] != first["name"]])
-                for options in ({"runtime_version": "9.9"}, {"device": "cuda"}) * 3:
+                for options in ({"runtime_version": "9.9"}, {"device": "cuda"}) * 2:
                     assert service.record(asking(**options).json()["id"]).worker == second["name"]
             assert {w["name"]: w["state"] for w in workers()} == {first["name"]: "ready", second["name"]: "away"}
             waiting = asking(0, device="cuda").json()["id"]

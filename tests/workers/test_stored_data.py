@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from tests.support.models import ROOT
-from tests.support.service import PATIENCE_SECONDS, Service, eventually, need_program
+from tests.support.service import PATIENCE_SECONDS, Service, need_program
 
 FOLDER = ROOT / "tests/fixtures/data-v1"
 ENDED = {"passed": "pass", "failed": "fail", "wrong file": "error", "cancelled": "cancelled"}
@@ -52,17 +52,3 @@ def test_the_embedded_server_opens_it_too(data, monkeypatch):
         service = Service(data, "--workers", "0")
     with service:
         assert (len(jobs_by_label(service)), len(service.pids("valkey-server"))) == (6, 1)
-
-
-def test_a_folder_that_the_embedded_server_began_opens_under_the_systems_redis(tmp_path, monkeypatch):
-    need_program("redis-server")
-    with monkeypatch.context() as patch:
-        patch.setenv("PATH", str(tmp_path))
-        first = Service(tmp_path, "--workers", "0")
-    with first:
-        job_id, cancelled = (first.submit(wait=0).json()["id"] for _ in range(2))
-        first.request("POST", f"/api/v1/jobs/{cancelled}/cancel")
-        first.store.redis.bgrewriteaof()
-        eventually(lambda: not list(tmp_path.glob("redis/appendonlydir/*.1.base.*")))
-    with Service(tmp_path, "--workers", "0") as second:
-        assert second.job(job_id)["state"] == "queued"

@@ -110,7 +110,7 @@ class JobStore:
         asking, below = self.redis.pipeline(transaction=False), "+inf" if before is None else f"({before}"
         asking.zrevrangebyscore(keys.HISTORY, below, "-inf", 0, 1, withscores=True)
         ends = [int(end[0][1]) for end in asking.zrange(keys.HISTORY, 0, 0, withscores=True).execute() if end]
-        numbers = search.numbers(self._raw, ends[0], ends[1], query, verdict) if len(ends) == 2 else iter(())
+        numbers = search.numbers(self.redis, ends[0], ends[1], query, verdict) if len(ends) == 2 else iter(())
         while page := list(islice(numbers, PAGE)):
             for number in page:
                 asking.zrangebyscore(keys.HISTORY, number, number)

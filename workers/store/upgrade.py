@@ -11,7 +11,7 @@ from nodewise.workers.store.connection import commit
 log = logging.getLogger("nodewise")
 
 LAYOUT = 2
-BATCH = 200
+BATCH = 500
 
 
 def upgrade(client: Any) -> None:
