@@ -78,7 +78,7 @@ class Soak:
 
     @contextlib.contextmanager
     def phase(self, workers, kills, progress):
-        """A service under attack, until the block ends and `progress` has reached 1."""
+        """A service with its slow clients and its kills, until the block ends and `progress` has reached 1."""
         settings = {"webhook_secret": SECRET, "outbound_hosts": "127.0.0.1", "max_queued_jobs": self.arguments.jobs}
         with (
             Service(self.folder / "data", "--workers", str(workers), log=self.log, **settings) as self.service,
