@@ -11,6 +11,9 @@ from nodewise.engine.errors import InputError
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 # The opsets that a CNTK model converts to. onnx's own default is newer than onnxruntime accepts.
 OPSET, OPSETS = 18, range(13, 29)
+# The files that may come with a model and its inputs, one of each. A request, a job and a form have a field for each.
+COMPANIONS = ("against", "expected")
+TENSOR_FILES = ("inputs", "expected")  # These may be given as NAME=FILE.
 
 
 @dataclass(frozen=True)
@@ -87,3 +90,7 @@ class Request:
     expected: Source | None = None
     options: Options = field(default_factory=Options)
     against: Source | None = None
+
+    @property
+    def companions(self) -> dict[str, Source]:
+        return {role: source for role in COMPANIONS if (source := getattr(self, role))}

@@ -12,6 +12,7 @@ from fastapi import Depends, File, Form, HTTPException, Request, UploadFile
 from pydantic import TypeAdapter, ValidationError
 
 from nodewise.engine.report.schema import Report
+from nodewise.engine.request import COMPANIONS, TENSOR_FILES
 from nodewise.service.waiting import Watcher
 from nodewise.workers import outbound
 from nodewise.workers.files import NOT_HELD, FileStore, chunks_of
@@ -93,8 +94,7 @@ class Backend:
             order = Order(
                 model=model,
                 inputs=[upload for file in form.inputs or () if (upload := keep("inputs", file))],
-                against=keep("against", form.against),
-                expected=keep("expected", form.expected),
+                **{role: keep(role, getattr(form, role)) for role in COMPANIONS},
                 options=options,
                 label=form.label or None,
                 webhook_url=form.webhook_url or None,
@@ -142,7 +142,7 @@ class Backend:
             return None
         name = file.filename or ""
         # In NAME=file.npy, a slash is part of the tensor's name. Elsewhere either kind of slash ends a folder's.
-        if field not in ("inputs", "expected") or "=" not in name:
+        if field not in TENSOR_FILES or "=" not in name:
             name = PureWindowsPath(name).name or "upload"
         return Upload(name=name, sha256=self.files.add(chunks_of(file.file), reserve=reservation.brought))
 

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel
 
 from nodewise.engine.report.schema import Verdict
+from nodewise.engine.request import COMPANIONS
 from nodewise.workers.options import JobOptions
 
 State = Literal["queued", "running", "done", "error", "cancelled"]
@@ -29,8 +30,12 @@ class Order(BaseModel):
     webhook_url: str | None = None
 
     @property
+    def companions(self) -> dict[str, Upload]:
+        return {role: upload for role in COMPANIONS if (upload := getattr(self, role))}
+
+    @property
     def uploads(self) -> list[Upload]:
-        return [self.model, *self.inputs, *filter(None, (self.against, self.expected))]
+        return [self.model, *self.inputs, *self.companions.values()]
 
     @property
     def receiver(self) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 import redis
 
 from nodewise.engine.errors import NodewiseError, NoRoom, explained
-from nodewise.engine.request import Request, Source
+from nodewise.engine.request import TENSOR_FILES, Request, Source
 from nodewise.workers import outbound
 from nodewise.workers.child import Child
 from nodewise.workers.files import FileStore, chunks_of
@@ -156,9 +156,11 @@ class Runner:
 
         model, inputs = source(order.model), tuple(source(upload, key_in_doubt=True) for upload in order.inputs)
         # A recorded tensor may bear a name that the model does not know, so only a setting such as lr=0.1 is doubted.
-        expected = source(given, given.name.partition("=")[2][:1].isdigit()) if (given := order.expected) else None
-        against = source(order.against) if order.against else None
-        return Request(model, inputs, expected, order.options.for_engine(), against)
+        companions = {
+            role: source(given, role in TENSOR_FILES and given.name.partition("=")[2][:1].isdigit())
+            for role, given in order.companions.items()
+        }
+        return Request(model, inputs, options=order.options.for_engine(), **companions)
 
     def _kept(self, reserve: Callable[[str], object], made: Path) -> str:
         """Put a file where the front end finds it, and give its hash."""

@@ -53,15 +53,16 @@ def check(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    require_writable(files.values(), [model, *(inputs or ()), expected, against])
+    companions = {"against": against, "expected": expected}
+    require_writable(files.values(), [model, *(inputs or ()), *companions.values()])
     if bundle and bundle.exists() and not bundle.is_dir():
         raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
     if server is None and (label or webhook_url):
         raise InputError("wrong_options", "--label and --webhook-url describe a job on a server. Add --server URL.")
     options = job_options(flags)
-    recorded, original = (Source.local(path) if path else None for path in (expected, against))
+    given = {role: Source.local(path) for role, path in companions.items() if path}
     request = Request(
-        Source.local(model), tuple(map(Source.local, inputs or ())), recorded, options.for_engine(), original
+        Source.local(model), tuple(map(Source.local, inputs or ())), options=options.for_engine(), **given
     )
     with unwinding_on_sigterm():
         with progress_bar() as show:

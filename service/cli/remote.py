@@ -19,7 +19,7 @@ from nodewise.engine import __version__
 from nodewise.engine.errors import InputError, NodewiseError, error_from, writing
 from nodewise.engine.report.schema import Report
 from nodewise.engine.reproduce.placing import place
-from nodewise.engine.request import Request, Source
+from nodewise.engine.request import TENSOR_FILES, Request, Source
 from nodewise.service.cli.checked import Checked, reproduction_lines
 from nodewise.service.cli.connection import Connection
 from nodewise.service.digest import printable
@@ -73,16 +73,16 @@ def _sent(server: Connection, field: str, given: Source, show: Show) -> str:
         if server.call("HEAD", f"files/{sha256}", may_be_absent=True).status_code == 404:
             server.call("PUT", f"files/{sha256}", data=Body(source, show) or b"")
     # The server would take a tensor file that is merely called lr=0.1.npz for NAME=FILE.
-    is_plain = given.key is None and field in ("inputs", "expected")
+    is_plain = given.key is None and field in TENSOR_FILES
     return f"sha256:{sha256}/{source.name.replace('=', '-') if is_plain else source.name}"
 
 
 def _submit(server: Connection, request: Request, fields: Mapping[str, str | None], show: Show) -> JobView:
-    sources = [("model", request.model), ("against", request.against), ("expected", request.expected)]
+    sources = [("model", request.model), *request.companions.items()]
     sources += [("inputs", source) for source in request.inputs]
     key, tries = {"Idempotency-Key": str(uuid.uuid4())}, 0
     while True:
-        form = [*((field, _sent(server, field, source, show)) for field, source in sources if source), *fields.items()]
+        form = [*((field, _sent(server, field, source, show)) for field, source in sources), *fields.items()]
         parts = [(field, (None, text.encode(errors="backslashreplace"))) for field, text in form if text]
         try:
             return _read(JobView, server.call("POST", "jobs", files=parts, headers=key))

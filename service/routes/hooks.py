@@ -13,6 +13,7 @@ from fastapi.concurrency import contextmanager_in_threadpool, run_in_threadpool
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from nodewise.engine.request import COMPANIONS
 from nodewise.service import access
 from nodewise.service.backend import MAX_LABEL, MAX_NAME, Backend, UsesBackend
 from nodewise.workers import outbound
@@ -126,8 +127,7 @@ async def start_job_by_hook(
             order = Order(
                 model=await fetch("model", message.model),
                 inputs=[await fetch("inputs", file) for file in message.inputs],
-                against=await fetch("against", message.against) if message.against else None,
-                expected=await fetch("expected", message.expected) if message.expected else None,
+                **{role: await fetch(role, file) for role in COMPANIONS if (file := getattr(message, role))},
                 options=message.options,
                 label=message.label or None,
                 webhook_url=message.webhook_url or None,
