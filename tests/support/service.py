@@ -30,9 +30,10 @@ from tests.support.models import ROOT, TINY, TINY_INPUTS, parse, write_case
 NODEWISE = [sys.executable, "-c", "from nodewise.service.cli import main; main()"]
 SECRET = "whsec_" + "dGVzdHMgb2Ygbm9kZXdpc2Ugb25seSEh"
 PATIENCE_SECONDS = 90
-ENDLESS = """(float[1] x, int64 count) => (float[1] y) {
-    y = Loop (count, "", x) <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
-        on = Identity (go)  b = Neg (a)
+# Its steps are slow enough for it to run for many minutes before it reaches the limit on iterations.
+ENDLESS = """(float[n] x, int64 count) => (float[n] y) {
+    y = Loop (count, "", x) <body = step (int64 i, bool go, float[n] a) => (bool on, float[n] b) {
+        on = Identity (go)  b = Sin (a)
     }>
 }"""
 
@@ -196,7 +197,7 @@ def idle(tmp_path_factory):
 
 @pytest.fixture
 def endless(tmp_path):
-    model, inputs = write_case(tmp_path, parse(ENDLESS), x=np.ones(1, "float32"), count=np.array(2**62))
+    model, inputs = write_case(tmp_path, parse(ENDLESS), x=np.ones(2**18, "float32"), count=np.array(2**62))
     return {"model": model, "inputs": [inputs]}
 
 

@@ -88,7 +88,8 @@ def test_jobs_wait_for_the_first_worker_and_then_go_to_one_that_fits(tmp_path, m
             ends = [service.job(job_id, wait=PATIENCE_SECONDS) for job_id in early]
             assert [(job["error_code"], job["verdict"]) for job in ends] == [("no_gpu", None), (None, "pass")]
             (first,) = workers()
-            assert first["offer"] == {"device": "cpu", "runtime": "onnxruntime", "version": onnxruntime.__version__}
+            offered = {"device": "cpu", "runtime": "onnxruntime", "version": onnxruntime.__version__, "trouble": ""}
+            assert first["offer"] == offered
             assert asking(runtime_version=onnxruntime.__version__).json()["verdict"] == "pass"
             refused = asking(runtime_version="9.9")
             assert (refused.status_code, f"{onnxruntime.__version__} on cpu" in refused.text) == (422, True)

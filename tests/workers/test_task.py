@@ -115,7 +115,8 @@ def test_a_name_that_is_no_unicode_reaches_the_report(tmp_path):
 
 
 def children():
-    return [found.pid for found in psutil.Process().children() if "nodewise.workers.child_main" in found.cmdline()]
+    living = (found for found in psutil.Process().children() if found.status() != psutil.STATUS_ZOMBIE)
+    return [found.pid for found in living if "nodewise.workers.child_main" in found.cmdline()]
 
 
 def test_one_child_takes_task_after_task_and_outlasts_wrong_input_and_the_thread_that_started_it():
