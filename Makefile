@@ -24,6 +24,7 @@ soak: .venv/.dev$(GPU)
 	$(BIN)/python -m tests.mutation $(MUTATION_ARGS)
 	$(install) ".[soak]"
 	$(BIN)/python -m tests.published
+	$(BIN)/python -m tests.exports
 
 benchmark: .venv/.benchmark$(GPU)
 	$(BIN)/python -m tests.benchmark $(ARGS)

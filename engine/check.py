@@ -10,7 +10,7 @@ import onnx
 from nodewise.engine import __version__
 from nodewise.engine.arrays.device import Device, choose_device
 from nodewise.engine.checks.death import explain_death
-from nodewise.engine.checks.description import node_row
+from nodewise.engine.checks.description import node_row, with_sources
 from nodewise.engine.checks.plan import Plan, make_plan
 from nodewise.engine.checks.verification import Verification
 from nodewise.engine.compare.judgement import Judgement
@@ -108,6 +108,7 @@ def _carry_out(
         ledger.enter(0, [explain_death(subject, samples, runtime, options.deployment, after_death)])
 
     report = ledger.close(_before_any_run(blank, subject, plan, options), options.waive)
+    report = with_sources(report, verification.origins)
     faults = [first for first, *_ in by_cause(ledger.diagnoses) if first.case]
     bundle = Bundle(subject, device, runtime, options.deployment, faults) if faults else None
     return Outcome(report, subject.conversion.proto if subject.conversion else None, bundle)
@@ -132,7 +133,7 @@ def _described(model: Model) -> ModelReport:
 def _before_any_run(blank: Report, subject: Subject, plan: Plan, options: Options) -> Report:
     return replace(
         blank,
-        against=_described(plan.feeding.original) if plan.feeding else None,
+        against=_described(plan.feeding.original) if plan.feeding else plan.module.described if plan.module else None,
         deployment=DeploymentReport(**vars(options.deployment)),
         nodes=[node_row(node, Judgement("unchecked", NOT_REACHED), {}) for node in subject.graph.nodes],
         outputs=[OutputReport(name, None) for name in subject.graph.outputs],

@@ -75,6 +75,8 @@ def error_from(code: str, message: str, trace: str | None = None) -> NodewiseErr
     """The error that another process or a server reported."""
     error = (NodewiseError if code in NO_VERDICT_CODES else InputError)(code, message)
     error.traceback = trace
+    if trace:
+        error.add_note(trace)
     return error
 
 

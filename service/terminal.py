@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import TextIO
 
 from nodewise.engine.report.schema import Report
 from nodewise.service import digest
@@ -60,14 +61,14 @@ def _worst(report: Report) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if rows[1:] else []
 
 
-def print_report(report: Report, pointers: Sequence[str]) -> None:
+def print_report(report: Report, pointers: Sequence[str], file: TextIO | None = None) -> None:
     """`pointers` are further lines for its end."""
     verdict = report.verdict.upper()
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR"):
+    if (file or sys.stdout).isatty() and not os.environ.get("NO_COLOR"):
         import typer  # A check's child process uses this module too, and has no need of it.
 
         verdict = typer.style(verdict, COLOURS[report.verdict], bold=True)
-    print(verdict, printable(f"{report.model.name}: {report.summary}"))
+    print(verdict, printable(f"{report.model.name}: {report.summary}"), file=file)
     blocks = [
         _some([f"{digest.standing(finding)}: {finding.message}" for finding in report.findings])
         + _some([f"unchecked: {line}" for line in digest.unchecked_lines(report)]),
@@ -82,4 +83,4 @@ def print_report(report: Report, pointers: Sequence[str]) -> None:
         ],
     ]
     for block in filter(None, blocks):
-        print("", *(f"  {printable(line)}" for line in block), sep="\n", flush=True)
+        print("", *(f"  {printable(line)}" for line in block), sep="\n", file=file, flush=True)

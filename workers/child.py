@@ -6,6 +6,7 @@ The command starts its child before it imports anything else, so this module imp
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -29,11 +30,12 @@ class Child:
     """Starts when it is first needed, and then takes one task after another.
 
     Its answers are JSON and never pickles, since it parses users' files. A worker's child is `supervised`: it leaves
-    SIGTERM to the worker, and is replaced if it dies between tasks.
+    SIGTERM to the worker. One that is `embedded` in a user's program holds none of that program's files or sockets.
+    Both are replaced if they die between tasks.
     """
 
-    def __init__(self, *, supervised: bool = False) -> None:
-        self.supervised = supervised
+    def __init__(self, *, supervised: bool = False, embedded: bool = False) -> None:
+        self.supervised, self._embedded = supervised, embedded
         self._running: contextlib.ExitStack | None = None
 
     def __enter__(self) -> Self:
@@ -56,7 +58,8 @@ class Child:
             return
         with contextlib.ExitStack() as stack:
             # A killed process cannot remove its temporary files, so they go where we can.
-            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="nodewise-", ignore_cleanup_errors=True))
+            scratch = tempfile.mkdtemp(prefix="nodewise-")
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             environment = processes.without_settings(os.environ) | {"TMPDIR": scratch}
             ours, theirs = Pipe()
             self._line = stack.enter_context(ours)
@@ -78,13 +81,17 @@ class Child:
             )
         if sys.platform == "win32":
             os.set_handle_inheritable(handle, True)
+        elif self._embedded:
+            return subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[handle], start_new_session=True
+            )
         else:
             os.set_inheritable(handle, True)
         # It keeps the descriptors that the shell gave us, since the user may name a file as /dev/stdin or /dev/fd/3.
         return subprocess.Popen(command, env=environment, close_fds=False, start_new_session=True)
 
     def send(self, task: object) -> None:
-        if self.supervised and self._running and self._process.poll() is not None:
+        if (self.supervised or self._embedded) and self._running and self._process.poll() is not None:
             self.stop()
         self._start()
         with contextlib.suppress(OSError):  # It has ended already, and `receive` will say how.
@@ -111,3 +118,9 @@ class Child:
         running, self._running = self._running, None
         if running:
             running.close()
+
+    def disown(self) -> None:
+        """In a fork of its parent, which must neither use it nor keep it alive."""
+        if self._running:
+            self._running = None
+            self._line.close()

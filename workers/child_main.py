@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import os
+import pkgutil
 import queue
 import signal
 import sys
@@ -21,7 +22,7 @@ from nodewise.workers import processes
 from nodewise.workers.child import SUPERVISED
 from nodewise.workers.examining import Examination
 from nodewise.workers.offers import Offer
-from nodewise.workers.task import Status, Task
+from nodewise.workers.task import Errand, Status, Task
 from nodewise.workers.tuning import prepare_for_checks
 
 if TYPE_CHECKING:
@@ -117,6 +118,10 @@ def main(handle: str, needed_soon: str, *flags: str) -> None:
     while True:
         try:
             task = tasks.get()
+            if isinstance(task, Errand):
+                function = pkgutil.resolve_name(f"nodewise.engine.{task.function}")
+                send("returned", function(task.request, *task.arguments))
+                continue
             require_one_build()
             match task:
                 case Task():

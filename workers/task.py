@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from nodewise.engine.errors import Died, NodewiseError, error_from
 from nodewise.engine.report.schema import Report
@@ -27,6 +27,15 @@ class Task:
     converted: Path | None = None  # The file for a CNTK model's conversion.
     host_memory: int | None = None  # The most that tensors may take of it, in bytes.
     after_death: str | None = None  # How an earlier child ended on this task.
+
+
+@dataclass(frozen=True)
+class Errand:
+    """Work on a model that gives no verdict: a function of the engine, which returns plain data."""
+
+    function: Literal["run:run", "convert:convert", "sampling:inputs_and_samples"]
+    request: Request
+    arguments: tuple[object, ...]
 
 
 @dataclass(frozen=True)
@@ -79,8 +88,31 @@ def run_task(child: Child, task: Task, watch: Watch = lambda status: None) -> Re
                 return _attempt(child, task, watch)
             raise
     except ChildDied as death:
-        hint = " The machine may have run out of memory." * str(death).endswith("SIGKILL")
-        raise Died(f"The process that ran the model {death}, so there is no verdict.{hint}") from None
+        raise _died(death, "verdict") from None
+
+
+def _died(death: ChildDied, lacking: str) -> Died:
+    hint = " The machine may have run out of memory." * str(death).endswith("SIGKILL")
+    return Died(f"The process that ran the model {death}, so there is no {lacking}.{hint}")
+
+
+def run_errand(child: Child, errand: Errand) -> Any:
+    reusable = False
+    try:
+        child.send(errand)
+        while True:
+            match child.receive(WATCH_SECONDS):
+                case {"returned": value}:
+                    reusable = True
+                    return value
+                case {"error": [code, message, trace]}:
+                    reusable = code not in TAINTING
+                    raise error_from(code, message, trace)
+    except ChildDied as death:
+        raise _died(death, "result") from None
+    finally:
+        if not reusable:
+            child.stop()
 
 
 def _attempt(child: Child, task: Task, watch: Watch) -> Result:

@@ -1,15 +1,17 @@
 """A node's tensors and attributes, in the few words that the report has room for."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from nodewise.engine.arrays.device import HostValue
 from nodewise.engine.compare.judgement import Judgement
+from nodewise.engine.formats.onnx_origins import Origin
 from nodewise.engine.ir.bodies import Body
 from nodewise.engine.ir.graph import Node, describe
-from nodewise.engine.report.schema import NodeReport, TensorReport
+from nodewise.engine.report.schema import NodeReport, Report, TensorReport
 
 MAX_ITEMS, MAX_CHARACTERS = 12, 200
 
@@ -47,3 +49,16 @@ def _text(value: object) -> str:
     if isinstance(value, Body):
         return f"a graph of {len(value.graph.nodes)} nodes"
     return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def with_sources(report: Report, origins: Mapping[Node, Origin]) -> Report:
+    """A finding comes from where its first node does, unless it knows better."""
+    sources = {node.name: origin.source for node, origin in origins.items()}
+    return replace(
+        report,
+        nodes=[replace(row, source=sources.get(row.name)) for row in report.nodes] if sources else report.nodes,
+        findings=[
+            replace(finding, source=finding.source or next(filter(None, map(sources.get, finding.nodes)), None))
+            for finding in report.findings
+        ],
+    )

@@ -11,8 +11,10 @@ from nodewise.engine.feeds.expectations import outputs_in_test_data, read_expect
 from nodewise.engine.feeds.feeding import Feeding
 from nodewise.engine.feeds.generated.trials import Generated, generate
 from nodewise.engine.feeds.inputs import require_generable
+from nodewise.engine.feeds.module import RecordedModule
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.module_recording import Run, read_recording
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.tensors import holds_test_data
 from nodewise.engine.ir.graph import Sample
@@ -21,6 +23,7 @@ from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Limit
+from nodewise.engine.report.wording import listed
 from nodewise.engine.request import Request
 
 
@@ -32,6 +35,7 @@ class Trial:
     batch: int | None
     number: int = 0  # Of the sample that the rows belong to.
     recording: Recording | None = None
+    eager: Run | None = None  # What the PyTorch module did with this sample.
 
 
 @dataclass(frozen=True)
@@ -41,11 +45,14 @@ class Plan:
     feeding: Feeding | None = None
     is_generated: bool = False
     evidence: Sequence[Diagnosis | Limit] = ()  # What generating the inputs has shown of the model's free axes.
+    module: RecordedModule | None = None
 
 
 def make_plan(model: Model, request: Request, device: Device) -> Plan:
     if request.inputs and request.options.shapes:
         raise InputError("wrong_options", "Shapes are for generated inputs. Give shapes or input files, not both.")
+    if request.against and (recorded := read_recording(request.against)):
+        return _against_module(model, request, RecordedModule(*recorded))
     if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
         request = replace(request, inputs=(request.model,))
         remark(f"No inputs were given, so the test data in {model.name} was used.")
@@ -117,6 +124,22 @@ def _against(model: Model, request: Request, device: Device) -> Plan:
             trials.append(Trial(feeds, part, rows, batch_size(original.graph, sample), number))
     limits = [replace(limit, nodes=[]) for limit in generated.limits] if generated else []  # Its nodes are not ours.
     return Plan(model, trials, feeding, _invents(generated), limits)
+
+
+def _against_module(model: Model, request: Request, module: RecordedModule) -> Plan:
+    if request.inputs or model.proto is None:
+        raise InputError("wrong_options", "A module's recording is for an ONNX model, and brings its own inputs.")
+    remark(*module.recording.remarks)
+    trials = []
+    for number, run in enumerate(module.recording.runs):
+        sample = module.sample(model, run)
+        trials.append(Trial(sample, sample, slice(None), None, number, eager=run))
+    given = [trial for trial in trials if trial.eager and not trial.eager.resized]
+    expected = _expected(Plan(model, given), request)
+    trials[: len(given)] = [replace(trial, recording=expected[trial.number]) for trial in given]
+    if resized := [f"{axis} at {new}" for run in module.recording.runs for axis, (_, new) in run.resized.items()]:
+        remark(f"The module and the model also ran with {listed(resized)}.")
+    return Plan(model, trials, evidence=[Limit("shapes", [], why) for why in module.recording.untried], module=module)
 
 
 def _expected(plan: Plan, request: Request) -> list[Recording | None]:

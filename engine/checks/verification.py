@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from nodewise.engine.checks.coverage import Coverage
 from nodewise.engine.checks.crash import CrashCheck
 from nodewise.engine.checks.deployed.evidence import AsDeployed
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
+from nodewise.engine.checks.modules.evidence import ModuleCheck
 from nodewise.engine.checks.observe import Observation, observe
 from nodewise.engine.checks.original.comparison import Against
 from nodewise.engine.checks.original.loss import Lossy
@@ -25,6 +26,7 @@ from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.checks.precision import precision_findings
 from nodewise.engine.checks.recorded.comparison import RecordingCheck
 from nodewise.engine.checks.recorded.unmatched import with_unmatched_placed
+from nodewise.engine.formats.onnx_origins import origins_of
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Evidence, Requirement
 from nodewise.engine.request import Options
@@ -42,6 +44,9 @@ class Verification:
         self._against = Against(plan.feeding, subject, runtime) if plan.feeding else None
         self._crashes, self._is_generated = CrashCheck(subject, plan, runtime), plan.is_generated
         self._advised = False
+        self.origins = origins_of(subject.proto, subject.graph)
+        self._module = ModuleCheck(subject, plan.module, self.origins, options.budget) if plan.module else None
+        self.origins = self._module.origins if self._module else self.origins
         budgets_of(subject, options.budget)  # A wrong name is refused before anything runs.
         self.coverage = Coverage(subject.graph)
         self._use(device)
@@ -61,6 +66,8 @@ class Verification:
             yield from conversion_requirements(subject.conversion).values()
         if self._against:
             yield from self._against.requirements()
+        if self._module:
+            yield from self._module.requirements()
         if trial.recording:
             yield Requirement("recorded", trial.recording.file)
         yield from (Requirement("budget", clause) for clause in clauses(self._options.budget))
@@ -70,7 +77,8 @@ class Verification:
         try:
             seen, outcome = self._observe(trial, advance)
         except Crash as crash:
-            yield from self._crashes.evidence(crash, trial, self._device)
+            baked = self._module and trial.eager and self._module.misfit(trial.eager, trial.sample, self._device)
+            yield from baked or self._crashes.evidence(crash, trial, self._device)
             return
         yield from as_written(seen, subject.feeds(trial.sample))
         if subject.conversion:
@@ -85,8 +93,12 @@ class Verification:
         if recording:
             recording = with_unmatched_placed(recording, seen) if recording.unmatched else recording
             yield from (recorded := RecordingCheck(subject, recording, seen, delivered, self._options)).evidence()
+        eager: dict[str, Reference] = {}
+        if self._module and trial.eager:
+            yield from self._module.evidence(trial.eager, seen, delivered, eager)
         if self._options.budget:
-            yield from self._hold_to_budget(trial, delivered, original, recorded)
+            stated = eager | (recorded.references() if recorded else {})
+            yield from self._hold_to_budget(trial, delivered, original, stated)
 
     def _observe(self, trial: Trial, advance: Callable[[], None]) -> tuple[Observation, Outcome]:
         """If a GPU fills up, the trial begins again with a smaller budget, and so in smaller segments."""
@@ -104,7 +116,7 @@ class Verification:
         return attempt()
 
     def _hold_to_budget(
-        self, trial: Trial, delivered: Observation, original: EndToEnd | None, recorded: RecordingCheck | None
+        self, trial: Trial, delivered: Observation, original: EndToEnd | None, recorded: Mapping[str, Reference]
     ) -> Iterator[Evidence]:
         """The right value is the recorded one, else the original's, else that of the model's own float64 run."""
         references: dict[str, Reference | None] = {
@@ -112,7 +124,7 @@ class Verification:
         }
         for name, values in original.in_derived_layout().items() if original else ():
             references[name] = None if values is None or original is None else Reference(values, original.original.name)
-        references |= recorded.references() if recorded else {}
+        references |= recorded
 
         def losses() -> list[Lossy]:
             return original.losses_by_effect if original else []

@@ -3,7 +3,6 @@
 import io
 import posixpath
 import re
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from nodewise.engine.formats import cntk_text, onnx_file
 from nodewise.engine.formats.folder import Folder, ZipFolder, open_folder, open_zip, require_enclosed
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from nodewise.engine.formats.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES, require_bytes
+from nodewise.engine.formats.npz import write_npz
 from nodewise.engine.formats.stored import TEST_DATA, Items, Stored, TensorSet, tensor_files_in, unreadable
 from nodewise.engine.formats.table_layout import layout_of
 from nodewise.engine.formats.tensor_bytes import NPY_MARK, is_safetensors, read_npy, read_safetensors, read_tensor_proto
@@ -169,12 +169,7 @@ def _table(data: bytes, title: str) -> Stored:
 
 
 def save_tensors(path: Path, tensors: Mapping[str, HostValue]) -> None:
-    arrays = {name: _writable(path, name, tensor) for name, tensor in tensors.items()}
-    # numpy.savez would add a suffix to the path, and take a tensor named "file" for its own parameter.
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+    write_npz(path, {name: _writable(path, name, tensor) for name, tensor in tensors.items()})
 
 
 def _writable(path: Path, name: str, value: HostValue) -> HostArray:

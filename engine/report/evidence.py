@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from nodewise.engine.report.schema import (
+    CodeSource,
     Kind,
     Limit,
     LocalError,
@@ -65,6 +66,7 @@ class Diagnosis:
     case: FaultCase | None = None
     waived: bool = False
     shown_at: tuple[str, ...] = ()  # Nodes that only show the fault. A waiver may name them too.
+    source: CodeSource | None = None  # If it is not that of the first node.
 
 
 @dataclass(frozen=True)

@@ -34,5 +34,6 @@ def findings_of(diagnoses: Sequence[Diagnosis]) -> list[Finding]:
         more = f"The same happens in {counted(len(rest), 'more place', 'more places')}." * bool(rest)
         message = " ".join(filter(None, (f"{first.headline}.", more, first.explanation)))
         nodes = list(dict.fromkeys(name for found in (first, *rest) for name in found.nodes))
-        findings.append(Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived))
+        finding = Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived)
+        findings.append(replace(finding, source=first.source))
     return findings

@@ -8,7 +8,7 @@ from nodewise.engine.deployment import Deployment
 
 Verdict = Literal["pass", "fail", "incomplete"]
 Status = Literal["ok", "wrong", "ambiguous", "random", "unchecked"]
-Format = Literal["onnx", "cntk-v2", "cntk-v1"]
+Format = Literal["onnx", "cntk-v2", "cntk-v1", "pytorch"]
 Kind = Literal[
     "kernel", "optimizer", "conversion", "crash", "model", "expected", "precision", "quantization", "ambiguous"
 ]
@@ -98,6 +98,15 @@ class ErrorProfile:
 
 
 @dataclass(frozen=True)
+class CodeSource:
+    """Where something comes from in the PyTorch code that was exported."""
+
+    module: str | None = None  # Its path, as in `named_modules()`. The root's is empty.
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
 class NodeReport:
     name: str
     op: str
@@ -110,6 +119,7 @@ class NodeReport:
     outputs: list[TensorReport] = field(default_factory=list)
     attributes: dict[str, str] = field(default_factory=dict)
     profile: ErrorProfile | None = None
+    source: CodeSource | None = None
 
 
 @dataclass(frozen=True)
@@ -135,6 +145,7 @@ class Finding:
     message: str
     optimizers: list[str] = field(default_factory=list)
     waived: bool = False  # An error that the user has waived. Its severity is then `note`.
+    source: CodeSource | None = None
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ import sys
 from nodewise.service.cli.exits import complain, unwinding_on_sigterm
 
 MEMORY_PER_FILE_BYTE = 3  # What a check soon needs: the trace, and onnxruntime's copies of the weights.
+ON_MODELS = (["check"], ["run"], ["convert"])
 
 
-def _checks_here(words: list[str]) -> bool:
+def _works_here(words: list[str]) -> bool:
     """A guess, ahead of the parser. A wrong one costs only time."""
-    return words[:1] == ["check"] and not any(word.startswith(("--server", "--help")) for word in words)
+    return words[:1] in ON_MODELS and not any(word.startswith(("--server", "--help")) for word in words)
 
 
 def main() -> None:
@@ -21,13 +22,13 @@ def main() -> None:
     words, child = sys.argv[1:], None
     try:
         with contextlib.ExitStack() as stack:
-            if _checks_here(words):
+            if _works_here(words):
                 stack.enter_context(unwinding_on_sigterm())
-            if words[:1] in (["check"], ["run"], ["convert"]):
+            if words[:1] in ON_MODELS:
                 from nodewise.workers.scratch import own_temporary_folder
 
                 stack.enter_context(own_temporary_folder())
-            if _checks_here(words):
+            if _works_here(words):
                 from nodewise.workers.child import Child
 
                 child = stack.enter_context(Child())

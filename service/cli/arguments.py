@@ -1,14 +1,14 @@
-"""The arguments that several commands take, and what is asked of them before any work starts."""
+"""The arguments that several commands take."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
-from nodewise.engine.errors import InputError
 from nodewise.engine.request import Source
+from nodewise.service.api.calls import Call
+from nodewise.service.cli.flags import Flags, job_options
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An ONNX or CNTK model.")]
 InputPaths = Annotated[
@@ -16,16 +16,9 @@ InputPaths = Annotated[
 ]
 
 
-def require_writable(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
-    """Refuse before the work, not after it, and never write over a file that the command reads."""
-    taken = {Source.local(path).path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.resolve() in taken and not path.is_char_device():
-            raise InputError("unwritable", f"Cannot write {path}: the command already uses that file.")
-        if path.is_dir() or not path.parent.is_dir():
-            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise InputError("unwritable", f"Cannot write {path}: {cause}.")
-        taken.add(path.resolve())
+def call_of(model: Path, inputs: list[Path] | None, flags: Flags, **companions: Path | None) -> Call:
+    given = {role: Source.local(path) for role, path in companions.items() if path}
+    return Call(Source.local(model), tuple(map(Source.local, inputs or ())), job_options(flags), given)
 
 
 def with_outputs_repeated(words: list[str]) -> list[str]:

@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from nodewise.engine.errors import InputError, writing
-from nodewise.engine.request import Request, Source
-from nodewise.service.cli.arguments import InputPaths, ModelPath, require_writable
-from nodewise.service.cli.checked import Checked, Form
+from nodewise.engine.errors import writing
+from nodewise.service.api import calls
+from nodewise.service.api.checked import Checked, Form
+from nodewise.service.cli.arguments import InputPaths, ModelPath, call_of
 from nodewise.service.cli.exits import STATUS_OF_VERDICT, unwinding_on_sigterm
-from nodewise.service.cli.flags import Flags, job_options, with_flags
+from nodewise.service.cli.flags import Flags, with_flags
 from nodewise.service.terminal import print_report, progress_bar
+from nodewise.workers.child import Child
 
 
 def _deliver(checked: Checked, files: dict[Form, Path | None]) -> None:
@@ -53,26 +54,10 @@ def check(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    companions = {"against": against, "expected": expected}
-    require_writable(files.values(), [model, *(inputs or ()), *companions.values()])
-    if bundle and bundle.exists() and not bundle.is_dir():
-        raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
-    if server is None and (label or webhook_url):
-        raise InputError("wrong_options", "--label and --webhook-url describe a job on a server. Add --server URL.")
-    options = job_options(flags)
-    given = {role: Source.local(path) for role, path in companions.items() if path}
-    request = Request(
-        Source.local(model), tuple(map(Source.local, inputs or ())), options=options.for_engine(), **given
-    )
+    call = call_of(model, inputs, flags, against=against, expected=expected)
+    calls.require_writable(files.values(), call.sources)
     with unwinding_on_sigterm():
-        with progress_bar() as show:
-            if server is None:
-                from nodewise.service.cli.local import check_here
-
-                checked = check_here(context.obj, request, options.runtime_version, bundle, show)
-            else:
-                from nodewise.service.cli.remote import check_on_server
-
-                checked = check_on_server(server, request, options, label, webhook_url, bundle, show)
+        with progress_bar() as show, context.obj or Child() as child:
+            checked = calls.check(child, call, calls.Destination(server, label, webhook_url), bundle, show)
         _deliver(checked, files)
     raise typer.Exit(STATUS_OF_VERDICT[checked.report.verdict])

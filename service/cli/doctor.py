@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from nodewise.engine.errors import writing
-from nodewise.service.cli.arguments import require_writable
+from nodewise.service.api.calls import require_writable
 from nodewise.service.cli.exits import NO_VERDICT, PASS, unwinding_on_sigterm
 from nodewise.service.cli.flags import Flags, with_flags
 from nodewise.service.digest import printable

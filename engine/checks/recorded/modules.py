@@ -1,19 +1,10 @@
-"""Recordings that are keyed by PyTorch's modules. Its exporter names a node after them: `/layer3/layer3.0/bn2/Op`."""
+"""Recordings that are keyed by PyTorch's modules, after which its older exporter names the nodes."""
 
 from collections.abc import Mapping
 
+from nodewise.engine.formats.onnx_origins import modules_in_name
 from nodewise.engine.ir.graph import Graph, HostArray
 from nodewise.engine.ops.traits import is_product
-
-
-def _modules(node_name: str) -> list[str]:
-    """From the outermost. A numbered child repeats its parent's name, as in `layer3/layer3.0`."""
-    paths, last = [""], ""
-    for scope in node_name.split("/")[1:-1]:
-        own = scope.removeprefix(f"{last}.") if last else scope
-        paths.append(f"{paths[-1]}.{own}".lstrip("."))
-        last = scope
-    return paths[1:]
 
 
 def module_results(graph: Graph, recorded: Mapping[str, HostArray]) -> dict[str, str]:
@@ -21,7 +12,7 @@ def module_results(graph: Graph, recorded: Mapping[str, HostArray]) -> dict[str,
 
     A module with no node of its own, recorded right after a product and in its shape, was folded into that.
     """
-    ends = {module: node for node in graph.nodes if node.writes for module in _modules(node.name)}
+    ends = {module: node for node in graph.nodes if node.writes for module in modules_in_name(node.name)}
     results: dict[str, str] = {}
     for before, key in zip(["", *recorded], recorded, strict=False):
         if key in ends:

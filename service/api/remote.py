@@ -20,8 +20,8 @@ from nodewise.engine.errors import InputError, NodewiseError, error_from, writin
 from nodewise.engine.report.schema import Report
 from nodewise.engine.reproduce.placing import place
 from nodewise.engine.request import TENSOR_FILES, Request, Source
-from nodewise.service.cli.checked import Checked, reproduction_lines
-from nodewise.service.cli.connection import Connection
+from nodewise.service.api.checked import Checked, reproduction_lines
+from nodewise.service.api.connection import Connection
 from nodewise.service.digest import printable
 from nodewise.service.terminal import Show, stage_at
 from nodewise.workers.files import NOT_HELD, chunks_of

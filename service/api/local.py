@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nodewise.engine.report.schema import Report
 from nodewise.engine.request import Request
-from nodewise.service.cli.checked import Checked, Form, reproduction_lines
+from nodewise.service.api.checked import Checked, Form, reproduction_lines
 from nodewise.service.terminal import Show, stage_at
 from nodewise.workers.child import Child
 from nodewise.workers.offers import Need, unmet
@@ -15,7 +15,7 @@ from nodewise.workers.task import Status, Task, offer_of, run_task
 STAGES = {"finding_crash": "Finding the node at which onnxruntime dies", "reproducing": "Writing reproductions"}
 
 
-def _rendered(report: Report, form: Form) -> bytes:
+def rendered(report: Report, form: Form) -> bytes:
     from nodewise.service import html, junit, markdown
 
     renderers: dict[Form, Callable[[Report], str]] = {
@@ -27,14 +27,11 @@ def _rendered(report: Report, form: Form) -> bytes:
     return renderers[form](report).encode(errors="backslashreplace")
 
 
-def check_here(
-    started: Child | None, request: Request, version: str | None, bundle: Path | None, show: Show
-) -> Checked:
+def check_here(child: Child, request: Request, version: str | None, bundle: Path | None, show: Show) -> Checked:
     def watch(status: Status) -> None:
         show(STAGES.get(status.stage) or stage_at(status.done, status.total), status.done, status.total)
 
-    with started or Child() as child:
-        if version and (need := Need(version=version)) not in (offer := offer_of(child)).meets:
-            raise unmet(need, [offer])
-        result = run_task(child, Task(request, bundle), watch)
-    return Checked(result.report, partial(_rendered, result.report), reproduction_lines(result.reproductions))
+    if version and (need := Need(version=version)) not in (offer := offer_of(child)).meets:
+        raise unmet(need, [offer])
+    result = run_task(child, Task(request, bundle), watch)
+    return Checked(result.report, partial(rendered, result.report), reproduction_lines(result.reproductions))

@@ -1,0 +1,208 @@
+"""What the recording of a PyTorch module shows of its export."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nodewise.engine.arrays.device import Device
+from nodewise.engine.checks.budget import Reference
+from nodewise.engine.checks.modules.blame import STALE, Blame, Blaming, called, place
+from nodewise.engine.checks.modules.judging import Departure, Judging
+from nodewise.engine.checks.modules.scopes import resolved
+from nodewise.engine.checks.modules.sizes import baked_node
+from nodewise.engine.checks.modules.ties import Ties
+from nodewise.engine.checks.modules.weights import stale_tables
+from nodewise.engine.checks.observe import Observation
+from nodewise.engine.compare.comparison import departure
+from nodewise.engine.compare.reducer import reducer_for
+from nodewise.engine.feeds.generated.axes import axes_at_fault
+from nodewise.engine.feeds.generated.dry_run import dry_run
+from nodewise.engine.feeds.module import RecordedModule
+from nodewise.engine.formats.module_recording import Run
+from nodewise.engine.formats.onnx_origins import Origin
+from nodewise.engine.ir.graph import Node, Sample
+from nodewise.engine.ir.precision import precision_of
+from nodewise.engine.ir.values import Array, holds_numbers
+from nodewise.engine.models.subject import Subject
+from nodewise.engine.pairs.thresholds import CLOSE_DB, UNEXPLAINED_DB
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
+from nodewise.engine.report.schema import CodeSource, Distance, Limit, Name, OutputReport
+from nodewise.engine.report.wording import counted, listed, title
+from nodewise.engine.request import Budget
+
+MOST_APART = 4  # More modules with one mistake are told in one finding.
+USE_THE_SHAPE = "Use the tensor's own size, as in x.shape[0], and not int() or len() of it or a number."
+# A deep model may amplify the rounding of a narrow type this much, at its outputs.
+AMPLIFICATION_DB = 36.0
+
+
+class ModuleCheck:
+    def __init__(
+        self, subject: Subject, module: RecordedModule, origins: Mapping[Node, Origin], budget: Budget
+    ) -> None:
+        self._subject, self._module, self._budget, self._name = subject, module, budget, module.recording.name
+        self.origins = resolved(origins, module.recording.modules)
+        self._blamed: set[str] = set()  # Modules. One that is wrong on every sample is told once.
+        self._stopped = False  # The graph cannot run one of the given samples.
+
+    def requirements(self) -> Iterator[Requirement]:
+        return (Requirement("original", name, self._subject.maker(name)) for name in self._subject.graph.outputs)
+
+    def evidence(
+        self, run: Run, seen: Observation, delivered: Observation, references: dict[str, Reference]
+    ) -> Iterator[Evidence]:
+        """Adds the module's outputs to `references`."""
+        ties = Ties(run, self._module.tensor, seen, self.origins)
+        (judging := Judging(run, self._module.tensor, seen, ties)).judge()
+        blaming = Blaming(self._module, run, seen, self.origins, ties.wiring, judging)
+        yield from self._diagnoses(run, seen, [(found, blaming.blame(found)) for found in judging.departures])
+        if run is self._module.recording.runs[0]:
+            yield from self._tables(run)
+            yield from self._names(run, judging)
+        yield from self._losses(run, judging.lossy)
+        yield from self._limits(run, ties, judging)
+        for name in self._subject.graph.outputs:
+            about = Requirement("original", name, self._subject.maker(name))
+            if (key := ties.outputs.get(name) or judging.cuts.get(name)) is None:
+                yield Claim(about, f'{self._name} returns nothing that "{name}" could stand for.')
+                continue
+            want, got = seen.trace.device.upload(self._module.tensor(key)).data, delivered.trace.tensor(name)
+            distance = (
+                got and holds_numbers(got.data) and departure(reducer_for(seen.trace.device.xp), got.data, want)()
+            )
+            is_drawn = run.draws and seen.first_upstream(name, "random")
+            if distance and not is_drawn:
+                references[name] = Reference(want, self._name)
+                yield OutputReport(name, None, Distance(distance.drift.max_abs, distance.drift.snr_db, self._name))
+            agreement = math.inf if is_drawn else distance.drift.snr_db if distance else -math.inf
+            yield Claim(about, self._obstacle(name, key, agreement, want, seen, judging))
+
+    def _obstacle(
+        self, name: str, key: str, snr_db: float, want: Array, seen: Observation, judging: Judging
+    ) -> str | None:
+        """The outputs have the last word: what the modules' agreement does not explain is no pass."""
+        before = {name, *(read for node in seen.graph.upstream([name]) for read in node.reads)}
+        if any(found.name in before for found in judging.departures):
+            return None
+        if holds_numbers(want) and want.size and (want != want).all():
+            return f'"{name}" is NaN everywhere in {self._name}, so nothing was compared.'
+        if any(found.name in before for found in judging.lossy):
+            advice = "Give a budget such as min_snr, or check it against the float export."
+            return None if self._budget else f'"{name}" is quantised, and no rounding explains that loss. {advice}'
+        for node in (node for tensor, node in judging.obstacles.items() if tensor in before):
+            if seen.judgements[node].status != "random":
+                return f"It differs from {self._name} behind {title(node)}, which has no one known answer."
+        if self._budget or name in judging.plain:
+            return None
+        unit, own = judging.loss(seen.graph.upstream([name]), key).unit, seen.departures.get(name)
+        expected = min(
+            CLOSE_DB, -20 * math.log10(unit) - AMPLIFICATION_DB, own.drift.snr_db - UNEXPLAINED_DB if own else math.inf
+        )
+        if snr_db >= max(expected, 0):
+            return None
+        return (
+            f'Each module agrees from its own inputs, but "{name}" agrees with {self._name} to only {snr_db:.1f} dB, '
+            "so the model amplifies rounding. Give a budget such as min_snr."
+        )
+
+    def _diagnoses(self, run: Run, seen: Observation, blames: Sequence[tuple[Departure, Blame]]) -> Iterator[Diagnosis]:
+        causes = Counter(blame.cause for _, blame in blames)
+        for found, blame in blames:
+            node = self._baked_node(run, seen.sample, seen.trace.device, found.region) if run.resized else None
+            if node:
+                yield from self._baked(run, node, f'For "{found.name}", {found.comparison.detail}.')
+            elif blame.call.module not in self._blamed:
+                self._blamed.add(blame.call.module)
+                only = f" with {_resized(run)}" * bool(run.resized)
+                agrees = f" They agree to {found.snr_db:.1f} dB." * (abs(found.snr_db) < 200)
+                yield Diagnosis(
+                    "conversion",
+                    "error",
+                    tuple(node.name for node in blame.nodes),
+                    f"The export differs from {called(blame.call)}{only}",
+                    f"{blame.why} From the module's own inputs, {found.comparison.detail}.{agrees}".lstrip(),
+                    cause=blame.cause if blame.cause == "training" or causes[blame.cause] > MOST_APART else None,
+                    source=blame.source,
+                )
+
+    def _baked_node(self, run: Run, sample: Sample, device: Device, among: Sequence[Node]) -> Node | None:
+        given = self._module.sample(self._subject.model, self._module.recording.runs[0])
+        return baked_node(device, self._subject.graph, run, given, sample, among)
+
+    def _baked(self, run: Run, node: Node, what: str) -> Iterator[Diagnosis]:
+        origin = self.origins.get(node)
+        call = next((call for call in run.calls if origin and call.module == origin.module), None)
+        yield Diagnosis(
+            "model",
+            "error",
+            (node.name,),
+            f"A size is baked into {called(call) if call else title(node)}, which is wrong with {_resized(run)}",
+            f"{self._name} takes that size, and the model declares it free. {what} {USE_THE_SHAPE}",
+            source=CodeSource(call.module, *(next(iter(origin.lines), call.line) or ())) if call and origin else None,
+        )
+
+    def misfit(self, run: Run, sample: Sample, device: Device) -> list[Evidence]:
+        """For a sample that the runtime does not get through. Empty if the engine does, which clears the graph."""
+        if (misfit := dry_run(device, self._subject.graph, sample).misfit) is None:
+            return []
+        cause = f"{title(misfit.node)} cannot run: {misfit}"
+        if run.resized:
+            node = (
+                self._baked_node(run, sample, device, self._subject.graph.upstream(misfit.node.writes)) or misfit.node
+            )
+            known = Claim(Requirement("original", self._name))
+            return [known] if self._stopped else list(self._baked(run, node, cause))
+        self._stopped = True
+        if faults := axes_at_fault(self._subject.model, sample, device):
+            return [replace(fault, explanation=f"{fault.explanation} {USE_THE_SHAPE}") for fault in faults]
+        return [
+            Diagnosis("model", "error", (misfit.node.name,), f"It cannot run inputs that {self._name} takes", cause)
+        ]
+
+    def _tables(self, run: Run) -> Iterator[Diagnosis]:
+        unit = precision_of(np.dtype(run.calls[0].narrowest)).unit
+        for name, node, count in stale_tables(self._module, self._subject.graph, unit):
+            path = self._module.recording.modules.get(name.rpartition(".")[0], "")
+            if path not in self._blamed:
+                self._blamed.add(path)
+                headline = f'The export differs from "{name}" in {counted(count, "row", "rows")} that no input reads'
+                yield Diagnosis("conversion", "error", (node.name,), headline, STALE, source=CodeSource(path))
+
+    def _names(self, run: Run, judging: Judging) -> Iterator[Name]:
+        targets, counts = {key: name for name, key in reversed(judging.cuts.items())}, Counter[str]()
+        for call in (call for call in run.calls[1:] if call.outputs):
+            counts[call.module] += 1
+            source = call.module + f" (call {counts[call.module]})" * (counts[call.module] > 1)
+            yield Name(source, call.kind, targets.get(call.outputs[0]), "structure" if self.origins else "value")
+
+    def _losses(self, run: Run, lossy: Sequence[Departure]) -> Iterator[Diagnosis]:
+        if worst := sorted(lossy, key=lambda found: found.snr_db):
+            calls = [run.calls[run.makers.get(found.key, 0)] for found in worst]
+            ranking = listed(
+                [f"{called(call)} {found.snr_db:.1f} dB" for call, found in zip(calls, worst, strict=True)]
+            )
+            nodes = tuple(node.name for node in worst[0].region)
+            headline = f"Quantisation changes {counted(len(worst), 'module', 'modules')} of {self._name}"
+            yield Diagnosis("quantization", "note", nodes, headline, f"From their own inputs, the worst are {ranking}.")
+
+    def _limits(self, run: Run, ties: Ties, judging: Judging) -> Iterator[Limit]:
+        for name, node in judging.obstacles.items():
+            yield Limit("open", [node.name], f'"{name}" has no one right value, so it was not held to {self._name}.')
+        if idle := [node for found in judging.harmless for node in self._subject.maker(found.name)]:
+            yield Limit(
+                "branch", idle, f"They differ from {self._name}, but nothing depends on that with these inputs."
+            )
+        if reads := list(dict.fromkeys(place(line) for call in run.calls for line in call.reads)):
+            why = "The export holds only for inputs on which the result is used alike."
+            yield Limit("branch", [], f"{listed(reads)} turns a tensor into a Python value. {why}")
+        if lacking := [
+            name or f"item {n}" for n, (name, key) in enumerate(run.outputs) if key not in ties.outputs.values()
+        ]:
+            yield Limit("outputs", [], f"The export does not give {listed(lacking)} of what {self._name} returns.")
+
+
+def _resized(run: Run) -> str:
+    return listed([f"{axis} at {new} and not {old}" for axis, (old, new) in run.resized.items()])

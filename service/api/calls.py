@@ -1,0 +1,80 @@
+"""The three things that nodewise does with files. The command and the Python functions both come here."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nodewise.engine.errors import InputError
+from nodewise.engine.request import Request, Source
+from nodewise.service.api.checked import Checked
+from nodewise.service.terminal import Show
+from nodewise.workers.child import Child
+from nodewise.workers.options import JobOptions
+from nodewise.workers.task import Errand, run_errand
+
+RUN_OPTIONS = ("outputs", "device")
+CONVERT_OPTIONS = ("outputs", "opset")
+
+
+@dataclass(frozen=True)
+class Call:
+    model: Source
+    inputs: tuple[Source, ...]
+    options: JobOptions
+    companions: dict[str, Source] = field(default_factory=dict)
+
+    @property
+    def request(self) -> Request:
+        return Request(self.model, self.inputs, options=self.options.for_engine(), **self.companions)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [self.model, *self.inputs, *self.companions.values()]
+
+
+def require_writable(outputs: Iterable[Path | None], read: Iterable[Source]) -> None:
+    """Refuse before the work, not after it, and never write over a file that the call reads."""
+    taken = {source.path.resolve() for source in read}
+    for path in filter(None, outputs):
+        if path.resolve() in taken and not path.is_char_device():
+            raise InputError("unwritable", f"Cannot write {path}: the command already uses that file.")
+        if path.is_dir() or not path.parent.is_dir():
+            cause = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise InputError("unwritable", f"Cannot write {path}: {cause}.")
+        taken.add(path.resolve())
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a check runs, and what its job is given there."""
+
+    server: str | None = None
+    label: str | None = None
+    webhook_url: str | None = None
+
+
+def check(child: Child, call: Call, where: Destination, bundle: Path | None, show: Show) -> Checked:
+    if bundle and bundle.exists() and not bundle.is_dir():
+        raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
+    if where.server is not None:
+        from nodewise.service.api.remote import check_on_server
+
+        return check_on_server(where.server, call.request, call.options, where.label, where.webhook_url, bundle, show)
+    if where.label or where.webhook_url:
+        raise InputError("wrong_options", "--label and --webhook-url describe a job on a server. Add --server URL.")
+    from nodewise.service.api.local import check_here
+
+    return check_here(child, call.request, call.options.runtime_version, bundle, show)
+
+
+def run(child: Child, call: Call, output: Path, all_nodes: bool) -> list[str]:
+    """Gives what the user is to be told, as does `convert`."""
+    require_writable([output], call.sources)
+    return list(run_errand(child, Errand("run:run", call.request, (output, all_nodes))))
+
+
+def convert(child: Child, call: Call, output: Path, names: Path | None, test_data: Path | None) -> list[str]:
+    require_writable([output, names], call.sources)
+    if call.inputs and not test_data:
+        raise InputError("wrong_options", "convert reads INPUTS only to write test data. Add --test-data DIR.")
+    return list(run_errand(child, Errand("convert:convert", call.request, (output, names, test_data))))
