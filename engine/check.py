@@ -10,8 +10,9 @@ import onnx
 from nodewise.engine import __version__
 from nodewise.engine.arrays.device import Device, choose_device
 from nodewise.engine.checks.death import explain_death
+from nodewise.engine.checks.decoding.choosing import plan_of
 from nodewise.engine.checks.description import node_row, with_sources
-from nodewise.engine.checks.plan import Plan, make_plan
+from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.checks.verification import Verification
 from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.errors import Unsupported
@@ -21,6 +22,7 @@ from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.traits import nodes_inside
+from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.findings import by_cause
 from nodewise.engine.report.health import Distrust
 from nodewise.engine.report.ledger import NOT_REACHED, Ledger
@@ -37,7 +39,7 @@ from nodewise.engine.report.schema import (
 )
 from nodewise.engine.report.wording import listed
 from nodewise.engine.reproduce.bundle import Bundle
-from nodewise.engine.request import Options, Request
+from nodewise.engine.request import STEPS, Options, Request
 from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
 from nodewise.engine.runtimes.protocol import Runtime
 
@@ -70,7 +72,7 @@ def check(
     model = with_outputs(load_model(request.model), options.outputs)
     with collected_remarks() as remarks, model.unchanged():
         remark(*model.graph.remarks)
-        plan = make_plan(runtime.accepted(model), request, device)
+        plan = plan_of(runtime.accepted(model), request, device, None if after_death else runtime)
         with plan.feeding.original.unchanged() if plan.feeding else contextlib.nullcontext():
             outcome = _carry_out(plan, options, device, runtime, progress, after_death, distrusted)
     return replace(outcome, report=replace(outcome.report, remarks=remarks))
@@ -97,11 +99,10 @@ def _carry_out(
         return Outcome(_not_run(_before_any_run(blank, subject, plan, options), why))
 
     verification, ledger = Verification(subject, plan, options, device, runtime), Ledger()
-    done, total = itertools.count(1), len(subject.graph.nodes) * len(plan.trials)
-    for number, trial in enumerate(plan.trials):
-        ledger.require(number, verification.requirements(trial))
-        if not after_death:
-            ledger.enter(number, verification.evidence(trial, lambda: progress(min(next(done), total), total)))
+    if after_death:
+        ledger.require(0, verification.requirements(plan.trials[0]))
+    else:
+        _run_trials(verification, plan.trials, len(subject.graph.nodes), ledger, progress)
     ledger.enter(0, [*plan.evidence, *verification.coverage.limits(), *_off_the_gpu(device, options)])
     if after_death:
         samples = (trial.sample for trial in plan.trials)
@@ -112,6 +113,27 @@ def _carry_out(
     faults = [first for first, *_ in by_cause(ledger.diagnoses) if first.case]
     bundle = Bundle(subject, device, runtime, options.deployment, faults) if faults else None
     return Outcome(report, subject.conversion.proto if subject.conversion else None, bundle)
+
+
+def _run_trials(
+    verification: Verification, trials: Sequence[Trial], nodes: int, ledger: Ledger, progress: Progress
+) -> None:
+    """The later steps of decoding come last, in groups, and one that is in doubt then gets a check of its own."""
+    whole, later = ([t for t in trials if (t.delivered is None) == is_whole] for is_whole in (True, False))
+    done, total, numbers = itertools.count(1), nodes * len(whole), itertools.count()
+
+    def run(trial: Trial) -> None:
+        ledger.require(number := next(numbers), verification.requirements(trial))
+        evidence = verification.evidence(trial, lambda: progress(min(next(done), total), total))
+        ledger.enter(number, (replace(e, step=trial.step) if isinstance(e, Diagnosis) else e for e in evidence))
+
+    for trial in whole:
+        run(trial)
+    for _, alike in itertools.groupby(later, lambda trial: trial.is_padded):
+        while group := list(itertools.islice(alike, STEPS)):
+            ledger.enter(0, verification.together(group, doubted := list[Trial]()))
+            for trial in doubted:
+                run(trial)
 
 
 def _off_the_gpu(device: Device, options: Options) -> Iterator[Limit]:

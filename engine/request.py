@@ -11,8 +11,9 @@ from nodewise.engine.errors import InputError
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 # The opsets that a CNTK model converts to. onnx's own default is newer than onnxruntime accepts.
 OPSET, OPSETS = 18, range(13, 29)
+STEPS = 16  # Of decoding, after the prefill.
 # The files that may come with a model and its inputs, one of each. A request, a job and a form have a field for each.
-COMPANIONS = ("against", "expected")
+COMPANIONS = ("against", "expected", "tokenizer")
 TENSOR_FILES = ("inputs", "expected")  # These may be given as NAME=FILE.
 
 
@@ -65,9 +66,22 @@ class Budget:
     min_snr: float | None = None
     top_k: int | None = None
     judged: tuple[str, ...] = ()  # The outputs that it is for. With none, all that it suits.
+    max_kl: float | None = None
 
     def __bool__(self) -> bool:
         return self != Budget(judged=self.judged)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What the user asks of a model with a cache or a state."""
+
+    prompt: str | None = None
+    steps: int | None = None
+    states: dict[str, str] = field(default_factory=dict)  # From an input to the output that it takes back.
+
+    def __bool__(self) -> bool:
+        return self != Decoding()
 
 
 @dataclass(frozen=True)
@@ -81,6 +95,7 @@ class Options:
     opset: int = OPSET
     waive: tuple[str, ...] = ()  # Node names, and kinds of finding.
     memory: int | None = None  # Bytes. With none, a share of what the machine or its GPU has.
+    decoding: Decoding = field(default_factory=Decoding)
 
 
 @dataclass(frozen=True)
@@ -90,6 +105,7 @@ class Request:
     expected: Source | None = None
     options: Options = field(default_factory=Options)
     against: Source | None = None
+    tokenizer: Source | None = None
 
     @property
     def companions(self) -> dict[str, Source]:

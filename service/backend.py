@@ -40,6 +40,7 @@ class JobForm:
     inputs: Annotated[list[Given] | None, File(description="Tensor files. With none, inputs are generated.")] = None
     against: Annotated[Given | None, File(description="The model that `model` was derived from.")] = None
     expected: Annotated[Given | None, File(description="Tensors recorded elsewhere.")] = None
+    tokenizer: Annotated[Given | None, File(description="The model's tokenizer.json, for a prompt.")] = None
     options: Annotated[str, Form(description="A JSON object of the options of `nodewise check`.")] = ""
     label: Annotated[str, Form(max_length=MAX_LABEL)] = ""
     webhook_url: Annotated[str, Form(max_length=2000)] = ""

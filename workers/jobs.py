@@ -25,6 +25,7 @@ class Order(BaseModel):
     inputs: list[Upload] = []
     against: Upload | None = None
     expected: Upload | None = None
+    tokenizer: Upload | None = None
     options: JobOptions = JobOptions()
     label: str | None = None
     webhook_url: str | None = None

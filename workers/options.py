@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from nodewise.engine.deployment import Deployment, Level
-from nodewise.engine.request import OPSET, OPSETS, Budget, DeviceChoice, Options
+from nodewise.engine.request import OPSET, OPSETS, STEPS, Budget, Decoding, DeviceChoice, Options
 from nodewise.workers.offers import Need
 
 if TYPE_CHECKING:
@@ -103,6 +103,8 @@ Tolerance = Annotated[float, Valid(ge=0, allow_inf_nan=False)]
 Decibels = Annotated[float, Valid(allow_inf_nan=False)]
 Natural = Annotated[int, Valid(ge=0)]
 Positive = Annotated[int, Valid(gt=0)]
+Steps = Annotated[int, Valid(ge=0, le=4096)]
+Prompt = Annotated[str, Valid(max_length=100_000)]
 Memory = Annotated[Bytes, Valid(after=_workable)]
 
 
@@ -116,6 +118,7 @@ class JobOptions:
     atol: Annotated[Tolerance | None, Flag("Your absolute budget for each output element.")] = None
     min_snr: Annotated[Decibels | None, Flag("Your budget as signal to noise.", "DB")] = None
     top_k: Annotated[Positive | None, Flag("Your budget as the same K best classes.", "K")] = None
+    max_kl: Annotated[Tolerance | None, Flag("Your budget for a decoder's worst KL divergence.", "X")] = None
     budget_for: Annotated[tuple[str, ...], Flag("An output that the budget is for, if not all.", "NAME")] = ()
     optimization_level: Annotated[
         Level, Valid(before=_plain_level), Flag("none, basic, extended, layout or all.", "LEVEL", str)
@@ -133,6 +136,11 @@ class JobOptions:
         default_factory=dict
     )
     seed: Annotated[Natural, Flag("The seed of generated inputs.")] = 0
+    prompt: Annotated[Prompt | None, Flag("The text that a decoder starts from.", "TEXT", str | None)] = None
+    steps: Annotated[Steps | None, Flag(f"Steps through the cache or state. [default: {STEPS}]", "N")] = None
+    state: Annotated[Entries, Flag("An input, and the output that it takes back.", "INPUT=OUTPUT")] = field(
+        default_factory=dict
+    )
     outputs: Annotated[tuple[str, ...], Flag("Tensors to take as the model's outputs.", "NAME...")] = ()
     opset: Annotated[
         int,
@@ -152,7 +160,7 @@ class JobOptions:
     def for_engine(self) -> Options:
         return Options(
             device=self.device,
-            budget=Budget(self.rtol, self.atol, self.min_snr, self.top_k, self.budget_for),
+            budget=Budget(self.rtol, self.atol, self.min_snr, self.top_k, self.budget_for, self.max_kl),
             deployment=Deployment(
                 self.optimization_level,
                 self.disable_optimizer,
@@ -166,6 +174,7 @@ class JobOptions:
             opset=self.opset,
             waive=self.waive,
             memory=self.memory and int(self.memory),
+            decoding=Decoding(self.prompt, self.steps, self.state),
         )
 
 

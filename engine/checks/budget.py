@@ -21,7 +21,7 @@ from nodewise.engine.report.schema import Limit
 from nodewise.engine.report.wording import listed, title
 from nodewise.engine.request import Budget
 
-Clause = Literal["rtol and atol", "min-snr", "top-k"]
+Clause = Literal["rtol and atol", "min-snr", "top-k", "max-kl"]
 STATE = re.compile(r"^(present|past|new_)|cache|key_values|^state|^[hc]_?n$", re.IGNORECASE)
 
 
@@ -38,6 +38,7 @@ def clauses(budget: Budget) -> list[Clause]:
         "rtol and atol": budget.rtol is not None or budget.atol is not None,
         "min-snr": budget.min_snr is not None,
         "top-k": budget.top_k is not None,
+        "max-kl": budget.max_kl is not None,
     }
     return [clause for clause, is_given in given.items() if is_given]
 
@@ -66,7 +67,8 @@ def clauses_for(budget: Budget, want: Array) -> list[Clause]:
     if not holds_numbers(want) or not (want == want).any():
         return []
     has_other_classes = bool(want.ndim) and want.shape[-1] > (budget.top_k or 0)
-    return [clause for clause in clauses(budget) if clause != "top-k" or has_other_classes]
+    idle = {"max-kl", *["top-k"] * (not has_other_classes)}  # Decoding judges the first.
+    return [clause for clause in clauses(budget) if clause not in idle]
 
 
 def breach(xp: ArrayModule, budget: Budget, got: Array, want: Array) -> str | None:
@@ -128,8 +130,9 @@ class BudgetCheck:
             yield Limit("outputs", [], f"The budget was not applied to {listed(free)}.")
         for clause in clauses(self.budget):
             why = "no output has more classes along its last axis" if clause == "top-k" else "no output holds a number"
+            why = "it is for a decoder that runs through its cache against an original" if clause == "max-kl" else why
             idle = f"The budget's {clause} judged nothing: {why}."
-            yield Claim(Requirement("budget", clause), None if applied else idle)
+            yield Claim(Requirement("budget", clause), None if applied and clause != "max-kl" else idle)
             if applied and clause not in applied:
                 yield Limit("outputs", [], idle)
         for name in (name for name, right in self.references.items() if right is None and self._budgets.get(name)):

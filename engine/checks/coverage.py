@@ -1,5 +1,6 @@
 """What the inputs did not reach, over all trials. A pass does not speak for it."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -26,12 +27,15 @@ class Coverage:
     _wiring: Wiring | None = None
     _floats: set[str] = field(default_factory=set)
 
-    def add(self, seen: Observation, feeds: Sample) -> None:
-        self._wiring = self._wiring or Wiring(self.graph, feeds)
-        for port in self.graph.inputs:
+    def add_shapes(self, *samples: Sample) -> None:
+        for port, feeds in itertools.product(self.graph.inputs, samples):
             is_free = port.shape is None or any(isinstance(size, str) for size in port.shape)
             if is_free and isinstance(feeds.get(port.name), np.ndarray):
                 self._shapes.setdefault(port.name, {})[str(list(np.shape(feeds[port.name])))] = None
+
+    def add(self, seen: Observation, feeds: Sample) -> None:
+        self._wiring = self._wiring or Wiring(self.graph, feeds)
+        self.add_shapes(feeds)
         self._ran.update(body for judgement in seen.judgements.values() for body in judgement.bodies)
         for name, departure in seen.departures.items():
             array = seen.trace.arrays[name]

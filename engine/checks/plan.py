@@ -1,6 +1,6 @@
 """From the user's files to the runs that a verification makes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nodewise.engine.arrays.device import Device
@@ -17,14 +17,14 @@ from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.module_recording import Run, read_recording
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.tensors import holds_test_data
-from nodewise.engine.ir.graph import Sample
+from nodewise.engine.ir.graph import HostArray, Sample
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.models.outputs import with_outputs
-from nodewise.engine.report.evidence import Diagnosis
+from nodewise.engine.report.evidence import Evidence
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Limit
 from nodewise.engine.report.wording import listed
-from nodewise.engine.request import Request
+from nodewise.engine.request import Budget, Request
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Trial:
     number: int = 0  # Of the sample that the rows belong to.
     recording: Recording | None = None
     eager: Run | None = None  # What the PyTorch module did with this sample.
+    step: int | None = None  # Of decoding. 0 is the prefill.
+    is_paired: bool = True  # It is held to the original, if there is one, and to the budget.
+    is_padded: bool = False
+    # The outputs as deployed, for a later step. Such steps are checked together, and in full only if one is in doubt.
+    delivered: Mapping[str, HostArray] | None = None
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,13 @@ class Plan:
     trials: list[Trial]
     feeding: Feeding | None = None
     is_generated: bool = False
-    evidence: Sequence[Diagnosis | Limit] = ()  # What generating the inputs has shown of the model's free axes.
+    evidence: Sequence[Evidence] = ()  # What generating the inputs, or decoding, has shown already.
     module: RecordedModule | None = None
+    budget: Budget | None = None  # What is left of it for the trials, if decoding has judged a part.
 
 
-def make_plan(model: Model, request: Request, device: Device) -> Plan:
+def make_plan(model: Model, request: Request, device: Device, given: list[Sample] | None = None) -> Plan:
+    """The samples are read from the request's files, unless they are `given`."""
     if request.inputs and request.options.shapes:
         raise InputError("wrong_options", "Shapes are for generated inputs. Give shapes or input files, not both.")
     if request.against and (recorded := read_recording(request.against)):
@@ -58,7 +65,7 @@ def make_plan(model: Model, request: Request, device: Device) -> Plan:
         remark(f"No inputs were given, so the test data in {model.name} was used.")
     if not request.inputs:
         require_generable(model)
-    plan = _against(model, request, device) if request.against else _alone(model, request, device)
+    plan = (_against if request.against else _alone)(model, request, device, given)
     expected = _expected(plan, request)
     plan = replace(plan, trials=[replace(t, recording=_part(expected[t.number], t)) for t in plan.trials])
     if any(trial.rows != slice(None) and trial.rows.start for trial in plan.trials):
@@ -68,10 +75,10 @@ def make_plan(model: Model, request: Request, device: Device) -> Plan:
     return plan
 
 
-def _alone(model: Model, request: Request, device: Device) -> Plan:
+def _alone(model: Model, request: Request, device: Device, given: list[Sample] | None) -> Plan:
     graph = model.graph
     generated = None if request.inputs else generate(model, request.options, device)
-    samples = generated.samples if generated else read_batches(model, request.inputs)
+    samples = generated.samples if generated else given or read_batches(model, request.inputs)
     trials = []
     for number, sample in enumerate(samples):
         count = batch_size(graph, sample)
@@ -98,7 +105,7 @@ def _trimmed(original: Model, derived: Model, request: Request) -> Model:
     return with_outputs(original, [name for name in partners if name in graph.producers])
 
 
-def _against(model: Model, request: Request, device: Device) -> Plan:
+def _against(model: Model, request: Request, device: Device, given: list[Sample] | None) -> Plan:
     assert request.against is not None
     if model.proto is None:
         raise InputError(
@@ -110,7 +117,7 @@ def _against(model: Model, request: Request, device: Device) -> Plan:
     aliases = {name: port.name for port in model.graph.inputs for name in pairs if pairs[name] == port.name}
     feeding = Feeding(replace(original, aliases=aliases), model, device)
     generated = None if request.inputs else generate(original, request.options, device, feeding.narrower_shapes())
-    samples = generated.samples if generated else read_batches(feeding.original, request.inputs)
+    samples = generated.samples if generated else given or read_batches(feeding.original, request.inputs)
     pieces = [feeding.pieces(sample) for sample in samples]
     if None in pieces:
         proto = feeding.relaxed()
@@ -134,12 +141,19 @@ def _against_module(model: Model, request: Request, module: RecordedModule) -> P
     for number, run in enumerate(module.recording.runs):
         sample = module.sample(model, run)
         trials.append(Trial(sample, sample, slice(None), None, number, eager=run))
-    given = [trial for trial in trials if trial.eager and not trial.eager.resized]
-    expected = _expected(Plan(model, given), request)
-    trials[: len(given)] = [replace(trial, recording=expected[trial.number]) for trial in given]
     if resized := [f"{axis} at {new}" for run in module.recording.runs for axis, (_, new) in run.resized.items()]:
         remark(f"The module and the model also ran with {listed(resized)}.")
-    return Plan(model, trials, evidence=[Limit("shapes", [], why) for why in module.recording.untried], module=module)
+    plan = Plan(model, trials, evidence=[Limit("shapes", [], why) for why in module.recording.untried], module=module)
+    return with_recordings(plan, request)
+
+
+def with_recordings(plan: Plan, request: Request) -> Plan:
+    """For a plan with trials of its own making. The recordings belong to those that the user's samples began."""
+    own = [t for t in plan.trials if not (t.step or t.is_padded or (t.eager and t.eager.resized))]
+    numbered = [replace(trial, number=number) for number, trial in enumerate(own)]
+    found = _expected(replace(plan, trials=numbered), request)
+    recordings = {id(trial): recording for trial, recording in zip(own, found, strict=True)}
+    return replace(plan, trials=[replace(trial, recording=recordings.get(id(trial))) for trial in plan.trials])
 
 
 def _expected(plan: Plan, request: Request) -> list[Recording | None]:

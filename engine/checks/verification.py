@@ -2,9 +2,9 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from nodewise.engine.checks.budget import BudgetCheck, Reference, budgets_of, cl
 from nodewise.engine.checks.conversion import check_conversion, conversion_requirements
 from nodewise.engine.checks.coverage import Coverage
 from nodewise.engine.checks.crash import CrashCheck
+from nodewise.engine.checks.decoding.steps import deployed_db, judgements_of, traces_of
 from nodewise.engine.checks.deployed.evidence import AsDeployed
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
+from nodewise.engine.checks.description import node_row, types_of
 from nodewise.engine.checks.modules.evidence import ModuleCheck
 from nodewise.engine.checks.observe import Observation, observe
 from nodewise.engine.checks.original.comparison import Against
@@ -26,10 +28,13 @@ from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.checks.precision import precision_findings
 from nodewise.engine.checks.recorded.comparison import RecordingCheck
 from nodewise.engine.checks.recorded.unmatched import with_unmatched_placed
+from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.formats.onnx_origins import origins_of
+from nodewise.engine.ir.graph import Node
 from nodewise.engine.models.subject import Subject
+from nodewise.engine.pairs.thresholds import GAIN_DB, PLAINLY_SAME_DB
 from nodewise.engine.report.evidence import Evidence, Requirement
-from nodewise.engine.request import Options
+from nodewise.engine.request import Budget, Options
 from nodewise.engine.runtimes.protocol import Crash, Runtime
 from nodewise.engine.runtimes.trace import Tracer
 
@@ -40,6 +45,9 @@ class Verification:
     """Holds what the trials share: onnxruntime's sessions, and the pairing of two models' outputs."""
 
     def __init__(self, subject: Subject, plan: Plan, options: Options, device: Device, runtime: Runtime) -> None:
+        budgets_of(subject, options.budget)  # A wrong name is refused before anything runs.
+        if plan.budget is not None:
+            options = replace(options, budget=plan.budget or Budget())
         self._subject, self._options, self._runtime, self._once = subject, options, runtime, len(plan.trials) == 1
         self._against = Against(plan.feeding, subject, runtime) if plan.feeding else None
         self._crashes, self._is_generated = CrashCheck(subject, plan, runtime), plan.is_generated
@@ -47,7 +55,8 @@ class Verification:
         self.origins = origins_of(subject.proto, subject.graph)
         self._module = ModuleCheck(subject, plan.module, self.origins, options.budget) if plan.module else None
         self.origins = self._module.origins if self._module else self.origins
-        budgets_of(subject, options.budget)  # A wrong name is refused before anything runs.
+        self._known_faults: set[str] = set()  # The nodes that a trial has shown to be wrong, or could not check.
+        self._deployed_db = PLAINLY_SAME_DB  # How well outputs as deployed agree with the trace, when nothing is wrong.
         self.coverage = Coverage(subject.graph)
         self._use(device)
 
@@ -64,13 +73,15 @@ class Verification:
         yield from self._as_deployed.requirements()
         if subject.conversion:
             yield from conversion_requirements(subject.conversion).values()
-        if self._against:
+        if self._against and trial.is_paired:
             yield from self._against.requirements()
         if self._module:
             yield from self._module.requirements()
         if trial.recording:
             yield Requirement("recorded", trial.recording.file)
-        yield from (Requirement("budget", clause) for clause in clauses(self._options.budget))
+        yield from (
+            Requirement("budget", clause) for clause in clauses(self._options.budget) if self._has_budget(trial)
+        )
 
     def evidence(self, trial: Trial, advance: Callable[[], None]) -> Iterator[Evidence]:
         subject, recording = self._subject, trial.recording
@@ -86,7 +97,8 @@ class Verification:
         yield from precision_findings(seen, self._is_generated and not self._against)
         self.coverage.add(seen, subject.feeds(trial.sample))
         delivered, original, recorded = _delivered(seen, outcome), None, None
-        if self._against:
+        self._note(seen, outcome)
+        if self._against and trial.is_paired:
             original = self._against.compare(trial.original, seen, delivered, self._tracer)
             yield from self._against.evidence(original)
         yield from self._as_deployed.evidence(seen, outcome)
@@ -96,9 +108,43 @@ class Verification:
         eager: dict[str, Reference] = {}
         if self._module and trial.eager:
             yield from self._module.evidence(trial.eager, seen, delivered, eager)
-        if self._options.budget:
+        if self._has_budget(trial):
             stated = eager | (recorded.references() if recorded else {})
             yield from self._hold_to_budget(trial, delivered, original, stated)
+
+    def _has_budget(self, trial: Trial) -> bool:
+        return bool(self._options.budget) and (trial.is_paired or not (self._against or trial.is_padded))
+
+    def _note(self, seen: Observation, outcome: Outcome) -> None:
+        self._known_faults |= {n.name for n, found in seen.judgements.items() if found.status in ("wrong", "unchecked")}
+        if not self._once:
+            level = deployed_db(seen.trace, outcome.outputs, seen.graph.outputs)
+            self._deployed_db = min(self._deployed_db, level - GAIN_DB if outcome.healthy else -np.inf)
+
+    def together(self, trials: Sequence[Trial], doubted: list[Trial]) -> Iterator[Evidence]:
+        """For later steps. Adds to `doubted` those that show something new, and so need a check of their own."""
+        graph, samples = self._subject.graph, [trial.sample for trial in trials]
+        try:
+            traces = traces_of(self._tracer, graph, samples)
+        except Crash:
+            doubted += trials
+            return
+        levels = [deployed_db(trace, t.delivered or {}, graph.outputs) for t, trace in zip(trials, traces, strict=True)]
+        places = {place for place, level in enumerate(levels) if level < self._deployed_db}
+        worst: dict[Node, tuple[int, Judgement]] = {}
+        for place, node, judgement in judgements_of(graph, samples[0], traces, self._tracer):
+            if judgement.status in ("wrong", "unchecked") and node.name not in self._known_faults:
+                places.add(place)
+                self._known_faults.add(node.name)
+            elif node not in worst or judgement.gravity > worst[node][1].gravity:
+                worst[node] = place, judgement
+        doubted += [trials[place] for place in sorted(places)]
+        self.coverage.add_shapes(*samples)
+        types = cache(lambda place: types_of(traces[place].arrays))
+        for node, (place, judgement) in worst.items():
+            is_padding = trials[place].is_padded and judgement.status == "ambiguous"  # Its results are undefined.
+            if node.name not in self._known_faults and not is_padding:
+                yield replace(node_row(node, judgement, types(place)), provider=traces[place].providers.get(node.name))
 
     def _observe(self, trial: Trial, advance: Callable[[], None]) -> tuple[Observation, Outcome]:
         """If a GPU fills up, the trial begins again with a smaller budget, and so in smaller segments."""

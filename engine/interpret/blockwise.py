@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nodewise.engine.arrays.blocks import Box, block_size, boxes
 from nodewise.engine.arrays.device import Device
@@ -30,7 +30,10 @@ class Blockwise:
         if math.prod(array.size for array in given) <= block_size(device.xp) or has_body(node):
             return None
         cutting = cutting_of(node, [tensor.data.shape if tensor else () for tensor in inputs])
-        if cutting is None or math.prod(cutting.lead) <= block_size(device.xp, cutting.each, cutting.large):
+        if cutting is None:
+            return None
+        cells = cutting.lead[-1] if cutting.by_columns else math.prod(cutting.lead)
+        if cells <= block_size(device.xp, cutting.each, cutting.large) or 0 in cutting.lead:
             return None
         return cls(device, node, inputs, cutting)
 
@@ -40,13 +43,20 @@ class Blockwise:
         arrays: list[Array] = [tensor.data if tensor else None for tensor in self.inputs]
         parts = []
         for place, (array, axes) in enumerate(zip(arrays, cutting.along, strict=True)):
+            if cutting.counted_by and axes:
+                array = array.reshape(cutting.lead[-1], -1) if array.shape[0] != cutting.lead[-1] else array
             sizes = () if array is None else array.shape
             along = [axis if size > 1 else None for size, axis in zip(sizes, axes, strict=False)]
             if any(axis is not None for axis in along):
                 parts.append((place, array, along))
             else:  # Every block reads all of it.
                 arrays[place] = widened(self.node, array)
-        for box in boxes(cutting.lead, block_size(self.device.xp, cutting.each, cutting.large)):
+        uncut = tuple(slice(0, size) for size in cutting.lead[:-1]) if cutting.by_columns else ()
+        for cut in boxes(cutting.lead[len(uncut) :], block_size(self.device.xp, cutting.each, cutting.large)):
+            box = (*uncut, *cut)
+            if cutting.counted_by:
+                attributes = {**self.node.attributes, cutting.counted_by: len(range(cutting.lead[-1])[box[-1]])}
+                run = prepared(self.device, replace(self.node, attributes=attributes), self.inputs, ideal)
             for place, whole, along in parts:
                 arrays[place] = whole[tuple(slice(None) if axis is None else box[axis] for axis in along)]
             yield box, run(arrays)

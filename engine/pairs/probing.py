@@ -52,7 +52,9 @@ def _probe(
         if tensor and tensor.data.size > 1:
             along = zip(shapes[place], axes, strict=True)
             data = (
-                tensor.data if name in probes else tensor.data[tuple(index[a] if size > 1 else 0 for size, a in along)]
+                tensor.data
+                if name in probes
+                else tensor.data[tuple(index[a or 0] if size > 1 else 0 for size, a in along)]
             )
             inputs[place] = Tensor(data if place else data[None], tensor.dtype)  # As the channels of one sample.
         elif tensor and tensor.data.ndim:

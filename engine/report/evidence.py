@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from nodewise.engine.report.schema import (
     CodeSource,
+    Generation,
     Kind,
     Limit,
     LocalError,
@@ -16,7 +17,7 @@ from nodewise.engine.report.schema import (
     Status,
 )
 
-Stage = Literal["kernel", "conversion", "deployed", "original", "recorded", "budget"]
+Stage = Literal["kernel", "conversion", "deployed", "original", "recorded", "budget", "decoding"]
 MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
 
 
@@ -67,6 +68,7 @@ class Diagnosis:
     waived: bool = False
     shown_at: tuple[str, ...] = ()  # Nodes that only show the fault. A waiver may name them too.
     source: CodeSource | None = None  # If it is not that of the first node.
+    step: int | None = None  # Of decoding. 0 is the prefill.
 
 
 @dataclass(frozen=True)
@@ -74,4 +76,6 @@ class OptimisedGraph:
     nodes: int
 
 
-Evidence: TypeAlias = Claim | Diagnosis | Limit | NodeReport | OutputReport | RecordedReport | Name | OptimisedGraph
+Evidence: TypeAlias = (
+    Claim | Diagnosis | Limit | NodeReport | OutputReport | RecordedReport | Name | OptimisedGraph | Generation
+)

@@ -32,8 +32,13 @@ def findings_of(diagnoses: Sequence[Diagnosis]) -> list[Finding]:
     findings = []
     for first, *rest in by_cause(diagnoses):
         more = f"The same happens in {counted(len(rest), 'more place', 'more places')}." * bool(rest)
-        message = " ".join(filter(None, (f"{first.headline}.", more, first.explanation)))
+        when = (
+            "" if first.step is None else f"It arose at step {first.step}." if first.step else "It arose at the start."
+        )
+        message = " ".join(
+            filter(None, (f"{first.headline}.", when * (first.severity == "error"), more, first.explanation))
+        )
         nodes = list(dict.fromkeys(name for found in (first, *rest) for name in found.nodes))
         finding = Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived)
-        findings.append(replace(finding, source=first.source))
+        findings.append(replace(finding, source=first.source, step=first.step))
     return findings

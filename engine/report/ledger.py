@@ -9,7 +9,17 @@ from typing import TypeVar
 
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, OptimisedGraph, Requirement, gravity
 from nodewise.engine.report.findings import findings_of, with_waivers
-from nodewise.engine.report.schema import Distance, Drift, Limit, Name, NodeReport, OutputReport, RecordedReport, Report
+from nodewise.engine.report.schema import (
+    Distance,
+    Drift,
+    Generation,
+    Limit,
+    Name,
+    NodeReport,
+    OutputReport,
+    RecordedReport,
+    Report,
+)
 from nodewise.engine.report.summary import summarise
 
 NOT_REACHED = "onnxruntime did not get through the model."
@@ -32,6 +42,7 @@ class Ledger:
         self._recorded: dict[str, RecordedReport] = {}
         self._names: dict[str, Name] = {}
         self._optimised_nodes: int | None = None
+        self._generation: Generation | None = None
 
     def require(self, trial: int, requirements: Iterable[Requirement]) -> None:
         self._open |= {(trial, requirement): NOT_REACHED for requirement in requirements}
@@ -67,6 +78,8 @@ class Ledger:
                         self._names[item.source] = item
                 case OptimisedGraph():
                     self._optimised_nodes = item.nodes
+                case Generation():
+                    self._generation = item
 
     def _diagnose(self, found: Diagnosis) -> None:
         """What several trials repeat is told once. A note never stands in for an error."""
@@ -115,6 +128,7 @@ class Ledger:
             outputs=[self._outputs.get(row.name, row) for row in blank.outputs],
             expected=list(self._recorded.values()),
             names=list(self._names.values()) or blank.names,
+            generation=self._generation,
         )
         proven = sum(about.stage == "conversion" for about in self._cleared)
         return replace(report, summary=summarise(report, diagnoses, proven))

@@ -146,6 +146,34 @@ class Finding:
     optimizers: list[str] = field(default_factory=list)
     waived: bool = False  # An error that the user has waived. Its severity is then `note`.
     source: CodeSource | None = None
+    step: int | None = None  # Of decoding, if it arose in one.
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The best next token in one step: the model's, and the reference's. Without a tokenizer there is no text."""
+
+    token: int
+    reference_token: int
+    text: str | None
+    reference_text: str | None
+    kl: float
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What a decoder writes, against its original, or else against one pass of its own. Step 0 is the prefill."""
+
+    reference: str
+    steps: int
+    top1_agreement: float
+    kl_mean: float
+    kl_max: float
+    first_divergence: int | None
+    prompt: str | None
+    text: str | None
+    reference_text: str | None
+    predictions: list[Prediction]
 
 
 @dataclass(frozen=True)
@@ -192,6 +220,7 @@ class Report:
     outputs: list[OutputReport] = field(default_factory=list)
     expected: list[RecordedReport] = field(default_factory=list)
     names: list[Name] = field(default_factory=list)
+    generation: Generation | None = None
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars, allow_nan=False)

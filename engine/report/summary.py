@@ -22,7 +22,17 @@ def summarise(report: Report, diagnoses: Sequence[Diagnosis], functions_proven: 
     if proven and report.against and report.verdict == "pass":
         lossy = any(found.kind == "quantization" for found in diagnoses)
         sentences.append(f"It computes what {report.against.name} does{', but for deliberate loss' * lossy}.")
-    return " ".join([*sentences, *_distance(report)])
+    return " ".join([*sentences, *_distance(report), *_generation(report)])
+
+
+def _generation(report: Report) -> Iterator[str]:
+    if not (report.against and (found := report.generation)):
+        return
+    figures = f"{found.top1_agreement:.0%} of its best tokens agree, and the mean KL divergence is {found.kl_mean:.2g}"
+    if found.first_divergence is None:
+        yield f"It writes the same {len(found.predictions)} tokens as {found.reference}: {figures}."
+    else:
+        yield f"It writes other text than {found.reference} from step {found.first_divergence} on: {figures}."
 
 
 def _faults(report: Report, faults: Sequence[Diagnosis]) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """The three things that nodewise does with files. The command and the Python functions both come here."""
 
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodewise.engine.errors import InputError
@@ -53,9 +54,20 @@ class Destination:
     webhook_url: str | None = None
 
 
+def _with_tokenizer(call: Call) -> Call:
+    """Hugging Face keeps the models in a folder `onnx` beside it."""
+    if call.options.prompt is None or "tokenizer" in call.companions:
+        return call
+    models = (source.path.absolute() for source in (call.model, call.companions.get("against")) if source)
+    places = (folder / "tokenizer.json" for path in models for folder in (path, path.parent, path.parent.parent))
+    found = next(filter(os.path.isfile, places), None)
+    return replace(call, companions={**call.companions, "tokenizer": Source.local(found)}) if found else call
+
+
 def check(child: Child, call: Call, where: Destination, bundle: Path | None, show: Show) -> Checked:
     if bundle and bundle.exists() and not bundle.is_dir():
         raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
+    call = _with_tokenizer(call)
     if where.server is not None:
         from nodewise.service.api.remote import check_on_server
 

@@ -37,6 +37,7 @@ def check(
     *,
     against: Annotated[Path | None, Option(metavar="ORIGINAL", help="The model that MODEL was derived from.")] = None,
     expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
+    tokenizer: Annotated[Path | None, Option(metavar="FILE", help="By default, tokenizer.json beside MODEL.")] = None,
     flags: Flags,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -54,7 +55,7 @@ def check(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    call = call_of(model, inputs, flags, against=against, expected=expected)
+    call = call_of(model, inputs, flags, against=against, expected=expected, tokenizer=tokenizer)
     calls.require_writable(files.values(), call.sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

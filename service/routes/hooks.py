@@ -54,6 +54,7 @@ class HookMessage(BaseModel):
     inputs: list[Remote] = []
     against: Remote | None = None
     expected: Remote | None = None
+    tokenizer: Remote | None = None
     options: JobOptions = JobOptions()
     label: str | None = Field(default=None, max_length=MAX_LABEL)
     webhook_url: str | None = None

@@ -24,6 +24,7 @@ from tests.support.models import noise
 from tests.support.single_node import traced
 
 X = noise(3, 4, 5, 6)
+CODES = (abs(X) * 10).astype("int8")
 OTHERS = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "PRelu"), (noise(4, 1, 6, seed=1),)),
     **dict.fromkeys(("Sum", "Mean"), (noise(6, seed=1), noise(3, 1, 1, 1))),
@@ -46,6 +47,16 @@ CASES = [
     ("BatchNormalization", [X, noise(4), noise(4, seed=1), noise(4, seed=2), 1 + abs(noise(4))], {}),
     ("Conv", [X, noise(6, 2, 3, 3), noise(6)], {"group": 2, "strides": [1, 2]}),
     *(("MatMul", [X, noise(*shape)], {}) for shape in ((6, 7), (4, 6, 2), (2, 3, 1, 6, 5))),
+    ("MatMul", [X[:1, :1], noise(6, 7)], {}),
+    *(("Gemm", [X[0, 0], noise(6, 6), noise(6)], {"transB": turned}) for turned in (0, 1)),
+    ("MatMulInteger", [CODES.astype("uint8"), CODES[0, 0].T, np.uint8(3), CODES[0, 0, :, 0]], {}),
+    ("com.microsoft.MatMulIntegerToFloat", [CODES.astype("uint8"), CODES[0, 0].T, np.float32(2), noise(5)], {}),
+    ("com.microsoft.DynamicQuantizeMatMul", [X, CODES[0, 0].T, noise(5), CODES[0, 0, :, 0], noise(5)], {}),
+    (
+        "com.microsoft.MatMulNBits",
+        [noise(2, 32), CODES.astype("uint8").reshape(-1)[:80].reshape(5, 2, 8), noise(10)],
+        {"K": 32, "N": 5, "block_size": 16},
+    ),
     ("Add", [noise(5, 1), noise(4, 1, 9)], {}),
 ]
 CASES = [(op, [X > 0, X, noise(6)] if op == "Where" else inputs, settings) for op, inputs, settings in CASES]

@@ -12,7 +12,7 @@ from nodewise.engine.check import check
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
-from nodewise.engine.request import Budget, Options, Request, Source
+from nodewise.engine.request import Budget, Decoding, Options, Request, Source
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -47,16 +47,16 @@ def write_case(folder, proto, **inputs):
     return folder / "model.onnx", folder / "inputs.npz"
 
 
-def outcome_of(model, *inputs, expected=None, against=None, device=CPU, runtime=None, **options):
-    """The fields of the budget and of the deployment are given among the options."""
-    budget, deployment = (
+def outcome_of(model, *inputs, expected=None, against=None, tokenizer=None, device=CPU, runtime=None, **options):
+    """The fields of the budget, the deployment and decoding are given among the options."""
+    budget, deployment, decoding = (
         kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
-        for kind in (Budget, Deployment)
+        for kind in (Budget, Deployment, Decoding)
     )
-    expected, against = (Source.local(path) if path else None for path in (expected, against))
-    chosen = Options(budget=budget, deployment=deployment, **options)
+    expected, against, tokenizer = (Source.local(path) if path else None for path in (expected, against, tokenizer))
+    chosen = Options(budget=budget, deployment=deployment, decoding=decoding, **options)
     return check(
-        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against),
+        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against, tokenizer=tokenizer),
         device=device,
         runtime=runtime,
     )

@@ -1,0 +1,230 @@
+"""A decoder runs through its cache, is held to one pass of its own, and is compared with its original by its text."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnxruntime.quantization import quantize_dynamic
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import nodewise
+from nodewise.engine.errors import InputError
+from nodewise.engine.feeds.state import state_pairs
+from tests.support.decoders import WIDTH, WORDS, decoder, grouped, merged
+from tests.support.faulty_runtime import FaultyRuntime
+from tests.support.models import TINY, model_of, noise, parse, report_on
+
+PROMPT = [3, 1, 4, 15, 9]
+NO_OFFSET = (
+    "positions = Unsqueeze (queries, zero)",
+    "n = Squeeze (new)  own = Range (nought, n, one)  positions = Unsqueeze (own, zero)",
+)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(proto, name="model.onnx"):
+        onnx.save(proto, tmp_path / name)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def prompt(tmp_path):
+    np.savez(tmp_path / "prompt.npz", input_ids=[PROMPT])
+    return tmp_path / "prompt.npz"
+
+
+def quantised(path):
+    quantize_dynamic(path, copy := path.with_name("int8.onnx"), op_types_to_quantize=["MatMul"], reduce_range=True)
+    return copy
+
+
+@pytest.mark.parametrize(
+    "make",
+    [decoder, lambda: decoder("counted"), lambda: merged(decoder(), decoder()), grouped, lambda: grouped(capacity=12)],
+    ids=["position_ids", "counted", "merged", "grouped", "fixed size"],
+)
+def test_each_form_passes_with_no_inputs(saved, make):
+    report = report_on(saved(make()), steps=4)
+    assert (report.verdict, {finding.kind for finding in report.findings} - {"ambiguous"}) == ("pass", set())
+    assert (report.generation.steps, report.generation.top1_agreement, report.generation.reference) == (
+        4,
+        1,
+        "one pass",
+    )
+
+
+@pytest.mark.parametrize("is_quantised", [False, True], ids=["float", "dynamically quantised"])
+@pytest.mark.parametrize(
+    ("positions", "change", "node", "step"),
+    [
+        ("counted", NO_OFFSET, "own", 1),
+        (
+            "given",
+            (
+                "positions = Identity (position_ids)",
+                "least = ReduceMin (position_ids)  positions = Sub (position_ids, least)",
+            ),
+            "positions",
+            1,
+        ),
+        (
+            "given",
+            ("rows = Unsqueeze (queries", "n = Squeeze (new)  own = Range (nought, n, one)  rows = Unsqueeze (own"),
+            "causal",
+            1,
+        ),
+        (
+            "given",
+            ("causal = LessOrEqual (keys, rows)", "late = Add (rows, one)  causal = LessOrEqual (keys, late)"),
+            "weights",
+            0,
+        ),
+        ("given", ("seen = And (causal, real_keys)", "seen = Identity (causal)"), "weights", 0),
+        (
+            "given",
+            ("present_key = Identity (all_k)", "present_key = Concat <axis = 1> (past_key, k)"),
+            "present_key",
+            1,
+        ),
+        ("given", ("present_value = Identity (all_v)", "present_value = Mul (all_v, most)"), "present_value", 1),
+        ("given", ("(past_value, v)", "(v, past_value)"), "all_v", 1),
+        ("given", ("present_key = Identity (all_k)", "present_key = Identity (rotated_k)"), "present_key", 2),
+    ],
+    ids=[
+        "rotary offset",
+        "positions",
+        "mask offset",
+        "sees ahead",
+        "no padding mask",
+        "unrotated keys",
+        "decay",
+        "order",
+        "dropped past",
+    ],
+)
+def test_a_fault_that_leaves_every_node_right_is_named(saved, prompt, positions, change, node, step, is_quantised):
+    path = saved(decoder(positions, change))
+    report = report_on(quantised(path) if is_quantised else path, prompt, steps=4)
+    first = next(finding for finding in report.findings if finding.severity == "error")
+    assert (first.kind, node in first.nodes, len(first.nodes) <= 8) == ("model", True, True), first.message
+    assert first.step == step or (is_quantised and first.step >= step)
+
+
+def test_a_fault_in_one_branch_of_a_merged_model_is_named_inside_it(saved):
+    (finding,) = report_on(saved(merged(decoder("counted"), decoder("counted", NO_OFFSET))), steps=3).findings
+    assert (finding.nodes, "in a branch of choice" in finding.message) == (["choice"], True)
+
+
+def test_dynamic_quantisation_is_no_fault_of_the_cache(saved):
+    report = report_on(quantised(saved(decoder())), steps=6)
+    assert (report.verdict, report.generation.kl_max > 1e-6) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    ("stage", "tensor"), [("run_as_written", "mixed"), ("run_as_written", "logits"), ("run_as_deployed", "logits")]
+)
+def test_a_kernel_that_goes_wrong_in_one_late_step_is_found_there(saved, prompt, stage, tensor):
+    def run(session, feeds, device):
+        outputs = session.run(feeds, device)
+        is_late = "past_key" in feeds and feeds["past_key"].shape[1] == len(PROMPT) + 4
+        return outputs | {tensor: outputs[tensor] * np.float32(1.01)} if is_late else outputs
+
+    report = report_on(saved(decoder()), prompt, steps=6, runtime=FaultyRuntime(**{stage: run}))
+    assert (report.verdict, report.findings[0].step, report.findings[0].nodes[-1]) == ("fail", 5, tensor)
+
+
+def plain_loop(path, tokens, steps):
+    """The logits of each step, from one pass each. It goes on with its own best token once `tokens` run out."""
+    session, rows, tokens = onnxruntime.InferenceSession(path), [], list(tokens)
+    for count in range(len(PROMPT), len(PROMPT) + steps + 1):
+        ids, empty = np.array([tokens[:count]]), np.zeros((1, 0, WIDTH), "float32")
+        feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(count)[None]}
+        rows.append(session.run(["logits"], feeds | {"past_key": empty, "past_value": empty})[0][0, -1])
+        tokens += [int(rows[-1].argmax())] * (len(tokens) == count)
+    return tokens, np.array(rows, float)
+
+
+def test_the_figures_against_an_original_are_those_of_a_plain_loop(saved, tmp_path):
+    original, changed = saved(decoder(), "original.onnx"), decoder()
+    head = next(tensor for tensor in changed.graph.initializer if tensor.name == "head")
+    head.raw_data = (onnx.numpy_helper.to_array(head) + noise(WIDTH, WORDS, seed=9)).tobytes()
+    tokenizer = Tokenizer(models.WordLevel({f"w{number}": number for number in range(WORDS)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    found = nodewise.check(saved(changed), against=original, prompt="w3 w1 w4 w15 w9", steps=8).generation
+
+    tokens, want = plain_loop(original, PROMPT, 8)
+    got, own = plain_loop(tmp_path / "model.onnx", tokens, 8)[1], plain_loop(tmp_path / "model.onnx", PROMPT, 8)[0]
+    p, q = (np.exp(x) / np.exp(x).sum(axis=1, keepdims=True) for x in (want, got))
+    same, kl = got.argmax(axis=1) == want.argmax(axis=1), (p * np.log(p / q)).sum(axis=1)
+    assert (found.top1_agreement, found.first_divergence, same.all()) == (same.mean(), same.argmin(), False)
+    assert [found.kl_mean, found.kl_max] == pytest.approx([kl.mean(), kl.max()], rel=1e-3)
+    assert [found.reference_text, found.text] == [tokenizer.decode(ids[len(PROMPT) :]) for ids in (tokens, own)]
+
+
+def test_the_budgets_judge_the_logits_of_every_step(saved, prompt):
+    copy = quantised(original := saved(decoder()))
+    found = report_on(copy, prompt, against=original, steps=6).generation
+    worst = max(range(7), key=lambda step: found.predictions[step].kl)
+    assert report_on(copy, prompt, against=original, steps=6, max_kl=found.kl_max * 1.01).verdict == "pass"
+    report = report_on(copy, prompt, against=original, steps=6, max_kl=found.kl_max * 0.99)
+    assert [(f.kind, f.step) for f in report.findings if f.severity == "error"] == [("expected", worst)]
+    assert report_on(copy, prompt, against=original, steps=6, top_k=20).verdict == "fail"
+
+
+def test_a_budget_on_the_divergence_needs_an_original(saved):
+    assert report_on(saved(decoder()), steps=1, max_kl=1.0, min_snr=20).verdict == "incomplete"
+
+
+def test_a_cache_that_the_user_gives_is_run_as_it_is(saved, tmp_path):
+    cache = dict.fromkeys(("past_key", "past_value"), noise(1, 2, WIDTH))
+    np.savez(tmp_path / "x.npz", input_ids=[[1]], attention_mask=[[1, 1, 1]], **cache)
+    report = report_on(saved(decoder("counted")), tmp_path / "x.npz")
+    assert (report.verdict, report.generation) == ("pass", None)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"prompt": "a"}, "tokenizer.json"),
+        ({"states": {"past_kye": "present_key"}}, "past_key"),
+        ({"prompt": "a", "tokenizer": TINY}, "is no tokenizer"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(saved, options, cause):
+    with pytest.raises(InputError, match=cause):
+        report_on(saved(decoder()), **options)
+
+
+def test_a_model_with_no_cache_takes_no_prompt():
+    with pytest.raises(InputError, match="not known as a decoder"):
+        report_on(TINY, steps=2)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("past_key_values.0.key", "present.0.key"),
+        ("past_0", "present_0"),
+        ("state", "stateN"),
+        ("h0", "hn"),
+        ("in_cache_3", "out_cache_3"),
+        ("key_cache_in", "key_cache_out"),
+    ],
+)
+def test_a_state_is_paired_by_its_name(old, new):
+    model = model_of(
+        parse(f'(float[2] "{old}") => (float[2] y, float[2] "{new}") {{ y = Neg ("{old}")  "{new}" = Abs (y) }}')
+    )
+    assert state_pairs(model, {}) == {old: new}
+
+
+def test_a_stream_carries_the_state_that_the_user_pairs(saved, tmp_path):
+    path = saved(parse("(float[b, 3] x, float[b, 3] a) => (float[b, 3] z) { both = Add (x, a)  z = Exp (both) }"))
+    np.savez(tmp_path / "x.npz", x=np.full((2, 3), 1.3, "float32"))
+    assert report_on(path, tmp_path / "x.npz", states={"a": "z"}, steps=1).verdict == "pass"
+    (finding,) = report_on(path, tmp_path / "x.npz", states={"a": "z"}, steps=2).findings  # exp(145) overflows.
+    assert (finding.kind, finding.nodes, finding.step) == ("precision", ["z"], 2)
