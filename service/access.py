@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable
 from urllib.parse import urlencode, urlsplit
 
+import redis
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,8 +16,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from nodewise.service.address import as_reached, route_path, way_home
 from nodewise.service.html import CONTENT_POLICY
 from nodewise.workers.settings import Settings
+from nodewise.workers.store.sign_ins import SignIns
 
-COOKIE, SIGN_IN, HOOK = "nodewise", "/sign-in", "/api/v1/hooks/ci"
+COOKIE, SIGN_IN, SIGN_OUT, HOOK = "nodewise", "/sign-in", "/sign-out", "/api/v1/hooks/ci"
 MAX_SIGN_IN_BYTES = 1 << 14
 HEADERS = {"Content-Security-Policy": f"{CONTENT_POLICY}; frame-ancestors 'none'", "X-Content-Type-Options": "nosniff"}
 
@@ -28,15 +31,25 @@ def is_token(offered: str, settings: Settings) -> bool:
     return settings.token is not None and _same(offered, settings.token.get_secret_value())
 
 
-def cookie_value(settings: Settings) -> str:
-    """Derived from the token, so that the browser never stores that, and a new token signs everyone out."""
+def cookie_digest(cookie: str, settings: Settings) -> str:
+    """What Redis knows a sign-in by. It depends on the token, so a new token signs everyone out."""
     assert settings.token is not None
-    return hmac.new(settings.token.get_secret_value().encode(), b"sign-in", "sha256").hexdigest()
+    return hmac.new(settings.token.get_secret_value().encode(), cookie.encode(), "sha256").hexdigest()
 
 
-def is_page(request: Request) -> bool:
+def wants_json(request: Request) -> bool:
+    return request.headers.get("accept") == "application/json"
+
+
+def _is_navigation(request: Request) -> bool:
+    """A person who follows a link, which may well lead to a report among the API's routes."""
+    return "text/html" in request.headers.get("accept", "")
+
+
+def wants_page(request: Request) -> bool:
     path = route_path(request.scope)
-    return path in ("/", "/jobs", "/workers", SIGN_IN) or path.startswith("/jobs/")
+    is_page = path in ("/", "/jobs", "/series", "/workers", SIGN_IN, SIGN_OUT) or path.startswith("/jobs/")
+    return (is_page and not wants_json(request)) or (request.method == "GET" and _is_navigation(request))
 
 
 def _is_loopback(host: str) -> bool:
@@ -61,7 +74,7 @@ def _from_elsewhere(request: Request, asked_host: str, settings: Settings) -> bo
     return not {host, re.sub(r":[0-9]+$", "", host)} & {asked_host, request.headers["host"]} - {""}
 
 
-def _refusal(request: Request, asked_host: str, settings: Settings) -> Response | None:
+async def _refusal(request: Request, asked_host: str, settings: Settings, sign_ins: SignIns) -> Response | None:
     """`asked_host` is the Host header as it arrived."""
     path = route_path(request.scope)
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
@@ -74,17 +87,25 @@ def _refusal(request: Request, asked_host: str, settings: Settings) -> Response 
         if _is_loopback(asked_host):
             return None
         return JSONResponse({"detail": "Without NODEWISE_TOKEN, the service answers only as localhost."}, 403)
-    if path in ("", SIGN_IN, HOOK) or _same(request.cookies.get(COOKIE, ""), cookie_value(settings)):
+    if path in ("", SIGN_IN, SIGN_OUT, HOOK):
         return None  # The empty path is the prefix alone, which the router sends on to the home page.
-    if is_page(request) and "text/html" in request.headers.get("accept", ""):
-        then = urlencode({"then": request.url.path.removeprefix(request.scope["root_path"])})
+    try:
+        digest = cookie_digest(request.cookies.get(COOKIE, ""), settings)
+        if COOKIE in request.cookies and await run_in_threadpool(sign_ins.holds, digest):
+            return None
+    except redis.RedisError:
+        return JSONResponse({"detail": "The service cannot reach its Redis just now."}, 503, {"Retry-After": "5"})
+    if wants_page(request) and _is_navigation(request):
+        link = f"{path}?{request.scope['query_string'].decode('latin-1')}".removesuffix("?")
+        then = urlencode({"then": link if request.method == "GET" else "/"})
         return RedirectResponse(f"{way_home(request.scope)}{SIGN_IN[1:]}?{then}", 303)
     detail = "Send the service's token as Authorization: Bearer."
     return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, paths: Iterable[str]) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, sign_ins: SignIns, paths: Iterable[str]) -> None:
+        self._sign_ins = sign_ins
         self._app, self._settings, self._own = app, settings, {path.split("/")[1] for path in paths}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -97,5 +118,5 @@ class Gate:
         if scope["type"] == "http":
             asked_host = Headers(scope=scope).get("host", "")
             scope = as_reached(scope, self._settings.public_url, self._own)
-            refusal = _refusal(Request(scope), asked_host, self._settings)
+            refusal = await _refusal(Request(scope), asked_host, self._settings, self._sign_ins)
         await (refusal or self._app)(scope, receive, send_with_headers)

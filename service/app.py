@@ -9,17 +9,17 @@ import redis
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from nodewise.engine import __version__
-from nodewise.service import access, html
-from nodewise.service.address import way_home
+from nodewise.service import access
 from nodewise.service.backend import Backend
 from nodewise.service.protocol import ImpatientProtocol
 from nodewise.service.routes import files, health, hooks, jobs, pages, workers
+from nodewise.service.routes.pages.visit import Visit
 from nodewise.service.waiting import AGAIN_SECONDS
 from nodewise.workers import broker, processes, retention
 from nodewise.workers.chores import Chore
@@ -57,9 +57,10 @@ def _as_http(error: BaseException) -> HTTPException:
 def _problem(request: Request, error: Exception) -> Response:
     problem = _as_http(error)
     detail = str(problem.detail).encode(errors="replace").decode()  # It may quote half of a surrogate pair.
-    if access.is_page(request):
-        page = html.render("problem.html", home=way_home(request.scope), detail=detail)
-        return HTMLResponse(page, problem.status_code, problem.headers)
+    if access.wants_page(request):
+        page = Visit(request).page("problem.html", problem.status_code, detail=detail)
+        page.headers.update(problem.headers or {})
+        return page
     return JSONResponse({"detail": detail}, problem.status_code, problem.headers)
 
 
@@ -71,11 +72,13 @@ def create_app(settings: Settings) -> FastAPI:
     app.state.backend = Backend.of(settings)
     for kind in EXPECTED:
         app.add_exception_handler(kind, _problem)
-    routers = [module.router for module in (jobs, files, hooks, workers, health, pages)]
+    routers = [module.router for module in (jobs, files, hooks, workers, health)] + pages.routers
     for router in routers:
         app.include_router(router)
     paths = [route.path for router in routers for route in router.routes if isinstance(route, APIRoute)]
-    app.add_middleware(access.Gate, settings=settings, paths=[*paths, str(app.openapi_url)])
+    app.add_middleware(
+        access.Gate, settings=settings, sign_ins=app.state.backend.store.sign_ins, paths=[*paths, str(app.openapi_url)]
+    )
     return app
 
 

@@ -1,5 +1,6 @@
 """What the routes and the pages share: the stores, and the steps from a form to a queued job."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from nodewise.engine.report.schema import Report
 from nodewise.engine.request import COMPANIONS, TENSOR_FILES
 from nodewise.service.waiting import Watcher
-from nodewise.workers import outbound
+from nodewise.workers import outbound, retention
 from nodewise.workers.files import NOT_HELD, FileStore, chunks_of
 from nodewise.workers.jobs import Job, Order, Upload
 from nodewise.workers.once import Once
@@ -28,6 +29,7 @@ from nodewise.workers.store.uses import Reservation
 REPORT = TypeAdapter(Report)
 MAX_LABEL, MAX_NAME = 200, 4096
 IDEMPOTENCY_KEY_LIFE = timedelta(days=1)
+CLICK_LIFE = timedelta(minutes=1)
 HELD = re.compile(rf"sha256:(?P<sha256>[0-9a-f]{{64}})/(?P<name>.{{1,{MAX_NAME}}})", re.DOTALL)
 HELD_FORM = "the text sha256:<hex>/<file name> for a file that the service holds"
 
@@ -40,17 +42,25 @@ class JobForm:
     inputs: Annotated[list[Given] | None, File(description="Tensor files. With none, inputs are generated.")] = None
     against: Annotated[Given | None, File(description="The model that `model` was derived from.")] = None
     expected: Annotated[Given | None, File(description="Tensors recorded elsewhere.")] = None
+    baseline: Annotated[Given | None, File(description="An earlier report. Only what is new or worse fails.")] = None
     options: Annotated[str, Form(description="A JSON object of the options of `nodewise check`.")] = ""
     label: Annotated[str, Form(max_length=MAX_LABEL)] = ""
+    series: Annotated[str, Form(max_length=MAX_LABEL, description="The model's line of versions.")] = ""
     webhook_url: Annotated[str, Form(max_length=2000)] = ""
 
 
-def _parse_options(text: str) -> JobOptions:
+def parse_options(text: str) -> JobOptions:
     try:
         return TypeAdapter(JobOptions).validate_json(text.strip() or "{}")
     except ValidationError as error:
         place, problem = first_problem(error)
         raise HTTPException(422, f"{f'options.{place}' if place else 'options'}: {problem}.") from error
+
+
+def _same_click(click: str | None, order: Order) -> Once | None:
+    """Each page has a `click` of its own. A double click sends it twice with one order, and gets one job."""
+    digest = hashlib.sha256(repr(order).encode()).hexdigest()
+    return Once("click", f"{click} {digest}", CLICK_LIFE) if click else None
 
 
 @dataclass(frozen=True)
@@ -83,8 +93,16 @@ class Backend:
     def report(self, job_id: str) -> Report:
         return REPORT.validate_json(self.report_json(job_id))
 
-    def submit(self, form: JobForm, site: str, idempotency_key: str | None = None) -> Job:
-        options = _parse_options(form.options)
+    def submit(
+        self,
+        form: JobForm,
+        site: str,
+        idempotency_key: str | None = None,
+        *,
+        click: str | None = None,
+        repeats: str | None = None,
+    ) -> Job:
+        options = parse_options(form.options)
         once = Once("Idempotency-Key", idempotency_key, IDEMPOTENCY_KEY_LIFE) if idempotency_key else None
         self.admit(options, form.webhook_url, once)
         with self.store.uses.reservation() as reservation:
@@ -97,8 +115,19 @@ class Backend:
                 **{role: keep(role, getattr(form, role)) for role in COMPANIONS},
                 options=options,
                 label=form.label or None,
+                series=form.series.strip() or None,
+                repeats=repeats,
                 webhook_url=form.webhook_url or None,
             )
+            return self.enqueue(order, site, once or _same_click(click, order))
+
+    def run_again(self, job: Job, options: JobOptions, site: str, click: str) -> Job:
+        """On the same files. Whoever waited for the webhook has had it."""
+        order = job.order.model_copy(update={"options": options, "repeats": job.id, "webhook_url": None})
+        self.admit(options, None, once := _same_click(click, order))
+        with self.store.uses.reservation() as reservation:
+            for upload in order.uploads:
+                reservation.named(upload.sha256)
             return self.enqueue(order, site, once)
 
     def admit(self, options: JobOptions, webhook_url: str | None, once: Once | None) -> None:
@@ -124,6 +153,21 @@ class Backend:
     def cancel(self, job_id: str) -> Job:
         """If it has ended, or ends by itself just now, it stays as it is."""
         return self.store.cancel(job_id) or self.job(job_id)
+
+    def delete(self, job: Job) -> None:
+        if not job.ended:
+            raise HTTPException(409, "The job has not ended. Cancel it first.")
+        if not self.store.delete(job.id) and self.store.get(job.id):
+            raise HTTPException(409, f"The job is the baseline of {job.order.series}. Unpin it first.")
+        retention.remove_released(self.store, self.files, job.files)
+
+    def pin(self, job_id: str) -> Job:
+        if not (job := self.job(job_id)).order.series or job.state != "done":
+            raise HTTPException(409, "Only a job that has a series and a report can be a baseline.")
+        return self.store.series.pin(job) or self.job(job_id)
+
+    def unpin(self, job_id: str) -> Job:
+        return self.store.series.unpin(job_id) or self.job(job_id)
 
     def _vet_webhook(self, url: str) -> None:
         if self.settings.webhook_secret is None:

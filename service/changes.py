@@ -1,24 +1,26 @@
-"""What changed between two reports."""
+"""What changed between two jobs."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from nodewise.engine.report.schema import Drift, Finding, NodeReport, Report
-from nodewise.service.figures import settings
+from nodewise.engine.report.baseline import ROUNDING_DB, WORSE_DB, are_related, is_fault, worse_faults
+from nodewise.engine.report.schema import Finding, NodeReport, Report
+from nodewise.service.digest import OutputFigure, environment_line, output_figures
+from nodewise.service.forms import BUDGET, ROLES, as_flags, chosen, role_title, uploads_of
+from nodewise.workers.jobs import Order
 
 # Smaller moves come from the order of a sum, and would bury the real ones.
 DRIFT_DB, RATIO_FACTOR, RATIO_FLOOR = 6.0, 4.0, 0.25
 FLOAT32_DB = 140.0  # Agreement beyond this is within float32's last bit.
 
-FACTS: dict[str, Callable[[Report], object]] = {
-    "Model": lambda report: f"{report.model.name} ({report.model.sha256[:12]})",
-    "Original": lambda report: f"{report.against.name} ({report.against.sha256[:12]})" if report.against else "none",
-    "Nodes": lambda report: len(report.nodes),
-    "onnxruntime": lambda report: report.environment.onnxruntime,
-    "Provider": lambda report: report.environment.provider,
-    "Deployment": lambda report: settings(report.deployment),
-    "nodewise": lambda report: f"{report.environment.nodewise} on {report.environment.engine}",
-}
+AGAINST = "as deployed against the original or the recording"
+
+
+@dataclass(frozen=True)
+class Fact:
+    name: str
+    before: str
+    after: str
+    has_changed: bool
 
 
 @dataclass(frozen=True)
@@ -31,33 +33,78 @@ class NodeChange:
 
 @dataclass(frozen=True)
 class Changes:
-    facts: list[tuple[str, object, object]]
     findings: list[tuple[str, Finding]]  # Each with what became of it.
-    outputs: list[tuple[str, Drift | None, Drift | None]]
+    outputs: list[Fact]
     nodes: list[NodeChange]
+    are_related: bool
+    have_same_inputs: bool
+
+
+def _facts_of(order: Order, report: Report) -> dict[str, str]:
+    uploads = uploads_of(order)
+    files = {role: ", ".join(f"{u.name} ({u.sha256[:8]})" for u in uploads.get(role, ())) for role in ROLES}
+    files["inputs"] = files["inputs"] or f"generated ({(report.inputs_sha256 or '')[:8]})".removesuffix(" ()")
+    files["baseline"] = report.baseline.name if report.baseline else ""
+    options = chosen(order.options)
+    budget = {name: options.pop(name) for name in (*BUDGET, "budget_for") if name in options}
+    return {role_title(role): text for role, text in files.items()} | {
+        "Budget": as_flags(budget),
+        "Options": as_flags(options),
+        "Nodes": str(len(report.nodes)),
+        "Ran with": environment_line(report),
+        "nodewise": report.environment.nodewise,
+    }
+
+
+def facts(before: tuple[Order, Report], after: tuple[Order, Report]) -> list[Fact]:
+    """How the two jobs were set up. What neither has is left out."""
+    old, new = _facts_of(*before), _facts_of(*after)
+    names = (name for name in new if old[name] or new[name])
+    return [Fact(name, old[name] or "none", new[name] or "none", old[name] != new[name]) for name in names]
 
 
 def changes(before: Report, after: Report) -> Changes:
-    old_drifts, new_drifts = ({output.name: output.drift for output in report.outputs} for report in (before, after))
-    return Changes(
-        [(name, fact(before), fact(after)) for name, fact in FACTS.items()],
-        _findings(before, after),
-        [(name, old_drifts.get(name), new_drifts.get(name)) for name in new_drifts | old_drifts],
-        _nodes(before, after),
-    )
+    same_inputs = before.inputs_sha256 == after.inputs_sha256
+    found = _findings(before, after), _outputs(before, after), _nodes(before, after)
+    return Changes(*found, are_related(before, after), same_inputs)
 
 
 def _findings(before: Report, after: Report) -> list[tuple[str, Finding]]:
-    """A finding is known by its kind and nodes, since its message holds figures."""
-    old, new = (
-        {(f.kind, f.severity == "error" or f.waived, frozenset(f.nodes) or f.message): f for f in report.findings}
-        for report in (before, after)
-    )
+    """A finding is known by its kind and nodes, since its message holds figures. A loss's nodes are only a ranking."""
+
+    def identity(finding: Finding) -> object:
+        place = None if finding.kind == "quantization" else frozenset(finding.nodes) or finding.message
+        return finding.kind, is_fault(finding), place
+
+    old, new = ({identity(finding) for finding in report.findings} for report in (before, after))
+    worse = worse_faults(after, before)
     return [
-        *(("new", finding) for key, finding in new.items() if key not in old),
-        *(("no longer reported", finding) for key, finding in old.items() if key not in new),
-        *(("still there", finding) for key, finding in new.items() if key in old),
+        *(("new", finding) for finding in after.findings if identity(finding) not in old),
+        *(("worse", finding) for finding in worse if identity(finding) in old),
+        *(("no longer reported", finding) for finding in before.findings if identity(finding) not in new),
+        *(("still there", finding) for finding in after.findings if identity(finding) in old and finding not in worse),
     ]
+
+
+def _outputs(before: Report, after: Report) -> list[Fact]:
+    def by_name(report: Report) -> dict[str, OutputFigure]:
+        """Two versions of an original are still the original."""
+        return {
+            f"{output.name}, {AGAINST if figure.drift is output.against is not None else figure.label}": figure
+            for output in report.outputs
+            for figure in output_figures(output)
+        }
+
+    def has_moved(a: OutputFigure | None, b: OutputFigure | None) -> bool:
+        if not (a and b and a.drift and b.drift):
+            return (a and a.words) != (b and b.words)
+        lower, higher = sorted((a.drift.snr_db, b.drift.snr_db))
+        is_exact_once = (a.drift.max_abs == 0) != (b.drift.max_abs == 0) and lower > 2 * FLOAT32_DB  # Large integers.
+        return is_exact_once or (higher - lower > WORSE_DB and lower < ROUNDING_DB)
+
+    old, new = by_name(before), by_name(after)
+    pairs = ((name, old.get(name), new.get(name)) for name in new | old)
+    return [Fact(name, a.words if a else "none", b.words if b else "none", has_moved(a, b)) for name, a, b in pairs]
 
 
 def _nodes(before: Report, after: Report) -> list[NodeChange]:
@@ -72,6 +119,7 @@ def _difference(a: NodeReport | None, b: NodeReport | None) -> str:
         return "added" if a is None else "removed"
     ratios = [max(node.local.ratio if node.local else 0.0, RATIO_FLOOR / RATIO_FACTOR) for node in (a, b)]
     drifts = [min(node.drift.snr_db, FLOAT32_DB) for node in (a, b) if node.drift]
+    far = [min(node.against.snr_db, FLOAT32_DB) for node in (a, b) if node.against]
     types = [[tensor.type for tensor in node.outputs if tensor.type] for node in (a, b)]
     differences = {
         "status": a.status != b.status,
@@ -80,6 +128,7 @@ def _difference(a: NodeReport | None, b: NodeReport | None) -> str:
         "type or shape": all(types) and types[0] != types[1],
         "provider": bool(a.provider and b.provider) and a.provider != b.provider,
         "error": max(ratios) > RATIO_FACTOR * min(ratios),
+        "distance from the original": len(far) == 2 and abs(far[0] - far[1]) > DRIFT_DB,
         "drift": len(drifts) == 2 and abs(drifts[0] - drifts[1]) > DRIFT_DB,
     }
     return ", ".join(name for name, differs in differences.items() if differs)

@@ -1,12 +1,14 @@
 """What a short form of the report picks out and says, the same in a terminal, in Markdown and in JUnit XML."""
 
 from collections import Counter
+from dataclasses import dataclass
 
-from nodewise.engine.report.schema import Finding, NodeReport, OutputReport, Report
+from nodewise.engine.report.schema import Drift, Finding, NodeReport, OutputReport, Report
 from nodewise.engine.report.wording import listed
 from nodewise.service.figures import agreement, figure
 
 WORST_NODES = 5
+CHANGE_WORDS = {"better": "better", "gone": "no longer reported"}
 
 
 def printable(text: str) -> str:
@@ -15,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def standing(finding: Finding) -> str:
-    return f"{'waived' if finding.waived else finding.severity} ({finding.kind})"
+    return f"{finding.since or ('waived' if finding.waived else finding.severity)} ({finding.kind})"
 
 
 def worst_nodes(report: Report) -> list[NodeReport]:
@@ -42,15 +44,55 @@ def unchecked_lines(report: Report) -> list[str]:
     ]
 
 
+@dataclass(frozen=True)
+class OutputFigure:
+    """One figure of an output, with which run it is of and what that was held to."""
+
+    label: str
+    drift: Drift | None
+    words: str
+
+
+def output_figures(output: OutputReport) -> list[OutputFigure]:
+    """What the user ships comes first."""
+    reference = output.against.reference if output.against else ""
+    drifts = {
+        f"as deployed against {reference}": output.against,
+        "as deployed against float64": output.deployed,
+        "as written against float64": output.drift,
+    }
+    found = [OutputFigure(label, drift, agreement(drift)) for label, drift in drifts.items() if drift]
+    if output.deployed_shape is not None:
+        found.insert(0, OutputFigure("as deployed against float64", None, f"another shape, {output.deployed_shape}"))
+    return found
+
+
 def _distances(output: OutputReport) -> list[str]:
-    deployed = (
-        [f"as deployed against {output.against.reference}, {agreement(output.against)}"] if output.against else []
-    )
-    return deployed + ([f"as written against float64, {agreement(output.drift)}"] if output.drift else [])
+    """The run as written is worth a mention only where it is not the deployed one's equal."""
+    figures = output_figures(output)
+    if output.deployed and output.drift and agreement(output.deployed) == agreement(output.drift):
+        figures.pop()
+    return [f"{each.label}, {each.words}" for each in figures]
 
 
 def output_lines(report: Report) -> list[str]:
     return [f"{output.name}: {'; '.join(found)}" for output in report.outputs if (found := _distances(output))]
+
+
+def finding_text(finding: Finding) -> str:
+    return finding.message
+
+
+def change_lines(report: Report) -> list[tuple[str, str]]:
+    """What has changed since the baseline, each line with its label. What is merely known is no change."""
+    failing = [(standing(f), finding_text(f)) for f in report.findings if f.since in ("new", "worse")]
+    changes = report.baseline.changes if report.baseline else []
+    return failing + [(CHANGE_WORDS[c.since], c.message) for c in changes if c.since in CHANGE_WORDS]
+
+
+def finding_lines(report: Report) -> list[tuple[str, str]]:
+    """The findings that are not among the changes."""
+    return [(standing(f), finding_text(f)) for f in report.findings if f.since not in ("new", "worse")]
 
 
 def coverage_lines(report: Report) -> list[str]:

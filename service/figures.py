@@ -15,9 +15,13 @@ def figure(value: float) -> str:
 def agreement(drift: Drift | None) -> str:
     if drift is None:
         return "not compared"
-    if drift.max_abs >= UNBOUNDED:
-        return "not finite"
-    return "identical" if drift.snr_db >= SNR_LIMIT_DB else f"{drift.snr_db:.1f} dB"
+    return "not finite" if drift.max_abs >= UNBOUNDED else decibels(drift.snr_db)
+
+
+def decibels(snr_db: float) -> str:
+    if abs(snr_db) >= SNR_LIMIT_DB:
+        return "identical" if snr_db > 0 else "nothing alike"
+    return f"{snr_db:.1f} dB"
 
 
 def needing_attention(nodes: Sequence[NodeReport]) -> list[NodeReport]:

@@ -2,14 +2,15 @@
 
 import base64
 import hashlib
-from collections.abc import Mapping
+import re
+import secrets
 from importlib import resources
+from pathlib import PurePath
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nodewise.engine.report.schema import Report
-from nodewise.service import figures, report_page
-from nodewise.workers.jobs import Job
+from nodewise.service import digest, figures, report_page
 
 
 def _own(*names: str) -> str:
@@ -21,7 +22,7 @@ def _own(*names: str) -> str:
 _DAGRE = (resources.files("netron") / "dagre.js").read_text("utf-8")
 # Inline modules cannot import each other, so a page's files are joined into one.
 SCRIPTS = {
-    "home": _own("home"),
+    "home": _own("elements", "home", "history"),
     "job": _own("job"),
     "compare": _own("elements", "tables"),
     "report": f"// dagre.js is from Netron: MIT licence, copyright Lutz Roeder.\n{_DAGRE}\n"
@@ -43,8 +44,20 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters.update(figure=figures.figure, agreement=figures.agreement, settings=figures.settings)
-_templates.globals.update(content_policy=CONTENT_POLICY, scripts=SCRIPTS)
+
+
+def saved_name(report: Report, label: str | None) -> str:
+    """What a downloaded report is called, without its suffix."""
+    words = (PurePath(report.model.name).stem[:40], (label or "")[:20], report.verdict)
+    return re.sub(r"\W+", "-", " ".join(words)).strip("-")
+
+
+_templates.filters.update(
+    figure=figures.figure, agreement=figures.agreement, decibels=figures.decibels, settings=figures.settings
+)
+_templates.globals.update(
+    content_policy=CONTENT_POLICY, scripts=SCRIPTS, new_click=secrets.token_hex, saved_name=saved_name, digest=digest
+)
 _templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
@@ -52,9 +65,6 @@ def render(template: str, **values: object) -> str:
     return _templates.get_template(template).render(values)
 
 
-def report_of_job(report: Report, job: Job, reproductions: Mapping[str, str], home: str) -> str:
-    return render("report.html", report=report, job=job, home=home, page=report_page.prepare(report, reproductions))
-
-
-def standalone_report(report: Report) -> str:
-    return render("report.html", report=report, job=None, page=report_page.prepare(report, {}), standalone=True)
+def standalone_report(report: Report, label: str | None = None) -> str:
+    page = report_page.prepare(report, {})
+    return render("report.html", report=report, job=None, label=label, page=page, standalone=True)

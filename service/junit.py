@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from nodewise.engine.report.schema import Finding, NodeReport, Report
-from nodewise.service.digest import coverage_lines, printable, standing
+from nodewise.service.digest import coverage_lines, finding_text, printable, standing
 
 Result = Literal["failure", "error", "skipped"]
 # CI systems show a run with skipped cases as green, so a verdict of `incomplete` is an error of its own.
@@ -26,9 +26,11 @@ class Case:
 
 def _faulty(name: str, findings: Sequence[Finding]) -> Case | None:
     if error := next((finding for finding in findings if finding.severity == "error"), None):
-        return Case(name, "failure", error.kind, error.message, findings)
+        return Case(name, "failure", error.kind, finding_text(error), findings)
     if waived := next((finding for finding in findings if finding.waived), None):
-        return Case(name, "skipped", waived.kind, f"Waived. {waived.message}", findings)
+        return Case(
+            name, "skipped", waived.kind, f"{'Known' if waived.since else 'Waived'}. {finding_text(waived)}", findings
+        )
     return None
 
 
@@ -52,7 +54,7 @@ def _cases(report: Report) -> list[Case]:
 
 def _add(suite: Element, case: Case) -> None:
     element = SubElement(suite, "testcase", classname=suite.attrib["name"], name=printable(case.name), time="0")
-    details = [printable(f"{standing(finding)}: {finding.message}") for finding in case.findings]
+    details = [printable(f"{standing(finding)}: {finding_text(finding)}") for finding in case.findings]
     if case.result:
         # Some CI systems show only the attribute, and others only the text.
         message = printable(case.message)

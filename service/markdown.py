@@ -3,12 +3,13 @@
 import re
 from collections.abc import Sequence
 
+from nodewise.engine.report.baseline import headline
 from nodewise.engine.report.schema import Report
 from nodewise.service import digest
 
 LISTED = 10
 # With these, a report stays below the 65,536 characters of a GitHub comment, however much has to be escaped.
-LINE_BYTES, CELL_BYTES = 1000, 200
+LINE_BYTES, CELL_BYTES = 800, 200
 MARKS = {"pass": "✅ Pass", "fail": "❌ Fail", "incomplete": "⚠️ Incomplete"}
 
 # Code hosts turn these into mentions, links and emoji even when they are escaped, but never inside a code span.
@@ -45,12 +46,20 @@ def _worst(report: Report) -> list[str]:
     return [f"| {' | '.join(row)} |" for row in (*head, *rows)] if rows else []
 
 
+def _since_the_baseline(report: Report) -> list[list[str]]:
+    if report.baseline is None:
+        return []
+    lead = f"**{_text(headline(report.baseline))}** The baseline is {_text(report.baseline.name, CELL_BYTES)}."
+    return [[lead], _items(digest.change_lines(report))]
+
+
 def markdown(report: Report) -> str:
+    summary = report.summary.removeprefix(f"{headline(report.baseline)} ") if report.baseline else report.summary
     blocks = [
         [f"### {MARKS[report.verdict]}: {_text(report.model.name, CELL_BYTES)}"],
-        [f"**Summary:** {_text(report.summary)}"],
-        _items([(digest.standing(finding), finding.message) for finding in report.findings])
-        + _items([("unchecked", line) for line in digest.unchecked_lines(report)]),
+        *_since_the_baseline(report),
+        [f"**Summary:** {_text(summary)}"],
+        _items(digest.finding_lines(report)) + _items([("unchecked", line) for line in digest.unchecked_lines(report)]),
         _worst(report),
         _items([("output", line) for line in digest.output_lines(report)])
         + _items([("recorded tensors", line) for line in digest.recorded_lines(report)])

@@ -1,22 +1,29 @@
 """What the report page needs beyond the report itself: whom to blame, and the data for its script."""
 
 import json
+import math
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nodewise.engine.report.schema import NodeReport, Report, TensorReport
+from nodewise.engine.report.schema import Difference, Finding, NodeReport, Report, TensorReport
+from nodewise.service.digest import OutputFigure, output_figures
 from nodewise.service.figures import needing_attention
 
 REPRODUCED = ("kernel", "optimizer", "crash", "conversion")
+
+SHOWN = ("kind", "severity", "waived", "nodes", "message")
 
 
 @dataclass(frozen=True)
 class ReportPage:
     rows: list[tuple[int, NodeReport]]  # Each node with its place in the graph, those that need attention first.
     faults: Mapping[str, str]  # By node: the kind of the error that names it, waived or not.
+    differences: list[tuple[list[int], Finding, Difference]]  # Each with the places of the nodes that show it.
+    outputs: list[tuple[str, dict[str, OutputFigure]]]  # The worst first, each with its figures by their labels.
+    output_labels: list[str]
     data: dict[str, Any]
 
 
@@ -43,14 +50,31 @@ def prepare(report: Report, reproductions: Mapping[str, str]) -> ReportPage:
     data = {
         "nodes": nodes,
         "tensors": [(tensor.name, tensor.type) for tensor in tensors],
-        "findings": [vars(finding) for finding in report.findings],
+        "findings": [{key: getattr(finding, key) for key in SHOWN} for finding in report.findings],
+        "losses": [vars(loss) for loss in report.losses],
         "names": [vars(name) for name in report.names],
         "culprit": first[0] if first else None,
     }
     order = dict.fromkeys(
         [*first, *(places[node.name] for node in needing_attention(report.nodes)), *range(len(report.nodes))]
     )
-    return ReportPage([(place, report.nodes[place]) for place in order], faults, data)
+    differences = [
+        ([places[name] for name in place.nodes if name in places], finding, place.difference)
+        for finding in errors
+        for place in finding.places
+        if place.difference
+    ]
+    rows = [(place, report.nodes[place]) for place in order]
+    return ReportPage(rows, faults, differences, *_outputs(report), data)
+
+
+def _outputs(report: Report) -> tuple[list[tuple[str, dict[str, OutputFigure]]], list[str]]:
+    measured = [(output.name, figures) for output in report.outputs if (figures := output_figures(output))]
+    measured.sort(key=lambda row: drift.snr_db if (drift := row[1][0].drift) else -math.inf)
+    rows = [(name, {figure.label: figure for figure in figures}) for name, figures in measured]
+    rows += [(output.name, {}) for output in report.outputs if rows and not output_figures(output)]
+    labels = dict.fromkeys(label for _, figures in rows for label in figures)
+    return rows, sorted(labels, key=lambda label: (label.endswith("against float64"), label))
 
 
 def _entry(node: NodeReport, tensors: dict[TensorReport, int]) -> dict[str, Any]:
@@ -67,5 +91,6 @@ def _entry(node: NodeReport, tensors: dict[TensorReport, int]) -> dict[str, Any]
         "attributes": node.attributes,
         "local": node.local and vars(node.local),
         "drift": node.drift and vars(node.drift),
+        "against": node.against and vars(node.against),
     }
     return entry | {key: value for key, value in rest.items() if value}

@@ -69,7 +69,8 @@ def print_report(report: Report, pointers: Sequence[str]) -> None:
         verdict = typer.style(verdict, COLOURS[report.verdict], bold=True)
     print(verdict, printable(f"{report.model.name}: {report.summary}"))
     blocks = [
-        _some([f"{digest.standing(finding)}: {finding.message}" for finding in report.findings])
+        _some([f"{label}: {line}" for label, line in digest.change_lines(report)]),
+        _some([f"{label}: {line}" for label, line in digest.finding_lines(report)])
         + _some([f"unchecked: {line}" for line in digest.unchecked_lines(report)]),
         _worst(report),
         [
@@ -77,6 +78,7 @@ def print_report(report: Report, pointers: Sequence[str]) -> None:
             *(f"recorded tensors: {line}" for line in digest.recorded_lines(report)),
             *_some([f"not covered: {line}" for line in digest.coverage_lines(report)]),
             *(f"remark: {remark}" for remark in report.remarks),
+            *([f"baseline: {report.baseline.name}"] if report.baseline else []),
             digest.environment_line(report),
             *pointers,
         ],

@@ -25,8 +25,11 @@ class Order(BaseModel):
     inputs: list[Upload] = []
     against: Upload | None = None
     expected: Upload | None = None
+    baseline: Upload | None = None
     options: JobOptions = JobOptions()
     label: str | None = None
+    series: str | None = None
+    repeats: str | None = None  # The id of the job that this one runs again.
     webhook_url: str | None = None
 
     @property
@@ -84,6 +87,8 @@ class Job(BaseModel):
     ended_at: datetime | None = None
     verdict: Verdict | None = None
     summary: str | None = None
+    loss_db: float | None = None
+    pinned_at: datetime | None = None  # While it is the baseline of its series.
     error: str | None = None
     error_code: str | None = None
     converted_sha256: str | None = None
@@ -95,6 +100,10 @@ class Job(BaseModel):
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
+
+    @property
+    def title(self) -> str:
+        return self.order.label or self.order.model.name
 
     @property
     def attempt_id(self) -> str:
@@ -130,6 +139,8 @@ class Job(BaseModel):
         return JobView(
             **self.model_dump(include=set(JobView.model_fields)),
             label=self.order.label,
+            series=self.order.series,
+            pinned=self.pinned_at is not None,
             model=self.order.model,
             webhook=self.delivery,
             page_url=f"{site}/jobs/{self.id}",
@@ -147,6 +158,9 @@ class JobView(BaseModel):
     error: str | None
     error_code: str | None
     label: str | None
+    series: str | None = None
+    pinned: bool = False
+    loss_db: float | None = None
     model: Upload
     progress: Progress
     created_at: datetime

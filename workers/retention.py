@@ -43,7 +43,7 @@ def tidy(store: JobStore, files: FileStore, settings: Settings, grace: timedelta
         return now - (job.ended_at or now)
 
     def in_use(job: Job) -> bool:
-        return not job.ended or job.deliver_at is not None or age(job) < grace
+        return not job.ended or job.deliver_at is not None or job.pinned_at is not None or age(job) < grace
 
     needed: set[str] = set()
     used_bytes = 0
@@ -52,9 +52,10 @@ def tidy(store: JobStore, files: FileStore, settings: Settings, grace: timedelta
         too_old = days is not None and age(job) / timedelta(days=1) > days
         if limit is not None and (in_use(job) or not too_old):
             used_bytes += store.report_bytes(job.id) + sum(sizes.get(file, 0) for file in job.files - needed)
-        if in_use(job) or not (too_old or (limit is not None and used_bytes > limit)):
-            needed |= job.files
-        else:
-            store.delete(job.id, with_files=False)  # They may have been asked for just now.
+        is_due = not in_use(job) and (too_old or (limit is not None and used_bytes > limit))
+        # The job may have been pinned just now, and its files asked for.
+        if is_due and store.delete(job.id, with_files=False):
             log.info("job %s: removed", job.id)
+        else:
+            needed |= job.files
     files.drop_all_but(needed, grace.total_seconds())

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from nodewise.engine.report.schema import (
+    Difference,
+    Drift,
     Kind,
     Limit,
     LocalError,
@@ -12,6 +14,7 @@ from nodewise.engine.report.schema import (
     NodeReport,
     OutputReport,
     RecordedReport,
+    RegionLoss,
     Status,
 )
 
@@ -65,6 +68,16 @@ class Diagnosis:
     case: FaultCase | None = None
     waived: bool = False
     shown_at: tuple[str, ...] = ()  # Nodes that only show the fault. A waiver may name them too.
+    cure: dict[str, Any] | None = None
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
+class FromOriginal:
+    """How far a node's result is from its partner, when each model has run from the inputs on."""
+
+    node: str
+    drift: Drift
 
 
 @dataclass(frozen=True)
@@ -72,4 +85,5 @@ class OptimisedGraph:
     nodes: int
 
 
-Evidence: TypeAlias = Claim | Diagnosis | Limit | NodeReport | OutputReport | RecordedReport | Name | OptimisedGraph
+Row: TypeAlias = NodeReport | OutputReport | RecordedReport | Name | RegionLoss | FromOriginal
+Evidence: TypeAlias = Claim | Diagnosis | Limit | Row | OptimisedGraph

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.remarks import remark
-from nodewise.engine.report.schema import Finding
+from nodewise.engine.report.schema import Finding, Place
 from nodewise.engine.report.wording import counted, listed
 
 
@@ -34,5 +34,8 @@ def findings_of(diagnoses: Sequence[Diagnosis]) -> list[Finding]:
         more = f"The same happens in {counted(len(rest), 'more place', 'more places')}." * bool(rest)
         message = " ".join(filter(None, (f"{first.headline}.", more, first.explanation)))
         nodes = list(dict.fromkeys(name for found in (first, *rest) for name in found.nodes))
-        findings.append(Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived))
+        faults = [found for found in (first, *rest) if found.severity == "error" or found.waived]
+        places = [Place(list(found.nodes), found.headline, found.explanation, found.difference) for found in faults]
+        finding = Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived)
+        findings.append(replace(finding, cure=first.cure, places=places))
     return findings

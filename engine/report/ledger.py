@@ -7,9 +7,27 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, OptimisedGraph, Requirement, gravity
+from nodewise.engine.report.evidence import (
+    Claim,
+    Diagnosis,
+    Evidence,
+    FromOriginal,
+    OptimisedGraph,
+    Requirement,
+    gravity,
+)
 from nodewise.engine.report.findings import findings_of, with_waivers
-from nodewise.engine.report.schema import Distance, Drift, Limit, Name, NodeReport, OutputReport, RecordedReport, Report
+from nodewise.engine.report.schema import (
+    Distance,
+    Drift,
+    Limit,
+    Name,
+    NodeReport,
+    OutputReport,
+    RecordedReport,
+    RegionLoss,
+    Report,
+)
 from nodewise.engine.report.summary import summarise
 
 NOT_REACHED = "onnxruntime did not get through the model."
@@ -31,6 +49,8 @@ class Ledger:
         self._outputs: dict[str, OutputReport] = {}
         self._recorded: dict[str, RecordedReport] = {}
         self._names: dict[str, Name] = {}
+        self._losses: dict[str, RegionLoss] = {}
+        self._from_original: dict[str, Drift | None] = {}
         self._optimised_nodes: int | None = None
 
     def require(self, trial: int, requirements: Iterable[Requirement]) -> None:
@@ -57,8 +77,18 @@ class Ledger:
                     self._nodes[item.name] = replace(worst, drift=_worse(node.drift, item.drift))
                 case OutputReport():
                     output = self._outputs.get(item.name, item)
-                    drift, against = _worse(output.drift, item.drift), _worse(output.against, item.against)
-                    self._outputs[item.name] = OutputReport(item.name, drift, against)
+                    self._outputs[item.name] = OutputReport(
+                        item.name,
+                        _worse(output.drift, item.drift),
+                        _worse(output.against, item.against),
+                        _worse(output.deployed, item.deployed),
+                        output.deployed_shape if item.deployed_shape is None else item.deployed_shape,
+                    )
+                case FromOriginal():
+                    self._from_original[item.node] = _worse(self._from_original.get(item.node), item.drift)
+                case RegionLoss():
+                    loss = self._losses.get(item.tensor, item)
+                    self._losses[item.tensor] = replace(loss, snr_db=min(loss.snr_db, item.snr_db))
                 case RecordedReport():
                     rows = self._recorded.get(item.name, item), item
                     self._recorded[item.name] = max(rows, key=lambda row: row.error.ratio if row.error else 1.0)
@@ -71,10 +101,10 @@ class Ledger:
     def _diagnose(self, found: Diagnosis) -> None:
         """What several trials repeat is told once. A note never stands in for an error."""
         once = found.kind == "quantization" and found.severity == "note"
-        self._diagnoses.setdefault(
-            (found.kind, found.severity, found.cause if once else found.shown_at or found.nodes or found.headline),
-            found,
-        )
+        key = found.kind, found.severity, found.cause if once else found.shown_at or found.nodes or found.headline
+        kept = self._diagnoses.setdefault(key, found)
+        if found.difference and kept.difference and found.difference.max_abs > kept.difference.max_abs:
+            self._diagnoses[key] = replace(kept, difference=found.difference)
 
     @property
     def diagnoses(self) -> list[Diagnosis]:
@@ -96,13 +126,16 @@ class Ledger:
         unchecked = [*self._obstructed.items(), *((about, why) for (_, about), why in self._open.items())]
         reasons = {node: why for about, why in reversed(unchecked) for node in about.nodes}
         nodes = [self._nodes.get(row.name, row) for row in blank.nodes]
+        nodes = [replace(row, against=far) if (far := self._from_original.get(row.name)) else row for row in nodes]
         nodes = [
             replace(row, status="unchecked", reason=reasons[row.name], drift=None)
             if row.name in reasons and row.status not in ("wrong", "unchecked")
             else row
             for row in nodes
         ]
-        nodeless = dict.fromkeys(why for about, why in unchecked if not about.nodes)
+        # A wrong node keeps its status. If no other shows what is unchecked, a baseline could take the rest for a pass.
+        shown = any(row.status == "unchecked" for row in nodes)
+        nodeless = dict.fromkeys(why for about, why in unchecked if not (about.nodes and shown))
         diagnoses = with_waivers(self.diagnoses, waivers)
         failed = any(found.severity == "error" for found in diagnoses)
         report = replace(
@@ -115,6 +148,7 @@ class Ledger:
             outputs=[self._outputs.get(row.name, row) for row in blank.outputs],
             expected=list(self._recorded.values()),
             names=list(self._names.values()) or blank.names,
+            losses=list(self._losses.values()),
         )
         proven = sum(about.stage == "conversion" for about in self._cleared)
         return replace(report, summary=summarise(report, diagnoses, proven))

@@ -54,8 +54,10 @@ class HookMessage(BaseModel):
     inputs: list[Remote] = []
     against: Remote | None = None
     expected: Remote | None = None
+    baseline: Remote | None = None
     options: JobOptions = JobOptions()
     label: str | None = Field(default=None, max_length=MAX_LABEL)
+    series: str = Field(default="", max_length=MAX_LABEL)
     webhook_url: str | None = None
 
 
@@ -130,6 +132,8 @@ async def start_job_by_hook(
                 **{role: await fetch(role, file) for role in COMPANIONS if (file := getattr(message, role))},
                 options=message.options,
                 label=message.label or None,
+                series=message.series.strip() or None,
+                repeats=None,
                 webhook_url=message.webhook_url or None,
             )
             job = await run_in_threadpool(backend.enqueue, order, site, once)

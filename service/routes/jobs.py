@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from pathlib import PurePath
 from typing import Annotated, Literal
+from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -16,7 +17,6 @@ from nodewise.service import html
 from nodewise.service.backend import Submitted, UsesBackend
 from nodewise.service.junit import junit_xml
 from nodewise.service.markdown import markdown
-from nodewise.workers import retention
 from nodewise.workers.jobs import Job, JobView, State
 
 router = APIRouter(prefix="/api/v1/jobs", tags=["jobs"])
@@ -62,8 +62,9 @@ def list_jobs(
     before: Annotated[int | None, Query(ge=0, le=2**53, description="Set by the `next` link.")] = None,
     query: Annotated[str, Query(description="Words that must all be in the label or the model's name.")] = "",
     verdict: Annotated[Literal[Verdict, State] | None, Query(description="A verdict, or a state.")] = None,
+    series: Annotated[str, Query(description="Only the jobs of this series.")] = "",
 ) -> JobPage:
-    jobs = backend.store.history(limit + 1, before, query, verdict)
+    jobs = backend.store.history(limit + 1, before, query, verdict, series)
     link = str(request.url.include_query_params(before=jobs[limit - 1].number)) if len(jobs) > limit else None
     return JobPage(jobs=[job.view(str(request.base_url)) for job in jobs[:limit]], next=link)
 
@@ -77,8 +78,7 @@ async def get_job(request: Request, backend: UsesBackend, job: TheJob, wait: Wai
 def delete_job(request: Request, backend: UsesBackend, job: TheJob) -> JobView | Response:
     """Cancels a job that is queued or running. Deletes one that has ended, with what no other job uses."""
     if job.ended:
-        backend.store.delete(job.id)
-        retention.remove_released(backend.store, backend.files, job.files)
+        backend.delete(job)
         return Response(status_code=204)
     return cancel_job(request, backend, job.id)
 
@@ -87,6 +87,17 @@ def delete_job(request: Request, backend: UsesBackend, job: TheJob) -> JobView |
 def cancel_job(request: Request, backend: UsesBackend, job_id: str) -> JobView:
     """Safe to repeat: a job that has ended stays as it is."""
     return backend.cancel(job_id).view(str(request.base_url))
+
+
+@router.put("/{job_id}/pin")
+def pin_job(request: Request, backend: UsesBackend, job_id: str) -> JobView:
+    """Makes it the baseline of its series, in place of any other. Neither retention nor DELETE removes it then."""
+    return backend.pin(job_id).view(str(request.base_url))
+
+
+@router.delete("/{job_id}/pin")
+def unpin_job(request: Request, backend: UsesBackend, job_id: str) -> JobView:
+    return backend.unpin(job_id).view(str(request.base_url))
 
 
 @router.get("/{job_id}/events", response_class=EventSourceResponse)
@@ -102,8 +113,10 @@ def get_report(job_id: str, backend: UsesBackend) -> Response:
 
 
 @router.get("/{job_id}/report.html", response_class=HTMLResponse)
-def get_report_html(job_id: str, backend: UsesBackend) -> str:
-    return html.standalone_report(backend.report(job_id))
+def get_report_html(backend: UsesBackend, job: TheJob) -> Response:
+    report, label = backend.report(job.id), job.order.label
+    named = {"Content-Disposition": f"inline; filename*=utf-8''{quote(html.saved_name(report, label))}.html"}
+    return HTMLResponse(html.standalone_report(report, label), headers=named)
 
 
 @router.get("/{job_id}/report.md", response_class=Response)

@@ -11,5 +11,10 @@ function figure(value) {
 function agreement(drift) {
   if (!drift) return "not compared";
   if (drift.max_abs >= INFINITE) return "not finite";
-  return drift.snr_db >= IDENTICAL_DB ? "identical" : `${drift.snr_db.toFixed(1)} dB`;
+  return decibels(drift.snr_db);
+}
+
+function decibels(snr) {
+  if (Math.abs(snr) >= IDENTICAL_DB) return snr > 0 ? "identical" : "nothing alike";
+  return `${snr.toFixed(1)} dB`;
 }

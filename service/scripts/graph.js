@@ -14,7 +14,19 @@ const MEASURES = {
     value: (node) => -(node.drift?.snr_db ?? Infinity),
     heat: (value) => 1 + (value + 20) / 120,
     words: (node) => node.drift && agreement(node.drift),
-    ends: "drift, 140 to 20 dB",
+    ends: "drift from float64, 140 to 20 dB",
+  },
+  against: {
+    value: (node) => -(node.against?.snr_db ?? Infinity),
+    heat: (value) => 1 + value / 70,
+    words: (node) => node.against && agreement(node.against),
+    ends: "agreement with the original so far, 70 to 0 dB",
+  },
+  loss: {
+    value: (node) => -(node.loss?.snr_db ?? Infinity),
+    heat: (value) => 1 + (value + 15) / 45,
+    words: (node) => node.loss && decibels(node.loss.snr_db),
+    ends: "each region's own agreement with the original, 60 to 15 dB",
   },
 };
 

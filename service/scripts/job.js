@@ -14,5 +14,18 @@ events.addEventListener("progress", (event) => {
   else words.textContent = done < total ? `${done} of ${total} nodes checked.` : "Checking the model as deployed.";
 });
 events.addEventListener("ended", () => location.reload());
-// The browser connects again by itself, unless the service has refused it. The page then tells why.
-events.addEventListener("error", () => events.readyState === EventSource.CLOSED && setTimeout(() => location.reload(), 2000));
+events.addEventListener("error", () => {
+  state.textContent = "Connection lost";
+  words.textContent = "The job may well go on. Trying to reach the service again.";
+  bar.removeAttribute("value");
+  if (events.readyState === EventSource.CLOSED) reloadOnceItAnswers(); // Otherwise the browser connects again by itself.
+});
+addEventListener("pageshow", (event) => event.persisted && location.reload());
+
+// It has refused the stream, and the page will tell why. A proxy's error page would end the attempts.
+async function reloadOnceItAnswers() {
+  await new Promise((resume) => setTimeout(resume, 2000));
+  const answer = await fetch(location.href).catch(() => null);
+  if (answer && answer.status < 500) location.reload();
+  else reloadOnceItAnswers();
+}

@@ -17,6 +17,22 @@ function boundInWords({ local, status }) {
   return paragraph(`Its worst error${where} is ${figure(local.ratio)} times its bound. The largest is ${figure(local.max_abs)}.`);
 }
 
+function agreements({ against, loss, drift }) {
+  return [
+    against && ["With the original, so far", agreement(against)],
+    loss && ["Of its region alone, with the original's", decibels(loss.snr_db)],
+    loss?.gain_db != null && ["Gain if that region is restored", `${loss.gain_db.toFixed(2)} dB`],
+    ["With this model in float64, as written", agreement(drift)],
+  ].filter(Boolean);
+}
+
+function showUnknown(name) {
+  const words = paragraph("This report has no node ", html("span", { class: "name" }, name), ". The link may be to another version of the model.");
+  byId("panel-head").replaceChildren(html("div", {}, html("h3", {}, "No such node"), words));
+  byId("panel-foot").replaceChildren();
+  for (const profile of document.querySelectorAll(".profile")) profile.hidden = true;
+}
+
 function reproduction(node) {
   const bundle = byId("bundle");
   const section = (...children) => html("section", { id: "reproduction" }, html("h4", {}, "Reproduction"), ...children);
@@ -30,8 +46,8 @@ function reproduction(node) {
 }
 
 function showPanel(node, { findings, tensors, names }) {
-  // A kernel finding and an ambiguous one only repeat the node's reason.
-  const named = findings.filter((finding) => finding.nodes.includes(node.name) && !["kernel", "ambiguous"].includes(finding.kind));
+  // A kernel finding and an ambiguous one only repeat the node's reason, and a ranking of losses its figures.
+  const named = findings.filter((finding) => finding.nodes.includes(node.name) && !["kernel", "ambiguous", "quantization"].includes(finding.kind));
   const status = node.status === "ok" && node.fault ? "ok by itself" : node.status;
   const neighbour = (others, side, number) => others.find((other) => other[side].some((n) => tensors[n][0] === tensors[number][0]));
   const tensorRow = (number, other) => {
@@ -42,13 +58,14 @@ function showPanel(node, { findings, tensors, names }) {
   const originals = names.filter((name) => written.includes(name.target));
   byId("panel-head").replaceChildren(html("div", {},
     html("h3", {}, nodeLink(node, node.name)),
-    paragraph(`${node.op} · `, html("span", { class: `badge ${node.status}` }, status), ` · drift ${agreement(node.drift)}`),
+    paragraph(`${node.op} · `, html("span", { class: `badge ${node.status}` }, status)),
     node.reason && paragraph(node.reason),
     named.map((finding) => html("p", { class: `card ${finding.waived ? "waived" : finding.severity}` }, finding.message)),
     boundInWords(node),
+    pairs("Agreement", agreements(node)),
     reproduction(node),
   ));
-  for (const profile of document.querySelectorAll(".profile")) profile.hidden = Number(profile.dataset.node) !== node.place;
+  for (const profile of document.querySelectorAll(".profile")) profile.hidden = !JSON.parse(profile.dataset.nodes).includes(node.place);
   byId("panel-foot").replaceChildren(html("div", {},
     pairs("Attributes", Object.entries(node.attributes ?? {})),
     pairs("Inputs", node.reads.map((number) => tensorRow(number, neighbour(node.sources, "writes", number)))),

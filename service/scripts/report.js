@@ -1,11 +1,15 @@
 // The report page. The address names the chosen node, and the graph, the plot, the table and the panel follow it.
 
-function wire({ nodes, tensors }) {
+function wire({ nodes, tensors, losses }, byName) {
   const producers = new Map(nodes.flatMap((node) => node.writes.map((number) => [tensors[number][0], node])));
   nodes.forEach((node, place) => Object.assign(node, { place, readers: [] }));
   for (const node of nodes) {
     node.sources = node.reads.map((number) => producers.get(tensors[number][0])).filter(Boolean);
     for (const source of node.sources) source.readers.push(node);
+  }
+  // A quantiser can serve several regions, and shows the worst. The node that a region is known by shows its own.
+  for (const loss of losses.toSorted((a, b) => b.snr_db - a.snr_db)) {
+    for (const node of loss.nodes.map((name) => byName.get(name))) if (node && node.loss?.node !== node.name) node.loss = loss;
   }
 }
 
@@ -13,7 +17,7 @@ function nameInAddress() {
   try {
     return location.hash.startsWith("#node:") ? decodeURIComponent(location.hash.slice("#node:".length)) : null;
   } catch {
-    return null; // A link that was cut short in the middle of a character.
+    return location.hash.slice("#node:".length); // A link that was cut short in the middle of a character.
   }
 }
 
@@ -25,19 +29,29 @@ function explore(data) {
     history.replaceState(null, "", linkTo(node));
     show(node);
   };
-  wire(data);
+  wire(data, byName);
   const [graph, plot] = [new GraphView(nodes, choose), new Plot(nodes, choose)];
 
   function show(node, inGraph = true) {
     if (inGraph) graph.show(node);
     plot.show(node);
     showPanel(node, data);
-    for (const row of tableRows["node-table"]) markCurrent(row, Number(row.firstChild.textContent) === node.place + 1);
+    const table = tables["node-table"];
+    table.mark(table.rows.find((row) => Number(row.firstChild.textContent) === node.place + 1));
+  }
+
+  function showNone(name) {
+    graph.chosen = null;
+    graph.markChosen();
+    plot.show(null);
+    tables["node-table"].mark(null);
+    showUnknown(name);
   }
 
   function follow() {
-    if (!addressed()) return;
-    show(addressed());
+    if (nameInAddress() === null) return;
+    if (addressed()) show(addressed());
+    else showNone(nameInAddress());
     byId("panel").focus({ preventScroll: true });
     byId("panel-head").scrollIntoView({ block: "nearest" });
   }
@@ -48,6 +62,7 @@ function explore(data) {
   // With nobody to blame, the graph opens at its top, and the panel on the node that comes nearest to its bound.
   if (!first) graph.enter(graph.root);
   show(first ?? worstOf(nodes, MEASURES.local), !!first);
+  follow();
 }
 
 const data = JSON.parse(byId("data").textContent);

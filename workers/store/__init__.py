@@ -21,6 +21,8 @@ from nodewise.workers.store import keys, records, search
 from nodewise.workers.store.connection import Write, clock, commit, connect
 from nodewise.workers.store.outbox import Outbox
 from nodewise.workers.store.roster import Roster
+from nodewise.workers.store.series import Series
+from nodewise.workers.store.sign_ins import SignIns
 from nodewise.workers.store.uses import Uses
 
 MAX_ATTEMPTS = 3
@@ -72,6 +74,7 @@ class JobStore:
     def __init__(self, url: str, lease_seconds: float, max_queued: float = math.inf) -> None:
         self.redis, self._raw = connect(url), connect(url, as_text=False)
         self.outbox, self.roster, self.uses = Outbox(self.redis), Roster(self.redis), Uses(self.redis)
+        self.series, self.sign_ins = Series(self.redis), SignIns(self.redis)
         self._change = partial(records.change, self.redis)
         self._lease = timedelta(seconds=lease_seconds)
         self._max_queued, self._submitting = max_queued, threading.Lock()
@@ -99,9 +102,9 @@ class JobStore:
     def report_bytes(self, job_id: str) -> int:
         return int(self.redis.strlen(keys.report(job_id)))
 
-    def newest_first(self, before: int | None = None) -> Iterator[Job]:
-        below = "+inf" if before is None else f"({before}"
-        while page := self.redis.zrevrangebyscore(keys.HISTORY, below, "-inf", 0, PAGE, withscores=True):
+    def newest_first(self, before: int | None = None, series: str | None = None) -> Iterator[Job]:
+        below, index = "+inf" if before is None else f"({before}", keys.series(series) if series else keys.HISTORY
+        while page := self.redis.zrevrangebyscore(index, below, "-inf", 0, PAGE, withscores=True):
             yield from self.jobs([job_id for job_id, _ in page])
             below = f"({page[-1][1]}"
 
@@ -117,8 +120,17 @@ class JobStore:
             jobs = self.jobs([job_id for found in asking.execute() for job_id in found])
             yield from (job for job in jobs if job.matches(query, verdict))
 
-    def history(self, count: int, before: int | None = None, query: str = "", verdict: str | None = None) -> list[Job]:
-        jobs = self.matching(before, query, verdict) if query or verdict else self.newest_first(before)
+    def history(
+        self,
+        count: int,
+        before: int | None = None,
+        query: str = "",
+        verdict: str | None = None,
+        series: str | None = None,
+    ) -> list[Job]:
+        if (query or verdict) and not series:
+            return list(islice(self.matching(before, query, verdict), count))
+        jobs = (job for job in self.newest_first(before, series) if job.matches(query, verdict))
         return list(islice(jobs, count))
 
     def changes(self) -> Iterator[set[str] | None]:
@@ -211,12 +223,12 @@ class JobStore:
     def cancel(self, job_id: str) -> Job | None:
         return self._change(job_id, lambda job, now: not job.ended and _end(job, now, state="cancelled"))
 
-    def delete(self, job_id: str, *, with_files: bool = True) -> None:
-        """For a job that has ended. Its webhook is still sent."""
+    def delete(self, job_id: str, *, with_files: bool = True) -> bool:
+        """For a job that has ended and is not pinned. Its webhook is still sent."""
 
         def hide(job: Job, now: datetime) -> bool:
             job.deleted = True
-            return job.ended
+            return job.ended and job.pinned_at is None
 
         def rest(job: Job) -> list[Write]:
             writes: list[Write] = [("DEL", keys.report(job.id))]
@@ -225,7 +237,7 @@ class JobStore:
                 writes += [("SADD", keys.RELEASED, file), ("SREM", keys.reservations_of(file), job.attempt_id)]
             return writes
 
-        self._change(job_id, hide, rest)
+        return self._change(job_id, hide, rest) is not None
 
     def requeue_expired(self) -> None:
         def expire(job: Job, now: datetime) -> bool:

@@ -16,6 +16,7 @@ NOTHING = "nodewise:nothing"  # It never exists.
 HISTORY, QUEUE, LEASES, OUTBOX = (f"nodewise:{name}" for name in ("jobs", "queue", "leases", "outbox"))
 RECEIVERS = "nodewise:receivers"  # Hosts, by the time of their earliest webhook.
 NEEDS = "nodewise:needs"  # What the queued jobs need, by the number of the oldest.
+SERIES = "nodewise:series"  # Their names, by the number of the oldest job.
 RELEASED = "nodewise:released"  # Files that are to go, unless a job turns out to use them.
 
 
@@ -29,6 +30,18 @@ def report(job_id: str) -> str:
 
 def once(given: Once) -> str:
     return f"nodewise:{given.header.lower()}:{hashlib.sha256(given.value.encode()).hexdigest()}"
+
+
+def series(name: str) -> str:
+    return f"nodewise:series:{name}"
+
+
+def pinned_in(name: str) -> str:
+    return f"nodewise:pinned-in:{name}"
+
+
+def sign_in(digest: str) -> str:
+    return f"nodewise:sign-in:{digest}"
 
 
 def queue_for(need: Need) -> str:

@@ -20,6 +20,10 @@ def _places(job: Job) -> dict[str, float]:
     places: dict[str, float] = {}
     if not job.deleted:
         places |= dict.fromkeys([keys.HISTORY, *map(keys.users_of, job.files)], job.number)
+    if job.order.series and not job.deleted:
+        places[keys.series(job.order.series)] = job.number
+    if job.order.series and job.pinned_at:
+        places[keys.pinned_in(job.order.series)] = job.pinned_at.timestamp()
     if job.state == "queued":
         places |= dict.fromkeys([keys.QUEUE, keys.queue_for(job.order.options.need)], job.number)
     if job.lease_until:
@@ -37,6 +41,8 @@ def index_writes(before: Job | None, job: Job) -> Iterator[Write]:
     if keys.QUEUE in moved:
         need = job.order.options.need
         yield "LOWEST", keys.NEEDS, json.dumps(vars(need)), keys.queue_for(need)
+    if (series := job.order.series) and keys.series(series) in moved:
+        yield "LOWEST", keys.SERIES, series, keys.series(series)
     if keys.OUTBOX in moved:
         yield "LOWEST", keys.RECEIVERS, job.order.receiver, keys.outbox_for(job.order.receiver)
     if before is None or search.entry(before) != search.entry(job):

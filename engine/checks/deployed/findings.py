@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import onnx
 
@@ -20,6 +21,12 @@ from nodewise.engine.runtimes.excerpt import ever_larger, excerpt
 from nodewise.engine.runtimes.trace import Trace
 
 MAX_CURES = 3
+# The fields of a deployment that a job's options call otherwise.
+OPTION_OF = {
+    "level": "optimization_level",
+    "disabled_optimizers": "disable_optimizer",
+    "provider_options": "provider_option",
+}
 
 
 class CureSearch:
@@ -81,6 +88,7 @@ class CureSearch:
             f"It can as written. {advice(ours, cure)} It says: {outcome.crash}",
             passes_turned_off(ours, cure),
             case=FaultCase(self._feeds, as_deployed=True),
+            cure=_as_options(ours, cure),
         )
 
     def faults(self, faults: Sequence[Fault]) -> Iterator[Diagnosis]:
@@ -95,22 +103,32 @@ class CureSearch:
             cured = [fault for fault in left if fault is first or (cure and self._is_gone(fault, cure))]
             left = [fault for fault in left if all(fault is not member for member in cured)]
             for fault in cured:
-                yield self._diagnosis(fault, first.tensor, advice(ours, cure), passes_turned_off(ours, cure))
+                yield self._diagnosis(fault, first.tensor, advice(ours, cure), cure)
         for fault in left:
-            yield self._diagnosis(fault, left[0].tensor, "Cure the faults above first, and check again.", ())
+            yield self._diagnosis(fault, left[0].tensor, "Cure the faults above first, and check again.", None)
 
-    def _diagnosis(self, fault: Fault, cause: str, remedy: str, optimizers: tuple[str, ...]) -> Diagnosis:
-        runs = listed([node.op for node in fault.derived]) or "nothing"
+    def _diagnosis(self, fault: Fault, cause: str, remedy: str, cure: Deployment | None) -> Diagnosis:
+        ours, runs = self._deployed.deployment, listed([node.op for node in fault.derived]) or "nothing"
         return Diagnosis(
             "optimizer",
             "error",
             tuple(dict.fromkeys(node.name for node in _named(fault))),
             f"As deployed, onnxruntime computes {listed([title(node) for node in _named(fault)])} wrongly",
             f'It runs {runs} in that place, and in "{fault.tensor}", {fault.detail}. {remedy}',
-            optimizers,
+            passes_turned_off(ours, cure),
             cause,
             FaultCase(self._feeds, as_deployed=True),
+            cure=_as_options(ours, cure),
+            difference=fault.difference,
         )
+
+
+def _as_options(ours: Deployment, cure: Deployment | None) -> dict[str, Any] | None:
+    """Each option that the cure changes, with its whole new value."""
+    if cure is None:
+        return None
+    changed = {name: value for name, value in vars(cure).items() if value != getattr(ours, name)}
+    return {OPTION_OF.get(name, name): list(v) if isinstance(v, tuple) else v for name, v in changed.items()}
 
 
 def _named(fault: Fault) -> list[Node]:

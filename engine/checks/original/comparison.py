@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -84,7 +84,8 @@ class Against:
         matching, seen, original = compared.matching, compared.seen, self.feeding.original
         faults, doubts = faults_of(matching), unproven(matching)
         for fault in faults:
-            yield self._diagnosis(fault, matching.pair.derived, FaultCase(seen.sample, right=_right(matching, fault)))
+            case = FaultCase(seen.sample, right=_right(matching, fault))
+            yield replace(self._diagnosis(fault, matching.pair.derived, case), difference=fault.difference)
         for about in self.requirements():
             yield Claim(about)
             if about.name not in matching.pair.outputs:
@@ -108,6 +109,9 @@ class Against:
         if compared.losses and not self._has_ranked:
             self._has_ranked = True
             yield from loss_note(compared.losses_by_effect, matching)
+            yield from (loss.as_reported() for loss in compared.losses_by_effect)
+        else:
+            yield from (loss.as_reported() for loss in compared.losses)
         yield from self._names(matching)
 
     def _pair_outputs(self, sample: Sample, derived: Derived) -> dict[str, str]:

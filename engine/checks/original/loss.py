@@ -5,17 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nodewise.engine.compare.comparison import departure
+from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.graph import Node
-from nodewise.engine.ir.values import Array
+from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.ops.traits import is_product, operator_of
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.faults import working
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.pair import Match
+from nodewise.engine.pairs.replay import numeric
 from nodewise.engine.pairs.thresholds import FEW_VALUES, HUGE, MANY_VALUES
 from nodewise.engine.report.evidence import Diagnosis
-from nodewise.engine.report.schema import SNR_LIMIT_DB
+from nodewise.engine.report.schema import SNR_LIMIT_DB, Drift, RegionLoss
 from nodewise.engine.report.wording import counted, title
 
 RANKED = 5
@@ -29,11 +32,20 @@ class Lossy:
     noise: float  # Its power, as a share of the signal's.
     is_telling: bool  # It has enough values for that share to mean something.
     nodes: tuple[Node, ...]  # `node`, and the quantisers of its result.
+    region: tuple[Node, ...]
     effect: float | None = None  # The share of the outputs' noise that restoring it removes, if that was measured.
 
     @property
     def snr_db(self) -> float:
         return -10 * math.log10(self.noise)
+
+    @property
+    def gain_db(self) -> float | None:
+        return None if self.effect is None else 10 * math.log10(1 / max(1 - self.effect, 1e-10))
+
+    def as_reported(self) -> RegionLoss:
+        nodes = list(dict.fromkeys(node.name for node in (*self.region, *self.nodes)))
+        return RegionLoss(self.tensor, self.node.name, nodes, self.snr_db, self.gain_db)
 
 
 def _is_rectified(matching: Matching, name: str) -> bool:
@@ -50,6 +62,22 @@ def _sides(matching: Matching, name: str) -> tuple[Array, Array]:
         return want, want
     harmless = ~xp.isfinite(got) | ~xp.isfinite(want) | ((want <= -HUGE) & (got <= -HUGE / 2))
     return xp.where(harmless | ((want < 0) & (got <= 0) & _is_rectified(matching, name)), want, got), want
+
+
+def distance_from(matching: Matching, name: str, right: Tensor) -> Drift | None:
+    """That of a matched tensor from the original's own run. As in `_sides`, only what goes on from it counts."""
+    got, xp = matching.cut(name), matching.pair.device.xp
+    if not (got and numeric(got) and numeric(right)) or got.data.shape != right.data.shape or not got.data.size:
+        return None
+    values, want = matching.without_gaps(name, got.data, right.data), right.data
+    if want.dtype.kind == "f":
+        if matching.pair.lossy and _is_rectified(matching, name) and values.min() >= 0:
+            want = xp.maximum(want, 0)
+        if want.min() <= -HUGE:
+            masked = (want <= -HUGE) & (values <= -HUGE / 2)
+            values, want = xp.where(masked, 0, values), xp.where(masked, 0, want)
+    found = departure(reducer_for(xp), values, want)()
+    return found.drift if found else None
 
 
 def finite_range(matching: Matching, name: str) -> tuple[float, float] | None:
@@ -109,7 +137,8 @@ def ranked_losses(matching: Matching) -> list[Lossy]:
                 sum(10 ** (-max(part, 0.0) / 10) for part in parts),
                 math.prod(derived.shape(match.target) or ()),
             )
-            losses.append(Lossy(name, main, noise, size >= FEW_VALUES, tuple(dict.fromkeys([*quantisers, main]))))
+            nodes = tuple(dict.fromkeys([*quantisers, main]))
+            losses.append(Lossy(name, main, noise, size >= FEW_VALUES, nodes, tuple(region)))
     return sorted(losses, key=lambda loss: loss.noise, reverse=True)
 
 
@@ -117,7 +146,7 @@ def loss_note(losses: list[Lossy], matching: Matching) -> list[Diagnosis]:
     total, headline = sum(loss.noise for loss in losses), counted(len(losses), "region gives", "regions give")
     headline += " up precision on purpose"
     if largest := [loss for loss in losses[:RANKED] if loss.effect]:
-        gains = [f"{title(x.node)}, {-10 * math.log10(max(1 - (x.effect or 0), 1e-10)):.1f} dB" for x in largest]
+        gains = [f"{title(x.node)}, {x.gain_db:.1f} dB" for x in largest]
         explanation = f"Restoring one of them would gain the outputs about this much: {'; '.join(gains)}."
         if (share := saturated_share(matching, largest[0])) >= NOTABLE_SHARE:
             explanation += f" The first saturates: {share:.0%} of its values lie beyond its range."

@@ -1,8 +1,8 @@
 """The outputs have the last word: whatever the regions say, the two models are also compared end to end."""
 
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
@@ -11,7 +11,7 @@ from nodewise.engine.arrays.device import storage_type
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.original.effect import by_effect
-from nodewise.engine.checks.original.loss import Lossy, dominant, ranked_losses, saturated_share
+from nodewise.engine.checks.original.loss import Lossy, distance_from, dominant, ranked_losses, saturated_share
 from nodewise.engine.compare.comparison import departure
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.formats.model import Model
@@ -27,7 +27,7 @@ from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.layouts import AS_IT_IS
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.replay import numeric
-from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FromOriginal, Requirement
 from nodewise.engine.report.schema import Distance, Limit, OutputReport
 from nodewise.engine.report.wording import listed, title
 from nodewise.engine.runtimes.protocol import Runtime
@@ -54,6 +54,7 @@ class EndToEnd:
     matching: Matching
     seen: Observation
     runtime: Runtime
+    _on_the_way: list[FromOriginal] = field(default_factory=list)
 
     @cached_property
     def losses(self) -> list[Lossy]:
@@ -77,9 +78,16 @@ class EndToEnd:
     @cached_property
     def right(self) -> dict[str, Tensor]:
         """The original's outputs in float64, from the derived model's draws, where the engine can give them."""
-        return self._run(tensor_of)
+        return self._run(tensor_of, self._measure)
 
-    def _run(self, keep: Keep) -> dict[str, Tensor]:
+    def _measure(self, name: str, right: Tensor) -> None:
+        matching = self.matching
+        if matching.is_cut(name) and not (match := matching.matches[name]).is_missing:
+            makers = filter(None, map(matching.pair.derived.graph.producers.get, (match.target, *match.copies)))
+            if drift := distance_from(matching, name, right):
+                self._on_the_way += [FromOriginal(node.name, drift) for node in makers]
+
+    def _run(self, keep: Keep, see: Callable[[str, Tensor], None] = lambda name, tensor: None) -> dict[str, Tensor]:
         pair, matches = self.matching.pair, self.matching.matches
 
         def drawn(name: str) -> Tensor | None:
@@ -88,7 +96,11 @@ class EndToEnd:
 
         steps = ideal_run(pair.device, pair.original, dict(pair.feeds), drawn, keep)
         given = {**pair.original.constants, **pair.feeds}
-        made = {name: tensor for _, made in steps for name, tensor in made.items() if name in pair.outputs}
+        made = {}
+        for name, tensor in (item for _, results in steps for item in results.items()):
+            see(name, tensor)
+            if name in pair.outputs:
+                made[name] = tensor
         return made | {name: pair.device.upload(given[name]) for name in pair.outputs if name in given}
 
     def in_derived_layout(self) -> dict[str, Array | None]:
@@ -132,6 +144,7 @@ class EndToEnd:
                 yield from self._not_finite(target, found.lost)
             elif found.drift.snr_db < thresholds.CLOSE_DB:
                 yield from self._far(name, target, values, right)
+        yield from self._on_the_way
 
     def _laid_out(self, name: str, got: Array, right: Array) -> Array:
         match, derived = self.matching.matches.get(name), self.matching.pair.derived
