@@ -43,7 +43,9 @@ class Changes:
 def _facts_of(order: Order, report: Report) -> dict[str, str]:
     uploads = uploads_of(order)
     files = {role: ", ".join(f"{u.name} ({u.sha256[:8]})" for u in uploads.get(role, ())) for role in ROLES}
-    files["inputs"] = files["inputs"] or f"generated ({(report.inputs_sha256 or '')[:8]})".removesuffix(" ()")
+    if report.inputs_sha256:  # The same values make another .npz each time that they are saved.
+        files["inputs"] = f"{', '.join(u.name for u in order.inputs) or 'generated'} ({report.inputs_sha256[:8]})"
+    files["inputs"] = files["inputs"] or "generated"
     files["baseline"] = report.baseline.name if report.baseline else ""
     options = chosen(order.options)
     budget = {name: options.pop(name) for name in (*BUDGET, "budget_for") if name in options}

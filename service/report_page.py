@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nodewise.engine.report.schema import Difference, Finding, NodeReport, Report, TensorReport
+from nodewise.engine.report.schema import Difference, Finding, NodeReport, RegionLoss, Report, TensorReport
 from nodewise.service.digest import OutputFigure, output_figures
 from nodewise.service.figures import needing_attention
 
@@ -22,6 +22,7 @@ class ReportPage:
     rows: list[tuple[int, NodeReport]]  # Each node with its place in the graph, those that need attention first.
     faults: Mapping[str, str]  # By node: the kind of the error that names it, waived or not.
     differences: list[tuple[list[int], Finding, Difference]]  # Each with the places of the nodes that show it.
+    losses: Mapping[str, RegionLoss]  # By node.
     outputs: list[tuple[str, dict[str, OutputFigure]]]  # The worst first, each with its figures by their labels.
     output_labels: list[str]
     data: dict[str, Any]
@@ -47,11 +48,16 @@ def prepare(report: Report, reproductions: Mapping[str, str]) -> ReportPage:
     for name, kind in faults.items():
         if name in places:
             nodes[places[name]].update(fault=kind, reproducible=kind in REPRODUCED, folder=reproductions.get(name))
+    # A quantiser can serve several regions, and shows the worst. The node that a region is known by shows its own.
+    worst_last = sorted(report.losses, key=lambda loss: loss.snr_db, reverse=True)
+    losses = {name: loss for loss in worst_last for name in loss.nodes} | {loss.node: loss for loss in worst_last}
+    for name in losses.keys() & places.keys():
+        loss = losses[name]
+        nodes[places[name]]["loss"] = {"snr_db": loss.snr_db, "gain_db": loss.gain_db, "is_main": loss.node == name}
     data = {
         "nodes": nodes,
         "tensors": [(tensor.name, tensor.type) for tensor in tensors],
         "findings": [{key: getattr(finding, key) for key in SHOWN} for finding in report.findings],
-        "losses": [vars(loss) for loss in report.losses],
         "names": [vars(name) for name in report.names],
         "culprit": first[0] if first else None,
     }
@@ -65,7 +71,7 @@ def prepare(report: Report, reproductions: Mapping[str, str]) -> ReportPage:
         if place.difference
     ]
     rows = [(place, report.nodes[place]) for place in order]
-    return ReportPage(rows, faults, differences, *_outputs(report), data)
+    return ReportPage(rows, faults, differences, losses, *_outputs(report), data)
 
 
 def _outputs(report: Report) -> tuple[list[tuple[str, dict[str, OutputFigure]]], list[str]]:

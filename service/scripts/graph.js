@@ -7,7 +7,8 @@ const MEASURES = {
   local: {
     value: (node) => node.local?.ratio ?? -Infinity,
     heat: (value) => Math.max(value, 0) ** 2,
-    words: (node) => node.local && figure(node.local.ratio),
+    // A small figure would say that a node is right which is only right by itself.
+    words: (node) => node.local && (node.status === "wrong" || !node.fault) && figure(node.local.ratio),
     ends: "error / bound, 0 to 1",
   },
   drift: {

@@ -12,9 +12,9 @@ function pairs(title, rows) {
 function boundInWords({ local, status }) {
   if (!local || status === "random") return null;
   if (status === "wrong") return local.ratio < INFINITE && paragraph(`That is ${figure(local.ratio)} times its bound.`);
-  if (!local.max_abs) return status === "ok" && paragraph("It gives exactly the recomputed values.");
+  if (!local.max_abs) return status === "ok" && paragraph("By itself and as written, it gives exactly the recomputed values.");
   const where = local.at.length ? `, at [${local.at.join(", ")}],` : "";
-  return paragraph(`Its worst error${where} is ${figure(local.ratio)} times its bound. The largest is ${figure(local.max_abs)}.`);
+  return paragraph(`By itself and as written, its worst error${where} is ${figure(local.ratio)} times its bound. The largest is ${figure(local.max_abs)}.`);
 }
 
 function agreements({ against, loss, drift }) {

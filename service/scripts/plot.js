@@ -13,9 +13,9 @@ function distanceStrip(title, nodes, figureOf) {
 
 const stripsFor = (nodes) => [
   ...distanceStrip("Agreement with the original so far, as written", nodes, (node) => node.against),
-  ...distanceStrip("Each lossy region's own agreement", nodes, (node) => (node.loss?.node === node.name ? node.loss : null)),
+  ...distanceStrip("Each lossy region's own agreement", nodes, (node) => (node.loss?.is_main ? node.loss : null)),
   {
-    title: "Error / bound (above 1 is wrong)",
+    title: "Error / bound, as written (above 1 is wrong)",
     value: (node) => node.local?.ratio || (node.fault ? 0 : undefined),
     height: (ratio) => (Math.log10(ratio) + 3) / 5,
     ticks: [[0.001, "≤ 0.001"], [1, "1"], [100, "≥ 100"]],

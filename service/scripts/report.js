@@ -1,15 +1,11 @@
 // The report page. The address names the chosen node, and the graph, the plot, the table and the panel follow it.
 
-function wire({ nodes, tensors, losses }, byName) {
+function wire({ nodes, tensors }) {
   const producers = new Map(nodes.flatMap((node) => node.writes.map((number) => [tensors[number][0], node])));
   nodes.forEach((node, place) => Object.assign(node, { place, readers: [] }));
   for (const node of nodes) {
     node.sources = node.reads.map((number) => producers.get(tensors[number][0])).filter(Boolean);
     for (const source of node.sources) source.readers.push(node);
-  }
-  // A quantiser can serve several regions, and shows the worst. The node that a region is known by shows its own.
-  for (const loss of losses.toSorted((a, b) => b.snr_db - a.snr_db)) {
-    for (const node of loss.nodes.map((name) => byName.get(name))) if (node && node.loss?.node !== node.name) node.loss = loss;
   }
 }
 
@@ -29,7 +25,7 @@ function explore(data) {
     history.replaceState(null, "", linkTo(node));
     show(node);
   };
-  wire(data, byName);
+  wire(data);
   const [graph, plot] = [new GraphView(nodes, choose), new Plot(nodes, choose)];
 
   function show(node, inGraph = true) {

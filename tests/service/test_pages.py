@@ -77,7 +77,7 @@ def test_a_file_that_is_no_model_is_explained(page, service):
 def test_a_refusal_stands_beside_its_field_and_nothing_is_lost(page, service):
     page.goto(service.url)
     page.set_input_files("[name=model]", TINY)
-    page.get_by_text("More", exact=True).click()
+    page.get_by_text("Budget, deployment and device").click()
     page.fill("[name=options]", '{"seed": -1}')
     page.get_by_role("button", name="Check").click()
     expect(page.locator("label:has([name=options]) .problem")).to_contain_text("options.seed")

@@ -18,14 +18,14 @@ from standardwebhooks import Webhook
 
 from tests.support.command import DIRECT
 from tests.support.models import CNTK, FAULTY_SUM, FAULTY_SUM_INPUT, ROOT, TINY, TINY_INPUTS, parse, write_case
-from tests.support.service import NODEWISE, SECRET, need_program
+from tests.support.service import NODEWISE, SECRET
 
 
 def blocks(text, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-ON_RUNNER, ON_SERVER, GITLAB = blocks((ROOT / "docs/ci.md").read_text(), "yaml")
+GITLAB_STEP = yaml.safe_load(blocks((ROOT / "docs/ci.md").read_text(), "yaml")[1])["nodewise"]["script"][-1]
 GUIDES = {part.partition("\n")[0]: part for part in (ROOT / "docs/guides.md").read_text().split("\n## ")[1:]}
 
 
@@ -37,40 +37,15 @@ def shell(script, folder, **variables):
     )
 
 
-def check_step(example):
-    parsed = yaml.safe_load(example)
-    if "jobs" in parsed:
-        lines = [step.get("run", "") for step in parsed["jobs"]["nodewise"]["steps"]]
-    else:
-        lines = parsed["nodewise"]["script"]
-    (line,) = (line for line in lines if line.startswith("nodewise "))
-    return line
-
-
-@pytest.mark.parametrize("workflow", [ON_RUNNER, ON_SERVER], ids=["runner", "server"])
-def test_actionlint_accepts_the_workflow(workflow):
-    linted = subprocess.run([need_program("actionlint"), "-"], input=workflow, capture_output=True, text=True)
-    assert (linted.returncode, linted.stdout) == (0, "")
-
-
-def test_a_workflow_goes_red_with_a_summary_and_publishes_no_weights(tmp_path):
+def test_a_build_goes_red_on_the_server_is_announced_and_goes_green_with_a_baseline(service, receiver, tmp_path):
     write_case(tmp_path, parse(FAULTY_SUM), x=FAULTY_SUM_INPUT)
-    done = shell(check_step(ON_RUNNER), tmp_path, GITHUB_STEP_SUMMARY="summary")
-    assert (done.returncode, done.stderr) == (1, "")
-    assert "computes total (ReduceSum) wrongly" in (tmp_path / "summary").read_text()
-    published = yaml.safe_load(ON_RUNNER)["jobs"]["nodewise"]["steps"][-1]["with"]["path"]
-    assert (published, (tmp_path / published).is_file()) == ("report.html", True)
-
-
-def test_a_build_goes_red_on_the_server_is_announced_and_goes_green_with_a_waiver(service, receiver, tmp_path):
-    write_case(tmp_path, parse(FAULTY_SUM), x=FAULTY_SUM_INPUT)
-    variables = {"NODEWISE_SERVER_URL": service.url, "CI_COMMIT_SHA": "red", "GITHUB_SHA": "green"}
-    red = shell(f"{check_step(GITLAB)} --webhook-url {receiver.url}", tmp_path, **variables)
+    variables = {"NODEWISE_SERVER_URL": service.url, "CI_COMMIT_SHA": "red"}
+    red = shell(f"{GITLAB_STEP} --webhook-url {receiver.url} --json old.json", tmp_path, **variables)
     assert (red.returncode, JUnitXml.fromfile(str(tmp_path / "junit.xml")).failures) == (1, 2), red.stderr
     job = Webhook(SECRET).verify(*receiver.next())["data"]
     assert (job["label"], job["verdict"], job["page_url"] in red.stdout) == ("red", "fail", True)
-    green = shell(f"{check_step(ON_SERVER)} --waive total", tmp_path, **variables)
-    assert (green.returncode, "waived (kernel)" in (tmp_path / "report.md").read_text()) == (0, True)
+    green = shell(f"{GITLAB_STEP} --baseline old.json --markdown report.md", tmp_path, **variables)
+    assert (green.returncode, "known (kernel)" in (tmp_path / "report.md").read_text()) == (0, True)
 
 
 @pytest.fixture

@@ -121,6 +121,18 @@ def test_the_table_sorts_filters_and_searches_the_rows_that_are_not_shown_too(pa
     expect(names).to_have_text([CULPRIT])
 
 
+def test_a_chosen_node_has_a_row_wherever_it_lies_and_an_unknown_one_is_said_to_be(page, show):
+    show(chain(SCOPED, CULPRIT), "#node:%2Fnet%2Flayer.7%2Fstep19")
+    expect(page.locator("#node-table [aria-current] .name")).to_have_text(SCOPED[-1])
+    page.locator("#plot").press("ArrowLeft")
+    expect(page.locator("#node-table [aria-current] .name")).to_have_text(SCOPED[-2])
+    page.goto(page.url.partition("#")[0] + "#node:gone")
+    for _ in ("followed", "opened"):
+        expect(page.locator("#panel")).to_contain_text("This report has no node gone")
+        expect(page.locator("#node-table [aria-current], #graph [aria-current]")).to_have_count(0)
+        page.reload()
+
+
 def test_names_are_found_from_either_side_and_stay_text_everywhere(page, show):
     odd = '</script><!--<img src=x> "größe", 100%'
     names = [Name("=1+1", odd, "t1"), Name("Times7", None, None)]

@@ -27,6 +27,14 @@ FAULTY_SUM = """(int64[2, 3] x) => (int64[2] y) {
     [after] y = Neg (total)
 }"""
 FAULTY_SUM_INPUT = np.array([[2**60 + 1, 3, 5], [1, 2, 3]])
+# onnxruntime makes y / x of (1 / x) * y, which for integers is something else.
+FAULTY_FUSION = """(int32[3] x) => (int32[3] y) <int32 one = {1}> {
+    [square] squares = Mul (x, x)
+    [divide] inverse = Div (one, x)
+    [multiply] product = Mul (inverse, squares)
+    [after] y = Neg (product)
+}"""
+FAULTY_FUSION_INPUT = np.array([1, 4, 10], "int32")
 
 
 def parse(text, opset=18, **initializers):

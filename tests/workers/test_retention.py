@@ -90,3 +90,16 @@ def test_a_worker_with_a_disk_of_its_own_drops_its_copy_of_a_deleted_jobs_file(s
     for disk in (copies, files):
         tidy(store, disk, Settings())
         assert set(disk.sizes()) == kept.files
+
+
+def test_a_pinned_baseline_stays_with_its_files_until_another_is_pinned(store, files):
+    settings, (first, _) = Settings(retention_bytes=1), [done(store, files, text, series="s") for text in (b"1", b"2")]
+    store.series.pin(first)
+    tidy(store, files, settings, AT_ONCE)
+    assert ([job.id for job in store.history(9, series="s")], set(files.sizes())) == ([first.id], first.files)
+    store.series.pin(third := done(store, files, b"3", series="s"))
+    tidy(store, files, settings, AT_ONCE)
+    assert ([job.id for job in store.history(9)], store.series.baseline_id("s")) == ([third.id], third.id)
+    store.series.unpin(third.id)
+    tidy(store, files, settings, AT_ONCE)
+    assert (store.series.names(), store.series.baseline_id("s")) == ([], None)
