@@ -55,7 +55,9 @@ def check(reports: Path, pull_request: dict[str, Any] | None) -> int:
 def comment(number: int, marker: str, text: str) -> None:
     """Edits the comment that begins with the marker, if we wrote it. Anyone can quote a marker."""
     api, session = os.environ["GITHUB_API_URL"], requests.Session()
-    session.headers |= {"Authorization": f"Bearer {given('github_token')}", "Accept": "application/vnd.github+json"}
+    session.headers.update(
+        {"Authorization": f"Bearer {given('github_token')}", "Accept": "application/vnd.github+json"}
+    )
     issues = f"{api}/repos/{os.environ['GITHUB_REPOSITORY']}/issues"
 
     def call(method: str, url: str, **request: Any) -> Any:
