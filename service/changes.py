@@ -40,33 +40,40 @@ class Changes:
     have_same_inputs: bool
 
 
-def _facts_of(order: Order, report: Report) -> dict[str, str]:
-    uploads = uploads_of(order)
-    files = {role: ", ".join(f"{u.name} ({u.sha256[:8]})" for u in uploads.get(role, ())) for role in ROLES}
-    if report.inputs_sha256:  # The same values make another .npz each time that they are saved.
-        files["inputs"] = f"{', '.join(u.name for u in order.inputs) or 'generated'} ({report.inputs_sha256[:8]})"
-    files["inputs"] = files["inputs"] or "generated"
-    files["baseline"] = report.baseline.name if report.baseline else ""
+def _files_of(order: Order, report: Report) -> dict[str, tuple[str, object]]:
+    """By role: how the files are shown, and what tells them from others. A new name is no change."""
+    files: dict[str, tuple[str, object]] = dict.fromkeys(ROLES, ("", []))
+    for role, uploads in uploads_of(order).items():
+        files[role] = ", ".join(f"{u.name} ({u.sha256[:8]})" for u in uploads), [u.sha256 for u in uploads]
+    if values := report.inputs_sha256:  # The same values make another .npz each time that they are saved.
+        files["inputs"] = f"{', '.join(u.name for u in order.inputs) or 'generated'} ({values[:8]})", values
+    if report.baseline and not order.baseline:
+        files["baseline"] = report.baseline.name, report.baseline.name
+    return {role_title(role): fact for role, fact in files.items()}
+
+
+def _facts_of(order: Order, report: Report) -> dict[str, tuple[str, object]]:
     options = chosen(order.options)
     budget = {name: options.pop(name) for name in (*BUDGET, "budget_for") if name in options}
-    return {role_title(role): text for role, text in files.items()} | {
+    texts = {
         "Budget": as_flags(budget),
         "Options": as_flags(options),
         "Nodes": str(len(report.nodes)),
         "Ran with": environment_line(report),
         "nodewise": report.environment.nodewise,
     }
+    return _files_of(order, report) | {name: (text, text) for name, text in texts.items()}
 
 
 def facts(before: tuple[Order, Report], after: tuple[Order, Report]) -> list[Fact]:
     """How the two jobs were set up. What neither has is left out."""
     old, new = _facts_of(*before), _facts_of(*after)
-    names = (name for name in new if old[name] or new[name])
-    return [Fact(name, old[name] or "none", new[name] or "none", old[name] != new[name]) for name in names]
+    rows = ((name, *old[name], *new[name]) for name in new)
+    return [Fact(name, a or "none", b or "none", was != now) for name, a, was, b, now in rows if a or b]
 
 
 def changes(before: Report, after: Report) -> Changes:
-    same_inputs = before.inputs_sha256 == after.inputs_sha256
+    same_inputs = before.inputs_sha256 == after.inputs_sha256 is not None
     found = _findings(before, after), _outputs(before, after), _nodes(before, after)
     return Changes(*found, are_related(before, after), same_inputs)
 
@@ -113,7 +120,12 @@ def _nodes(before: Report, after: Report) -> list[NodeChange]:
     old, new = ({node.name: node for node in report.nodes} for report in (before, after))
     pairs = ((name, old.get(name), new.get(name)) for name in new | old)
     changed = [NodeChange(name, what, a, b) for name, a, b in pairs if (what := _difference(a, b))]
-    return sorted(changed, key=lambda c: all(node is None or node.status == "ok" for node in (c.before, c.after)))
+
+    def dullness(change: NodeChange) -> tuple[bool, bool]:
+        nodes = list(filter(None, (change.before, change.after)))
+        return all(node.status == "ok" for node in nodes), all(node.op == "Constant" for node in nodes)
+
+    return sorted(changed, key=dullness)
 
 
 def _difference(a: NodeReport | None, b: NodeReport | None) -> str:

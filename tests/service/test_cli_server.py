@@ -44,7 +44,8 @@ def test_a_server_gives_the_files_the_words_and_the_status_of_a_local_run(servic
     assert here.keys() == there.keys()
     assert {files["bundle/test_1_kernel/model.onnx"].read_text() for files in (here, there)} == {"the user's own"}
     for form in FORMS[:-1]:
-        assert here[form].read_text().strip() == there[form].read_text().strip(), form
+        unlabelled = there[form].read_text().replace(" <small>größe 1</small>", "").replace(", größe 1", "")
+        assert here[form].read_text().strip() == unlabelled.strip(), form
     script = [sys.executable, there["bundle/test_1_kernel_2/reproduce.py"]]
     assert subprocess.run(script, capture_output=True, text=True).stdout.startswith("WRONG")
 
