@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from nodewise.engine.report.schema import (
+    CodeSource,
     Difference,
     Drift,
     Kind,
@@ -68,6 +69,7 @@ class Diagnosis:
     case: FaultCase | None = None
     waived: bool = False
     shown_at: tuple[str, ...] = ()  # Nodes that only show the fault. A waiver may name them too.
+    source: CodeSource | None = None  # If it is not that of the first node.
     cure: dict[str, Any] | None = None
     difference: Difference | None = None
 

@@ -37,5 +37,5 @@ def findings_of(diagnoses: Sequence[Diagnosis]) -> list[Finding]:
         faults = [found for found in (first, *rest) if found.severity == "error" or found.waived]
         places = [Place(list(found.nodes), found.headline, found.explanation, found.difference) for found in faults]
         finding = Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived)
-        findings.append(replace(finding, cure=first.cure, places=places))
+        findings.append(replace(finding, source=first.source, cure=first.cure, places=places))
     return findings
