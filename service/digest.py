@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nodewise.engine.report.schema import Drift, Finding, NodeReport, OutputReport, Report
 from nodewise.engine.report.wording import listed
-from nodewise.service.figures import agreement, figure
+from nodewise.service.figures import agreement, figure, in_code
 
 WORST_NODES = 5
 CHANGE_WORDS = {"better": "better", "gone": "no longer reported"}
@@ -80,7 +80,7 @@ def output_lines(report: Report) -> list[str]:
 
 
 def finding_text(finding: Finding) -> str:
-    return finding.message
+    return f"{finding.message} From {source}." if (source := in_code(finding.source)) else finding.message
 
 
 def change_lines(report: Report) -> list[tuple[str, str]]:

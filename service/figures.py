@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nodewise.engine.deployment import Deployment
-from nodewise.engine.report.schema import SNR_LIMIT_DB, UNBOUNDED, Drift, NodeReport
+from nodewise.engine.report.schema import SNR_LIMIT_DB, UNBOUNDED, CodeSource, Drift, NodeReport
 
 GRAVEST_FIRST = ("wrong", "unchecked", "ambiguous", "random")
 
@@ -22,6 +22,15 @@ def decibels(snr_db: float) -> str:
     if abs(snr_db) >= SNR_LIMIT_DB:
         return "identical" if snr_db > 0 else "nothing alike"
     return f"{snr_db:.1f} dB"
+
+
+def in_code(source: CodeSource | None) -> str:
+    """Empty if nothing is known. The file and line are written as editors and terminals link them."""
+    if source is None:
+        return ""
+    module = f"module {source.module}" if source.module else "the root module" * (source.module is not None)
+    place = source.file and (f"{source.file}:{source.line}" if source.line else source.file)
+    return ", ".join(filter(None, (module, place)))
 
 
 def needing_attention(nodes: Sequence[NodeReport]) -> list[NodeReport]:

@@ -158,7 +158,8 @@ def job_form(form: FormData) -> JobForm:
             TypeAdapter(JobForm.__annotations__[name]).validate_python(text)
     except ValidationError as error:
         raise HTTPException(422, f"{name}: {first_problem(error)[1]}.") from error
-    return JobForm(**files | texts)
+    files.update(texts)
+    return JobForm(**files)
 
 
 def uploads_of(order: Order) -> dict[str, list[Upload]]:

@@ -53,7 +53,11 @@ def saved_name(report: Report, label: str | None) -> str:
 
 
 _templates.filters.update(
-    figure=figures.figure, agreement=figures.agreement, decibels=figures.decibels, settings=figures.settings
+    figure=figures.figure,
+    agreement=figures.agreement,
+    decibels=figures.decibels,
+    settings=figures.settings,
+    in_code=figures.in_code,
 )
 _templates.globals.update(
     content_policy=CONTENT_POLICY, scripts=SCRIPTS, new_click=secrets.token_hex, saved_name=saved_name, digest=digest

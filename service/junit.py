@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from nodewise.engine.report.schema import Finding, NodeReport, Report
+from nodewise.engine.report.schema import CodeSource, Finding, NodeReport, Report
 from nodewise.service.digest import coverage_lines, finding_text, printable, standing
 
 Result = Literal["failure", "error", "skipped"]
@@ -22,11 +22,12 @@ class Case:
     kind: str
     message: str
     findings: Sequence[Finding]
+    source: CodeSource | None = None
 
 
 def _faulty(name: str, findings: Sequence[Finding]) -> Case | None:
     if error := next((finding for finding in findings if finding.severity == "error"), None):
-        return Case(name, "failure", error.kind, finding_text(error), findings)
+        return Case(name, "failure", error.kind, finding_text(error), findings, error.source)
     if waived := next((finding for finding in findings if finding.waived), None):
         return Case(
             name, "skipped", waived.kind, f"{'Known' if waived.since else 'Waived'}. {finding_text(waived)}", findings
@@ -37,7 +38,8 @@ def _faulty(name: str, findings: Sequence[Finding]) -> Case | None:
 def _node_case(node: NodeReport, findings: Sequence[Finding]) -> Case:
     name = f"{node.name} ({node.op})"
     result: Result | None = None if node.status == "ok" else "failure" if node.status == "wrong" else "skipped"
-    return _faulty(name, findings) or Case(name, result, node.status, f"{node.status}: {node.reason}", findings)
+    case = _faulty(name, findings) or Case(name, result, node.status, f"{node.status}: {node.reason}", findings)
+    return replace(case, source=node.source or case.source)
 
 
 def _cases(report: Report) -> list[Case]:
@@ -54,6 +56,10 @@ def _cases(report: Report) -> list[Case]:
 
 def _add(suite: Element, case: Case) -> None:
     element = SubElement(suite, "testcase", classname=suite.attrib["name"], name=printable(case.name), time="0")
+    if case.source and case.source.file:  # CI systems link the case to that place.
+        element.attrib |= {"file": printable(case.source.file)} | (
+            {"line": str(case.source.line)} if case.source.line else {}
+        )
     details = [printable(f"{standing(finding)}: {finding_text(finding)}") for finding in case.findings]
     if case.result:
         # Some CI systems show only the attribute, and others only the text.

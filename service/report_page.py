@@ -10,7 +10,7 @@ from typing import Any
 
 from nodewise.engine.report.schema import Difference, Finding, NodeReport, RegionLoss, Report, TensorReport
 from nodewise.service.digest import OutputFigure, output_figures
-from nodewise.service.figures import needing_attention
+from nodewise.service.figures import in_code, needing_attention
 
 REPRODUCED = ("kernel", "optimizer", "crash", "conversion")
 
@@ -94,6 +94,8 @@ def _entry(node: NodeReport, tensors: dict[TensorReport, int]) -> dict[str, Any]
     }
     rest = {
         "reason": node.reason,
+        "source": in_code(node.source),
+        "module": node.source and node.source.module,
         "attributes": node.attributes,
         "local": node.local and vars(node.local),
         "drift": node.drift and vars(node.drift),

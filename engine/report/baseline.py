@@ -157,7 +157,7 @@ class _Side:
     def words(self, text: str) -> str:
         """Each version of a model may have a file name of its own."""
         for model in filter(None, (self.report.model, self.report.against)):
-            text = text.replace(model.name, "")
+            text = re.sub(rf"(?<!\S){re.escape(model.name)}(?!\w)", "", text)
         return text
 
     def sizes(self, finding: Finding, place: Place) -> tuple[dict[str, float], dict[str, Drift | None]]:

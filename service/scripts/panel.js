@@ -59,6 +59,7 @@ function showPanel(node, { findings, tensors, names }) {
   byId("panel-head").replaceChildren(html("div", {},
     html("h3", {}, nodeLink(node, node.name)),
     paragraph(`${node.op} · `, html("span", { class: `badge ${node.status}` }, status)),
+    node.source && paragraph("From ", html("code", {}, node.source)),
     node.reason && paragraph(node.reason),
     named.map((finding) => html("p", { class: `card ${finding.waived ? "waived" : finding.severity}` }, finding.message)),
     boundInWords(node),

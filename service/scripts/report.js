@@ -22,7 +22,7 @@ function explore(data) {
   const byName = new Map(nodes.map((node) => [node.name, node]));
   const addressed = () => byName.get(nameInAddress());
   const choose = (node) => {
-    history.replaceState(null, "", linkTo(node));
+    history.replaceState(null, "", location.href.split("#")[0] + linkTo(node));
     show(node);
   };
   wire(data);
@@ -53,7 +53,14 @@ function explore(data) {
   }
 
   addEventListener("hashchange", follow);
-  document.addEventListener("click", (event) => event.target.closest("a")?.hash === location.hash && follow());
+  document.addEventListener("click", (event) => {
+    const target = event.target.closest("a")?.getAttribute("href");
+    if (!target?.startsWith("#") || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    if (target === location.hash) follow();
+    if (location.protocol !== "about:") return;
+    event.preventDefault(); // In a notebook's frame, such a link would load the notebook.
+    location.hash = target;
+  });
   const first = addressed() ?? nodes[data.culprit];
   // With nobody to blame, the graph opens at its top, and the panel on the node that comes nearest to its bound.
   if (!first) graph.enter(graph.root);

@@ -21,9 +21,15 @@ function inRuns(children) {
   return inRuns(runs);
 }
 
+// The module that it was exported from, if that is known, and else the scopes in its name. "layers.0" is one scope.
+function partsOf({ name, module }) {
+  const parts = name.split("/").filter(Boolean);
+  return module ? [...module.split(/(?<=\b\d+)\.|\.(?!\d)/), parts.at(-1) ?? name] : parts;
+}
+
 function scopeTree(label, nodes, depth = 0) {
   for (const node of nodes) {
-    node.parts ??= node.name.split("/").filter(Boolean);
+    node.parts ??= partsOf(node);
     node.localName = node.parts.slice(depth).join("/");
   }
   if (nodes.length <= FLAT_NODES) return scopeOf(label, nodes, nodes);

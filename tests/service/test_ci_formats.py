@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
-from nodewise.engine.report.schema import Finding, NodeReport, OutputReport
+from nodewise.engine.report.schema import CodeSource, Finding, NodeReport, OutputReport
 from nodewise.service.digest import printable
 from nodewise.service.junit import junit_xml
 from nodewise.service.markdown import markdown
+from nodewise.service.terminal import print_report
 from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, noise, parse, report_on, write_case
 
 GITHUB = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -48,6 +49,22 @@ def test_junit_never_passes_an_unchecked_node_nor_its_run(tmp_path):
     report = report_on(*write_case(tmp_path, proto, x=noise(2, 2)))
     assert results(report) == {"verdict": "Error", "y (SampleOp)": "Skipped"}
     assert "Incomplete" in markdown(report)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (CodeSource("head.fc", "net.py", 12), "From module head.fc, net.py:12."),
+        (CodeSource("", None, None), "From the root module."),
+        (CodeSource(None, "net.py", None), "From net.py."),
+    ],
+)
+def test_a_findings_source_is_told_in_every_form(failed, capsys, source, words):
+    report = replace(failed, findings=[replace(failed.findings[0], source=source)])
+    print_report(report, [])
+    for text in (capsys.readouterr().out, markdown(report).replace("`", ""), junit_xml(report)):
+        assert words in text
+    assert ('file="net.py" line="12"' in junit_xml(report)) == bool(source.line)
 
 
 def test_a_waived_fault_is_shown_but_fails_nothing(case):

@@ -1,6 +1,7 @@
 """The report as one saved file, in a real browser: its graph, plot, tables and downloads."""
 
 import csv
+import html
 import json
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from playwright.sync_api import expect
 
 from nodewise.engine.report.schema import (
     UNBOUNDED,
+    CodeSource,
     Drift,
     Environment,
     Finding,
@@ -131,6 +133,28 @@ def test_a_chosen_node_has_a_row_wherever_it_lies_and_an_unknown_one_is_said_to_
         expect(page.locator("#panel")).to_contain_text("This report has no node gone")
         expect(page.locator("#node-table [aria-current], #graph [aria-current]")).to_have_count(0)
         page.reload()
+
+
+def test_links_and_the_graph_work_in_a_notebooks_frame(page, tmp_path):
+    text = html.escape(standalone_report(chain(["a", "b", "c"], "b")))
+    notebook = tmp_path / "notebook.html"
+    notebook.write_text(
+        f'<meta charset=utf-8><iframe sandbox="allow-scripts" width=1200 height=800 srcdoc="{text}"></iframe>', "utf-8"
+    )
+    page.goto(notebook.as_uri())
+    frame = page.frame_locator("iframe")
+    for chosen, name in ((frame.locator("#graph .box").first, "a"), (frame.locator("#node-table a").last, "c")):
+        chosen.click()
+        expect(frame.locator("#panel-head h3")).to_have_text(name)
+
+
+def test_nodes_are_grouped_by_their_modules_and_a_finding_tells_its_line(page, show):
+    report = chain([f"n{place}" for place in range(100)], "n45")
+    nodes = [replace(n, source=CodeSource(f"blocks.{i // 20}.<b>", "net.py", i)) for i, n in enumerate(report.nodes)]
+    show(replace(report, nodes=nodes, findings=[replace(report.findings[0], source=nodes[45].source)]))
+    expect(page.locator("#scopes button")).to_have_text(["model", "blocks.2"])
+    for part in ("#findings", "#panel"):
+        expect(page.locator(part)).to_contain_text("From module blocks.2.<b>, net.py:45")
 
 
 def test_names_are_found_from_either_side_and_stay_text_everywhere(page, show):
