@@ -108,8 +108,9 @@ def _outputs(before: Report, after: Report) -> list[Fact]:
         if not (a and b and a.drift and b.drift):
             return (a and a.words) != (b and b.words)
         lower, higher = sorted((a.drift.snr_db, b.drift.snr_db))
-        is_exact_once = (a.drift.max_abs == 0) != (b.drift.max_abs == 0) and lower > 2 * FLOAT32_DB  # Large integers.
-        return is_exact_once or (higher - lower > WORSE_DB and lower < ROUNDING_DB)
+        # A large integer that is off by one is wrong, at any number of dB.
+        least, most = sorted((a.drift.max_abs, b.drift.max_abs))
+        return (least == 0 and most >= 1) or (higher - lower > WORSE_DB and lower < ROUNDING_DB)
 
     old, new = by_name(before), by_name(after)
     pairs = ((name, old.get(name), new.get(name)) for name in new | old)
