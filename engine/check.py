@@ -15,6 +15,7 @@ from nodewise.engine.checks.plan import Plan, make_plan
 from nodewise.engine.checks.verification import Verification
 from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.errors import Unsupported
+from nodewise.engine.feeds.fingerprint import fingerprint
 from nodewise.engine.formats.model import Model
 from nodewise.engine.ir.graph import Graph
 from nodewise.engine.models.loading import load_model
@@ -138,6 +139,7 @@ def _before_any_run(blank: Report, subject: Subject, plan: Plan, options: Option
         nodes=[node_row(node, Judgement("unchecked", NOT_REACHED), {}) for node in subject.graph.nodes],
         outputs=[OutputReport(name, None) for name in subject.graph.outputs],
         names=subject.conversion.names if subject.conversion else [],
+        inputs_sha256=fingerprint(trial.original for trial in plan.trials),
     )
 
 

@@ -12,7 +12,7 @@ DeviceChoice = Literal["auto", "cpu", "cuda"]
 # The opsets that a CNTK model converts to. onnx's own default is newer than onnxruntime accepts.
 OPSET, OPSETS = 18, range(13, 29)
 # The files that may come with a model and its inputs, one of each. A request, a job and a form have a field for each.
-COMPANIONS = ("against", "expected")
+COMPANIONS = ("against", "expected", "baseline")
 TENSOR_FILES = ("inputs", "expected")  # These may be given as NAME=FILE.
 
 
@@ -90,6 +90,7 @@ class Request:
     expected: Source | None = None
     options: Options = field(default_factory=Options)
     against: Source | None = None
+    baseline: Source | None = None  # An earlier report. workers/task.py holds the finished report to it.
 
     @property
     def companions(self) -> dict[str, Source]:

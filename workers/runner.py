@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 
@@ -21,6 +21,7 @@ from nodewise.workers import outbound
 from nodewise.workers.child import Child
 from nodewise.workers.files import FileStore, chunks_of
 from nodewise.workers.jobs import Job, Order, Progress, Upload
+from nodewise.workers.series import loss_db, with_pinned_baseline
 from nodewise.workers.settings import Settings
 from nodewise.workers.store import JobStore
 from nodewise.workers.store.uses import Reservation
@@ -34,6 +35,7 @@ TRANSFER_WAITS_SECONDS = (1, 3, 10)  # Long enough for a front end to start agai
 BUDGET_SHARE = 2 / 3  # Of the memory limit, for tensors. The rest is for Python and onnxruntime themselves.
 
 End = dict[str, Any]  # The fields that end a job.
+Answer = TypeVar("Answer")
 
 
 class Abandoned(Exception):
@@ -107,14 +109,14 @@ class Runner:
             if self._record(partial(self.store.finish, job, progress=lease.progress, **end)):
                 log.info("job %s: %s", job.id, end.get("verdict") or end["error_code"])
 
-    def _record(self, write: Callable[[], bool | None]) -> bool | None:
+    def _record(self, write: Callable[[], Answer]) -> Answer | None:
         """A result waits out an outage of Redis, so that the work is not done again."""
         while True:
             try:
                 return write()
             except redis.RedisError:
                 if time.monotonic() > self._stop_at:
-                    return False
+                    return None
                 time.sleep(RENEW_SECONDS)
 
     @contextlib.contextmanager
@@ -134,7 +136,10 @@ class Runner:
 
     def _attempt(self, order: Order, lease: Lease, reservation: Reservation, scratch: Path) -> End:
         bundle, converted = scratch / "bundle", scratch / "model.onnx"
-        task = Task(self._fetched(order), bundle, converted, int(BUDGET_SHARE * self.settings.job_memory_bytes))
+        request = self._record(partial(with_pinned_baseline, self._fetched(order), order, self.store, scratch))
+        if not request:
+            raise Abandoned
+        task = Task(request, bundle, converted, int(BUDGET_SHARE * self.settings.job_memory_bytes))
         deadline = time.monotonic() + self.settings.job_timeout_seconds
         result = run_task(self.child, task, partial(self._watch, lease, deadline))
         kept = partial(self._kept, lambda sha256: self._record(partial(reservation.brought, sha256)))
@@ -145,7 +150,7 @@ class Runner:
                     end["bundle_sha256"] = kept(Path(shutil.make_archive(str(bundle), "zip", bundle)))
             except NodewiseError as error:
                 result = result.without_reproductions(error)
-        report = result.report
+        end["loss_db"] = loss_db(report := result.report)
         return end | {"report": report.to_json(), "verdict": report.verdict, "summary": _storable(report.summary)}
 
     def _fetched(self, order: Order) -> Request:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from nodewise.engine.errors import Died, NodewiseError, error_from
 from nodewise.engine.report.schema import Report
 from nodewise.engine.request import Request
+from nodewise.workers.baselines import baseline_of
 from nodewise.workers.child import Child, ChildDied
 from nodewise.workers.offers import Offer
 
@@ -78,6 +79,12 @@ def run_task(child: Child, task: Task, watch: Watch = lambda status: None) -> Re
 
     If a crash brings the child down, a fresh one looks for the node.
     """
+    held = baseline_of(task.request)
+    result = _outlasting_a_crash(child, task, watch)
+    return replace(result, report=held(result.report))
+
+
+def _outlasting_a_crash(child: Child, task: Task, watch: Watch) -> Result:
     try:
         try:
             return _attempt(child, task, watch)

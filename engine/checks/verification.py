@@ -15,6 +15,7 @@ from nodewise.engine.checks.conversion import check_conversion, conversion_requi
 from nodewise.engine.checks.coverage import Coverage
 from nodewise.engine.checks.crash import CrashCheck
 from nodewise.engine.checks.deployed.evidence import AsDeployed
+from nodewise.engine.checks.deployed.outputs import deployed_outputs
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
 from nodewise.engine.checks.modules.evidence import ModuleCheck
 from nodewise.engine.checks.observe import Observation, observe
@@ -90,6 +91,7 @@ class Verification:
             original = self._against.compare(trial.original, seen, delivered, self._tracer)
             yield from self._against.evidence(original)
         yield from self._as_deployed.evidence(seen, outcome)
+        yield from deployed_outputs(seen, outcome)
         if recording:
             recording = with_unmatched_placed(recording, seen) if recording.unmatched else recording
             yield from (recorded := RecordingCheck(subject, recording, seen, delivered, self._options)).evidence()

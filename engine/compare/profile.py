@@ -54,7 +54,7 @@ def profile_of(node: Node, trace: Trace, judgement: Judgement) -> ErrorProfile |
             with np.errstate(all="ignore"):
                 errors = _errors(xp, got, result, outputs)
                 if math.isclose(errors.ratio.max().item(), judgement.error.ratio):  # The output that the reason names.
-                    maps = _maps(xp, xp.where(errors.ratio > 1, errors.distance, 0.0))
+                    maps = heat_maps(xp, xp.where(errors.ratio > 1, errors.distance, 0.0))
                     return ErrorProfile(name, list(got.shape), _worst(errors), _histogram(xp, errors), maps)
     return None
 
@@ -98,7 +98,7 @@ def _histogram(xp: ArrayModule, errors: _Errors) -> list[Bin]:
     return [each for each in bins if each.within or each.beyond]
 
 
-def _maps(xp: ArrayModule, excess: Array) -> list[HeatMap]:
+def heat_maps(xp: ArrayModule, excess: Array) -> list[HeatMap]:
     """The axes that have more than one element, in pairs from the last: an image's rows and columns come first."""
     long = [axis for axis, size in enumerate(excess.shape) if size > 1]
     return [_map(xp, excess, axes) for axes in (long[-2:], long[-4:-2]) if axes]

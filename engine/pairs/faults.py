@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from nodewise.engine.compare.profile import MAX_PROFILES
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ops.traits import is_quantised, operator_of
 from nodewise.engine.pairs.culprits import FEW, FaultyRegion
 from nodewise.engine.pairs.derived import Derived
+from nodewise.engine.pairs.differences import difference_at
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.missing import is_missing, readers_instead
 from nodewise.engine.pairs.pins import closing
 from nodewise.engine.pairs.twins import differences
+from nodewise.engine.report.schema import Difference
 from nodewise.engine.report.wording import listed
 
 
@@ -25,6 +28,7 @@ class Fault:
     detail: str
     causes: list[str]
     culprits: list[Node]  # Those of the derived nodes, or of the nodes before them, that can be the cause.
+    difference: Difference
 
 
 def working(nodes: Sequence[Node], wiring: Wiring) -> list[Node]:
@@ -62,7 +66,7 @@ def _missing(matching: Matching, name: str, detail: str) -> Fault:
     cause = (
         f'the original\'s {listed([node.op for node in ours])} is missing, and "{target}" goes to {goes_to} without it'
     )
-    return Fault(name, target, ours, culprits, detail, [cause], culprits)
+    return Fault(name, target, ours, culprits, detail, [cause], culprits, difference_at(matching, name, ours, [], True))
 
 
 def faults_of(matching: Matching) -> list[Fault]:
@@ -91,7 +95,8 @@ def faults_of(matching: Matching) -> list[Fault]:
             culprits, clues = FaultyRegion(matching, ours, theirs).culprits() if pair.is_export else (theirs, [])
             culprits = culprits or derived.graph.upstream([match.target])[-1:]
             causes = list(dict.fromkeys([*clues, *causes]))
-            faults.append(Fault(name, match.target, ours, theirs, match.failure.detail, causes, culprits))
+            shown = difference_at(matching, name, ours, theirs, mapped=len(faults) < MAX_PROFILES)
+            faults.append(Fault(name, match.target, ours, theirs, match.failure.detail, causes, culprits, shown))
     # A wrong edge shows in every region that it leads to, and most plainly in one of them.
     narrowest = sorted((fault.culprits for fault in faults if fault.culprits and pair.is_export), key=len)
     return [

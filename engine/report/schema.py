@@ -2,13 +2,14 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from nodewise.engine.deployment import Deployment
 
 Verdict = Literal["pass", "fail", "incomplete"]
 Status = Literal["ok", "wrong", "ambiguous", "random", "unchecked"]
 Format = Literal["onnx", "cntk-v2", "cntk-v1", "pytorch"]
+Standing = Literal["new", "worse", "known"]
 Kind = Literal[
     "kernel", "optimizer", "conversion", "crash", "model", "expected", "precision", "quantization", "ambiguous"
 ]
@@ -120,6 +121,7 @@ class NodeReport:
     attributes: dict[str, str] = field(default_factory=dict)
     profile: ErrorProfile | None = None
     source: CodeSource | None = None
+    against: Drift | None = None  # As written, from its partner in the original's float64 run.
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,8 @@ class OutputReport:
     name: str
     drift: Drift | None
     against: Distance | None = None
+    deployed: Drift | None = None
+    deployed_shape: list[int] | None = None  # Only where that is not the float64 run's.
 
 
 @dataclass(frozen=True)
@@ -138,6 +142,60 @@ class RecordedReport:
 
 
 @dataclass(frozen=True)
+class Step:
+    name: str
+    op: str
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A faulty region on both sides, and how far apart they are in `tensor`, which is the original's."""
+
+    tensor: str
+    original: list[Step]
+    derived: list[Step]
+    max_abs: float
+    shape: list[int]
+    maps: list[HeatMap]
+
+
+@dataclass(frozen=True)
+class Place:
+    """One of the places that a fault tells together."""
+
+    nodes: list[str]
+    headline: str
+    explanation: str
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
+class RegionLoss:
+    """A region that gives up precision on purpose. It is known by `node`."""
+
+    tensor: str
+    node: str
+    nodes: list[str]
+    snr_db: float
+    gain_db: float | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    since: Literal[Standing, "better", "gone"]
+    kind: Kind
+    nodes: list[str]
+    message: str
+
+
+@dataclass(frozen=True)
+class Baseline:
+    name: str
+    unfit: str | None  # Why it excuses nothing.
+    changes: list[Change]
+
+
+@dataclass(frozen=True)
 class Finding:
     kind: Kind
     severity: Literal["error", "note"]
@@ -146,6 +204,9 @@ class Finding:
     optimizers: list[str] = field(default_factory=list)
     waived: bool = False  # An error that the user has waived. Its severity is then `note`.
     source: CodeSource | None = None
+    cure: dict[str, Any] | None = None  # The options of a job under which it was seen to go away.
+    places: list[Place] = field(default_factory=list)
+    since: Standing | None = None
 
 
 @dataclass(frozen=True)
@@ -192,6 +253,9 @@ class Report:
     outputs: list[OutputReport] = field(default_factory=list)
     expected: list[RecordedReport] = field(default_factory=list)
     names: list[Name] = field(default_factory=list)
+    losses: list[RegionLoss] = field(default_factory=list)
+    inputs_sha256: str | None = None
+    baseline: Baseline | None = None
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars, allow_nan=False)

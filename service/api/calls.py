@@ -51,6 +51,7 @@ class Destination:
     server: str | None = None
     label: str | None = None
     webhook_url: str | None = None
+    series: str | None = None
 
 
 def check(child: Child, call: Call, where: Destination, bundle: Path | None, show: Show) -> Checked:
@@ -59,9 +60,10 @@ def check(child: Child, call: Call, where: Destination, bundle: Path | None, sho
     if where.server is not None:
         from nodewise.service.api.remote import check_on_server
 
-        return check_on_server(where.server, call.request, call.options, where.label, where.webhook_url, bundle, show)
-    if where.label or where.webhook_url:
-        raise InputError("wrong_options", "--label and --webhook-url describe a job on a server. Add --server URL.")
+        about = {"label": where.label, "series": where.series, "webhook_url": where.webhook_url}
+        return check_on_server(where.server, call.request, call.options, about, bundle, show)
+    if where.label or where.series or where.webhook_url:
+        raise InputError("wrong_options", "--label, --series and --webhook-url are for a server. Add --server URL.")
     from nodewise.service.api.local import check_here
 
     return check_here(child, call.request, call.options.runtime_version, bundle, show)

@@ -44,6 +44,9 @@ def workplace(warm_up: bool = True) -> Iterator[tuple[Child, Files]]:
 def call_of(child: Child, files: Files, model: ModelLike, inputs: Inputs, against: Any, **keywords: Any) -> calls.Call:
     """`keywords` are the options and the other companion files."""
     given = {role: value for role in COMPANIONS if (value := keywords.pop(role, None)) is not None}
+    if isinstance(earlier := given.get("baseline"), Report):
+        given["baseline"] = files.new("baseline.json").path
+        earlier.save(given["baseline"])
     call = calls.Call(files.model("model", model), (), options_of(keywords))
     companions = {
         role: files.tensors(role, value) if role in TENSOR_FILES else file_source(value)
@@ -65,6 +68,7 @@ def check(
     bundle: FilePath | None = None,
     server: str | None = None,
     label: str | None = None,
+    series: str | None = None,
     webhook_url: str | None = None,
     **options: Any,
 ) -> Report:
@@ -78,7 +82,8 @@ def check(
     """
     with workplace(warm_up=server is None) as (child, files):
         call = call_of(child, files, model, inputs, against, **options)
-        where, folder = calls.Destination(server, label, webhook_url), None if bundle is None else absolute(bundle)
+        where = calls.Destination(server, label, webhook_url, series)
+        folder = None if bundle is None else absolute(bundle)
         return Report(**vars(calls.check(child, call, where, folder, lambda stage, done, total: None).report))
 
 

@@ -127,13 +127,12 @@ def check_on_server(
     url: str,
     request: Request,
     options: JobOptions,
-    label: str | None,
-    webhook_url: str | None,
+    about: Mapping[str, str | None],
     bundle: Path | None,
     show: Show,
 ) -> Checked:
     chosen = TypeAdapter(JobOptions).dump_json(options, exclude_defaults=True).decode()
-    fields = {"options": chosen, "label": label, "webhook_url": webhook_url}
+    fields = {"options": chosen, **about}
     server = Connection(url)
     job = _followed(server, _submit(server, request, fields, show), show)
     if job.state == "cancelled":

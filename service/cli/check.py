@@ -37,6 +37,7 @@ def check(
     *,
     against: Annotated[Path | None, Option(metavar="ORIGINAL", help="The model that MODEL was derived from.")] = None,
     expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
+    baseline: Annotated[Path | None, Option(metavar="REPORT", help="Fail only on what is new or worse.")] = None,
     flags: Flags,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -45,6 +46,7 @@ def check(
     bundle: Annotated[Path | None, Option(metavar="DIR", help="Write a reproduction of each fault.")] = None,
     server: Annotated[str | None, Option(metavar="URL", help="Check on this service, with NODEWISE_TOKEN.")] = None,
     label: Annotated[str | None, Option(metavar="TEXT", help="The job's label on the server.")] = None,
+    series: Annotated[str | None, Option(metavar="NAME", help="The model's line of versions on the server.")] = None,
     webhook_url: Annotated[str | None, Option(metavar="URL", help="Where the server announces the end.")] = None,
 ) -> None:
     """Verify a model, as written and as you deploy it. With no INPUTS, inputs are generated."""
@@ -54,10 +56,10 @@ def check(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    call = call_of(model, inputs, flags, against=against, expected=expected)
+    call = call_of(model, inputs, flags, against=against, expected=expected, baseline=baseline)
     calls.require_writable(files.values(), call.sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:
-            checked = calls.check(child, call, calls.Destination(server, label, webhook_url), bundle, show)
+            checked = calls.check(child, call, calls.Destination(server, label, webhook_url, series), bundle, show)
         _deliver(checked, files)
     raise typer.Exit(STATUS_OF_VERDICT[checked.report.verdict])

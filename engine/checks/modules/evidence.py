@@ -29,7 +29,7 @@ from nodewise.engine.ir.values import Array, holds_numbers
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.pairs.thresholds import CLOSE_DB, UNEXPLAINED_DB
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
-from nodewise.engine.report.schema import CodeSource, Distance, Limit, Name, OutputReport
+from nodewise.engine.report.schema import CodeSource, Difference, Distance, Limit, Name, OutputReport, Step
 from nodewise.engine.report.wording import counted, listed, title
 from nodewise.engine.request import Budget
 
@@ -118,6 +118,7 @@ class ModuleCheck:
                 self._blamed.add(blame.call.module)
                 only = f" with {_resized(run)}" * bool(run.resized)
                 agrees = f" They agree to {found.snr_db:.1f} dB." * (abs(found.snr_db) < 200)
+                sides = [Step(blame.call.module, blame.call.kind)], [Step(n.name, n.op) for n in blame.nodes]
                 yield Diagnosis(
                     "conversion",
                     "error",
@@ -126,6 +127,7 @@ class ModuleCheck:
                     f"{blame.why} From the module's own inputs, {found.comparison.detail}.{agrees}".lstrip(),
                     cause=blame.cause if blame.cause == "training" or causes[blame.cause] > MOST_APART else None,
                     source=blame.source,
+                    difference=Difference(found.name, *sides, found.comparison.error.max_abs, [], []),
                 )
 
     def _baked_node(self, run: Run, sample: Sample, device: Device, among: Sequence[Node]) -> Node | None:
