@@ -13,7 +13,7 @@ DeviceChoice = Literal["auto", "cpu", "cuda"]
 OPSET, OPSETS = 18, range(13, 29)
 STEPS = 16  # Of decoding, after the prefill.
 # The files that may come with a model and its inputs, one of each. A request, a job and a form have a field for each.
-COMPANIONS = ("against", "expected", "tokenizer")
+COMPANIONS = ("against", "expected", "tokenizer", "baseline")
 TENSOR_FILES = ("inputs", "expected")  # These may be given as NAME=FILE.
 
 
@@ -106,6 +106,7 @@ class Request:
     options: Options = field(default_factory=Options)
     against: Source | None = None
     tokenizer: Source | None = None
+    baseline: Source | None = None  # An earlier report. workers/task.py holds the finished report to it.
 
     @property
     def companions(self) -> dict[str, Source]:

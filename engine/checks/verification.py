@@ -16,6 +16,7 @@ from nodewise.engine.checks.coverage import Coverage
 from nodewise.engine.checks.crash import CrashCheck
 from nodewise.engine.checks.decoding.steps import deployed_db, judgements_of, traces_of
 from nodewise.engine.checks.deployed.evidence import AsDeployed
+from nodewise.engine.checks.deployed.outputs import deployed_outputs
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
 from nodewise.engine.checks.description import node_row, types_of
 from nodewise.engine.checks.modules.evidence import ModuleCheck
@@ -102,6 +103,7 @@ class Verification:
             original = self._against.compare(trial.original, seen, delivered, self._tracer)
             yield from self._against.evidence(original)
         yield from self._as_deployed.evidence(seen, outcome)
+        yield from deployed_outputs(seen, outcome)
         if recording:
             recording = with_unmatched_placed(recording, seen) if recording.unmatched else recording
             yield from (recorded := RecordingCheck(subject, recording, seen, delivered, self._options)).evidence()

@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 from nodewise.engine.report.schema import (
     CodeSource,
+    Difference,
+    Drift,
     Generation,
     Kind,
     Limit,
@@ -14,6 +16,7 @@ from nodewise.engine.report.schema import (
     NodeReport,
     OutputReport,
     RecordedReport,
+    RegionLoss,
     Status,
 )
 
@@ -69,6 +72,16 @@ class Diagnosis:
     shown_at: tuple[str, ...] = ()  # Nodes that only show the fault. A waiver may name them too.
     source: CodeSource | None = None  # If it is not that of the first node.
     step: int | None = None  # Of decoding. 0 is the prefill.
+    cure: dict[str, Any] | None = None
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
+class FromOriginal:
+    """How far a node's result is from its partner, when each model has run from the inputs on."""
+
+    node: str
+    drift: Drift
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,5 @@ class OptimisedGraph:
     nodes: int
 
 
-Evidence: TypeAlias = (
-    Claim | Diagnosis | Limit | NodeReport | OutputReport | RecordedReport | Name | OptimisedGraph | Generation
-)
+Row: TypeAlias = NodeReport | OutputReport | RecordedReport | Name | RegionLoss | FromOriginal
+Evidence: TypeAlias = Claim | Diagnosis | Limit | Row | OptimisedGraph | Generation

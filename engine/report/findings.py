@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.remarks import remark
-from nodewise.engine.report.schema import Finding
+from nodewise.engine.report.schema import Finding, Place
 from nodewise.engine.report.wording import counted, listed
 
 
@@ -28,17 +28,19 @@ def by_cause(diagnoses: Sequence[Diagnosis]) -> list[list[Diagnosis]]:
     return list(groups.values())
 
 
+def _when(found: Diagnosis) -> str:
+    if found.step is None or (found.severity == "note" and not found.waived):
+        return ""
+    return f"It arose at step {found.step}." if found.step else "It arose in the first run, at step 0."
+
+
 def findings_of(diagnoses: Sequence[Diagnosis]) -> list[Finding]:
     findings = []
     for first, *rest in by_cause(diagnoses):
         more = f"The same happens in {counted(len(rest), 'more place', 'more places')}." * bool(rest)
-        when = (
-            "" if first.step is None else f"It arose at step {first.step}." if first.step else "It arose at the start."
-        )
-        message = " ".join(
-            filter(None, (f"{first.headline}.", when * (first.severity == "error"), more, first.explanation))
-        )
-        nodes = list(dict.fromkeys(name for found in (first, *rest) for name in found.nodes))
+        message = " ".join(filter(None, (f"{first.headline}.", _when(first), more, first.explanation)))
+        faults = [found for found in (first, *rest) if found.severity == "error" or found.waived]
+        places = [Place(list(found.nodes), found.headline, found.explanation, found.difference) for found in faults]
         finding = Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived)
-        findings.append(replace(finding, source=first.source, step=first.step))
+        findings.append(replace(finding, source=first.source, cure=first.cure, places=places, step=first.step))
     return findings

@@ -7,14 +7,27 @@ const MEASURES = {
   local: {
     value: (node) => node.local?.ratio ?? -Infinity,
     heat: (value) => Math.max(value, 0) ** 2,
-    words: (node) => node.local && figure(node.local.ratio),
+    // A small figure would say that a node is right which is only right by itself.
+    words: (node) => node.local && (node.status === "wrong" || !node.fault) && figure(node.local.ratio),
     ends: "error / bound, 0 to 1",
   },
   drift: {
     value: (node) => -(node.drift?.snr_db ?? Infinity),
     heat: (value) => 1 + (value + 20) / 120,
     words: (node) => node.drift && agreement(node.drift),
-    ends: "drift, 140 to 20 dB",
+    ends: "drift from float64, 140 to 20 dB",
+  },
+  against: {
+    value: (node) => -(node.against?.snr_db ?? Infinity),
+    heat: (value) => 1 + value / 70,
+    words: (node) => node.against && agreement(node.against),
+    ends: "agreement with the original so far, 70 to 0 dB",
+  },
+  loss: {
+    value: (node) => -(node.loss?.snr_db ?? Infinity),
+    heat: (value) => 1 + (value + 15) / 45,
+    words: (node) => node.loss && decibels(node.loss.snr_db),
+    ends: "each region's own agreement with the original, 60 to 15 dB",
   },
 };
 
