@@ -1,10 +1,11 @@
 """What a short form of the report picks out and says, the same in a terminal, in Markdown and in JUnit XML."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 
 from nodewise.engine.report.schema import Drift, Finding, NodeReport, OutputReport, Report
-from nodewise.engine.report.wording import listed
+from nodewise.engine.report.wording import counted, listed
 from nodewise.service.figures import agreement, figure, in_code
 
 WORST_NODES = 5
@@ -77,6 +78,21 @@ def _distances(output: OutputReport) -> list[str]:
 
 def output_lines(report: Report) -> list[str]:
     return [f"{output.name}: {'; '.join(found)}" for output in report.outputs if (found := _distances(output))]
+
+
+def token_text(token: int, text: str | None) -> str:
+    return str(token) if text is None else json.dumps(text, ensure_ascii=False)
+
+
+def generation_lines(report: Report) -> list[tuple[str, str]]:
+    if (found := report.generation) is None:
+        return []
+    kl = f"KL divergence {figure(found.kl_mean)} on average and {figure(found.kl_max)} at worst"
+    figures = f"against {found.reference}, {found.top1_agreement:.0%} of the best tokens agree; {kl}"
+    texts = {"prompt": found.prompt, "it writes": found.text}
+    texts |= {f"{found.reference} writes": found.reference_text} if report.against else {}
+    quoted = [(label, token_text(0, text)) for label, text in texts.items() if text is not None]
+    return [(f"decoding for {counted(found.steps, 'step', 'steps')}", figures), *quoted]
 
 
 def finding_text(finding: Finding) -> str:

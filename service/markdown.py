@@ -61,6 +61,7 @@ def markdown(report: Report) -> str:
         [f"**Summary:** {_text(summary)}"],
         _items(digest.finding_lines(report)) + _items([("unchecked", line) for line in digest.unchecked_lines(report)]),
         _worst(report),
+        _items([("generation", f"{label}: {line}") for label, line in digest.generation_lines(report)]),
         _items([("output", line) for line in digest.output_lines(report)])
         + _items([("recorded tensors", line) for line in digest.recorded_lines(report)])
         + _items([("not covered", line) for line in digest.coverage_lines(report)])

@@ -74,6 +74,7 @@ def print_report(report: Report, pointers: Sequence[str], file: TextIO | None = 
         _some([f"{label}: {line}" for label, line in digest.finding_lines(report)])
         + _some([f"unchecked: {line}" for line in digest.unchecked_lines(report)]),
         _worst(report),
+        [f"{label}: {line}" for label, line in digest.generation_lines(report)],
         [
             *_some([f"output {line}" for line in digest.output_lines(report)]),
             *(f"recorded tensors: {line}" for line in digest.recorded_lines(report)),

@@ -31,7 +31,8 @@ class Planted(torch.nn.Module):
         if self.fault == "branch" and (torch.onnx.is_in_onnx_export() or torch.compiler.is_exporting()):
             y = y * 1.01
         if self.fault == "size":
-            y = y.flatten(1)[: int(y.shape[0])].reshape(-1, *y.shape[1:])
+            # The default exporter keeps int() of a size symbolic, so there the number is spelt out.
+            y = y[: 2 if torch.compiler.is_exporting() else int(y.shape[0])]
         return y
 
 
@@ -138,7 +139,7 @@ def attempt(module, inputs, file, dynamo, fault):
     errors = [finding for finding in report.findings if finding.severity == "error"]
     named = [finding.source and finding.source.module for finding in errors]
     lines, first = inspect.getsourcelines(Planted.forward)
-    branch = first + next(number for number, line in enumerate(lines) if "is_exporting" in line)
+    branch = first + next(number for number, line in enumerate(lines) if '"branch"' in line)
     is_right = report.passed if fault == "none" else named == [path]
     is_right = is_right and (fault != "branch" or errors[0].source.line in (branch, branch + 1))
     return time.monotonic() - start, None if is_right else f"{path} was wanted: {[e.source for e in errors]}\n{report}"

@@ -51,6 +51,7 @@ class ModuleRecording:
     training: bool = False  # It was in training mode when it was given. It ran in evaluation mode all the same.
     remarks: list[str] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)  # Why some sizes were not tried.
+    refused: list[Run] = field(default_factory=list)  # At another batch size. The module raised in these.
     version: int = VERSION
 
     def header(self) -> dict[str, str]:
@@ -69,9 +70,9 @@ def _line(pair: Any) -> Line:
 
 def _parsed(fields: Mapping[str, Any]) -> ModuleRecording:
     recording = ModuleRecording(**fields)
-    recording.runs = [Run(**run) for run in fields["runs"]]
+    recording.runs, recording.refused = ([Run(**run) for run in fields[key]] for key in ("runs", "refused"))
     recording.weights = {name: tuple(map(int, shape)) for name, shape in recording.weights.items()}
-    for run, given in zip(recording.runs, fields["runs"], strict=True):
+    for run, given in zip([*recording.runs, *recording.refused], [*fields["runs"], *fields["refused"]], strict=True):
         run.calls = [Call(**call) for call in given["calls"]]
         for call in run.calls:
             call.line = call.line and _line(call.line)
@@ -94,7 +95,7 @@ def read_recording(source: Source) -> tuple[ModuleRecording, Callable[[str], Any
         if (fields := json.loads(tensors.metadata()[HEADER_KEY]))["version"] != VERSION:
             raise ValueError("another release of nodewise wrote it")
         recording = _parsed(fields)
-        used = {key for run in recording.runs for key in (*run.feeds.values(), *run.makers)}
+        used = {key for run in (*recording.runs, *recording.refused) for key in (*run.feeds.values(), *run.makers)}
         if not recording.runs or not used.union(map(weight_key, recording.weights)) <= set(tensors.keys()):
             raise ValueError("it lacks some tensors")
     except (safetensors.SafetensorError, ValueError, TypeError, LookupError, AttributeError) as error:

@@ -225,6 +225,13 @@ class _Pair:
             if _has_fallen(then, now):
                 message = f'As deployed, "{name}" is farther from {reference}: {_level(now)}, from {_level(then)}.'
                 yield Finding("expected", "error", [], message, since="worse")
+        before, after = (side.report.generation if side.report.against else None for side in (self._then, self._now))
+        # A divergence grows as the noise's power does.
+        if before and after and after.kl_mean > max(WORSE_FACTOR**2 * before.kl_mean, 10 ** (-ROUNDING_DB / 10)):
+            message = (
+                f"The mean KL divergence from {after.reference} is {after.kl_mean:.3g}, from {before.kl_mean:.3g}."
+            )
+            yield Finding("expected", "error", [], message, since="worse")
 
     def improvements(self) -> Iterator[Change]:
         for name, reference, then, now in self._figures():

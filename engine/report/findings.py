@@ -39,6 +39,7 @@ def findings_of(diagnoses: Sequence[Diagnosis]) -> list[Finding]:
     for first, *rest in by_cause(diagnoses):
         more = f"The same happens in {counted(len(rest), 'more place', 'more places')}." * bool(rest)
         message = " ".join(filter(None, (f"{first.headline}.", _when(first), more, first.explanation)))
+        nodes = list(dict.fromkeys(name for found in (first, *rest) for name in found.nodes))
         faults = [found for found in (first, *rest) if found.severity == "error" or found.waived]
         places = [Place(list(found.nodes), found.headline, found.explanation, found.difference) for found in faults]
         finding = Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived)

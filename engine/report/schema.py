@@ -178,6 +178,8 @@ class RegionLoss:
     nodes: list[str]
     snr_db: float
     gain_db: float | None = None
+    block: int | None = None  # Of a transformer, as is the role: attention, MLP, embedding or head.
+    role: str | None = None
 
 
 @dataclass(frozen=True)

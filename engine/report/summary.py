@@ -63,7 +63,7 @@ def _nodes(report: Report, as_written: bool) -> Iterator[str]:
 
 def _distance(report: Report) -> Iterator[str]:
     measured = [(output.against, output.name) for output in report.outputs if output.against]
-    if not measured:
+    if not measured or report.generation:  # That says more than a cache's figure.
         return
     worst, name = min(measured, key=lambda item: item[0].snr_db)
     if SNR_LIMIT_DB > worst.snr_db > -SNR_LIMIT_DB:

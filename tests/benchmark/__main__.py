@@ -16,6 +16,7 @@ import numpy as np
 import onnx
 
 from tests.benchmark import models as made
+from tests.benchmark.decoders import decoders, large_decoder
 from tests.benchmark.history import history
 from tests.benchmark.timing import NODEWISE, PEER, POLYGRAPHY, check, medians, row, run, table
 from tests.support.service import Service, compile_as_installed
@@ -133,7 +134,9 @@ def gpu(models, scratch, repeats):
 
 
 def main():
-    parts = {part.__name__: part for part in (healthy, faults, latency, history, memory, scale, gpu)}
+    parts = {
+        part.__name__: part for part in (healthy, faults, latency, history, memory, scale, decoders, large_decoder, gpu)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(parts)}; by default all but the last")

@@ -70,6 +70,8 @@ class Block(nn.Module):
             y = y.clamp(max=1)
         if self.fault == "size":
             y = y.reshape(int(y.shape[0]), 4, -1).cumsum(2).reshape(y.shape)
+        if self.fault == "number":
+            y = y.reshape(3, 4, 6, 6)
         if self.fault == "count":
             y = y / int(y.shape[0])
         if self.fault == "value":
@@ -166,7 +168,7 @@ def test_a_step_that_the_export_lacks_is_put_on_the_module_that_takes_it():
     assert (finding.source.module, finding.source.line) == ("blocks.1", line_of(Block.forward, '"eager"'))
 
 
-@pytest.mark.parametrize(("fault", "kind"), [("size", "model"), ("count", "conversion")])
+@pytest.mark.parametrize(("fault", "kind"), [("size", "model"), ("number", "model"), ("count", "conversion")])
 def test_a_size_that_tracing_baked_in_is_found_from_one_sample(fault, kind):
     (finding,) = errors(nodewise.check(exported(faulty(fault), X), (X,), against=faulty(fault)))
     assert (finding.kind, finding.source.module, "baked" in finding.message) == (kind, "blocks.1", True)

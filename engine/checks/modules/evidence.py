@@ -62,6 +62,7 @@ class ModuleCheck:
         if run is self._module.recording.runs[0]:
             yield from self._tables(run)
             yield from self._names(run, judging)
+            yield from self._hard_coded(seen.trace.device)
         yield from self._losses(run, judging.lossy)
         yield from self._limits(run, ties, judging)
         for name in self._subject.graph.outputs:
@@ -135,14 +136,15 @@ class ModuleCheck:
         return baked_node(device, self._subject.graph, run, given, sample, among)
 
     def _baked(self, run: Run, node: Node, what: str) -> Iterator[Diagnosis]:
-        origin = self.origins.get(node)
+        origin, is_refused = self.origins.get(node), any(run is other for other in self._module.recording.refused)
+        takes = f", but {self._name} refuses that size too" if is_refused else f", and {self._name} takes that size"
         call = next((call for call in run.calls if origin and call.module == origin.module), None)
         yield Diagnosis(
             "model",
             "error",
             (node.name,),
             f"A size is baked into {called(call) if call else title(node)}, which is wrong with {_resized(run)}",
-            f"{self._name} takes that size, and the model declares it free. {what} {USE_THE_SHAPE}",
+            f"The model declares that axis free{takes}. {what} {USE_THE_SHAPE}",
             source=CodeSource(call.module, *(next(iter(origin.lines), call.line) or ())) if call and origin else None,
         )
 
@@ -163,6 +165,11 @@ class ModuleCheck:
         return [
             Diagnosis("model", "error", (misfit.node.name,), f"It cannot run inputs that {self._name} takes", cause)
         ]
+
+    def _hard_coded(self, device: Device) -> Iterator[Evidence]:
+        """A batch size that the module's own code has built in, though the export declares it free."""
+        for run in self._module.recording.refused:
+            yield from self.misfit(run, self._module.sample(self._subject.model, run), device)
 
     def _tables(self, run: Run) -> Iterator[Diagnosis]:
         unit = precision_of(np.dtype(run.calls[0].narrowest)).unit

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nodewise.engine.checks.original.roles import block_and_role, grouped
 from nodewise.engine.compare.comparison import departure
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.interpret.perturb import finite
@@ -45,7 +46,9 @@ class Lossy:
 
     def as_reported(self) -> RegionLoss:
         nodes = list(dict.fromkeys(node.name for node in (*self.region, *self.nodes)))
-        return RegionLoss(self.tensor, self.node.name, nodes, self.snr_db, self.gain_db)
+        return RegionLoss(
+            self.tensor, self.node.name, nodes, self.snr_db, self.gain_db, *block_and_role(self.nodes[::-1])
+        )
 
 
 def _is_rectified(matching: Matching, name: str) -> bool:
@@ -154,5 +157,7 @@ def loss_note(losses: list[Lossy], matching: Matching) -> list[Diagnosis]:
         largest = losses[:RANKED]
         shares = [f"{title(x.node)} at {x.snr_db:.1f} dB ({x.noise / total:.0%})" for x in largest]
         explanation = f"By the noise that each adds to its own result, the largest losses are: {'; '.join(shares)}."
+    weights = [(loss.effect or 0.0) if largest and largest[0].effect else loss.noise for loss in losses]
+    explanation = grouped([block_and_role(loss.nodes[::-1]) for loss in losses], weights) + explanation
     nodes = tuple(dict.fromkeys(loss.node.name for loss in largest))
     return [Diagnosis("quantization", "note", nodes, headline, explanation, cause="loss")] if losses else []

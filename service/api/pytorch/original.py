@@ -69,6 +69,8 @@ def _at_other_sizes(
 ) -> None:
     """Each free axis gets one other size that the module takes, unless the samples have two already."""
     refused: dict[str, str] = {}
+    batches: dict[str, tuple[Resized, Sample]] = {}
+    leading = {each.shape[0] for each in inputs if each.shape and len(each.shape) > 1}
     free = [(each.name, axis, size) for each in inputs for axis, size in enumerate(each.shape or ())]
     done = {
         size
@@ -82,6 +84,11 @@ def _at_other_sizes(
                 done.update(resized)
             except Exception as error:  # The module's own limit on sizes.
                 refused |= dict.fromkeys(resized, _said(error))
+                if leading >= resized.keys():
+                    batches = dict.fromkeys(resized, (resized, sample)) | batches
+    for resized, sample in [found for axis, found in batches.items() if axis not in done][:1]:
+        feeds = {name: recorder.keep(tensor) for name, tensor in sample.feeds.items()}
+        into.refused.append(Run(feeds, into.runs[0].calls, resized=resized))
     if left := [axis for axis in refused if axis not in done]:
         into.untried.append(f"The module takes no other size that was tried for {listed(left)}. {refused[left[0]]}")
 
