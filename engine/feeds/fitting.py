@@ -51,6 +51,9 @@ def _fit_tensor(model: Model, port: Port, stored: Stored) -> HostArray:
     given = describe(array.dtype, array.shape) if stored.typed else str(list(array.shape))
     mismatch = f"The input {title} in {stored.file} is {given}, but {model.name} takes {declared(port)}"
     if isinstance(stored.values, Cells):
+        if stored.values.table.may_be_two_columns and len(port.shape or ()) > 1 and (port.shape or ())[-1] == 2:
+            doubt = "its rows may be decimal numbers, or two columns under a title"
+            raise InputError("wrong_shape", f"{mismatch}, and {doubt}. Delete the title, or write numbers as 1.5.")
         array = _from_table(port, array)
     if not _fits(port, array.shape):
         if not lacks_batch_axis(port, array.shape):

@@ -33,32 +33,43 @@ class Layout:
 
     def records(self) -> Iterator[Row]:
         """All from the first line of values on. A comment is a blank record with the line number 0."""
-        number = 0
+        number, is_between_records = 0, True
 
         def lines() -> Iterator[str]:
-            nonlocal number
+            nonlocal number, is_between_records
             for line, text in itertools.islice(enumerate(_text(self.data), 1), self.first_line - 1, None):
-                number = 0 if text.startswith(COMMENT) else line
+                is_comment = is_between_records and text.startswith(COMMENT)
+                if is_comment and self.headings and text.count(self.delimiter) + 1 >= self.columns.stop > 1:
+                    raise ValueError(f"line {line} may be a comment or a row. Delete it, or quote its first cell")
+                number, is_between_records = 0 if is_comment else line, False
                 yield text if number else ""
 
         try:
             for cells in _reader(lines(), self.delimiter, self.spaced):
                 yield number, cells
+                is_between_records = True
         except csv.Error as error:
             raise ValueError(f"line {number} has a quote that is out of place or is never closed ({error})") from error
 
     def rows(self) -> Iterator[Row]:
         """The values. An empty row above another is a row of missing values, unless it is a blank line in a table."""
-        start, stop, gap = self.columns.start, self.columns.stop, 0
+        start, stop, gap, last = self.columns.start, self.columns.stop, 0, 0
         for line, cells in self.records():
             if not any(map(str.strip, cells)) and cells != [""]:  # pandas writes a lone NaN as "".
                 gap = gap or (line if len(cells) > 1 or stop == 1 else 0)
+                last = last or line * (len(cells) == stop > 1)  # That is how pandas writes a row of NaN.
                 continue
             if gap:
-                raise ValueError(f"line {gap} is a row with no values. Delete it, or write nan for a missing value")
+                raise _no_values(gap)
             if len(cells) < stop or any(map(str.strip, cells[stop:])):
                 raise ValueError(f"line {line} has {_width(cells)} values, where the first row has {stop}")
             yield line, cells[start:stop]
+        if last:
+            raise _no_values(last)
+
+
+def _no_values(line: int) -> ValueError:
+    return ValueError(f"line {line} is a row with no values. Delete it, or write nan for a missing value")
 
 
 def layout_of(data: bytes) -> Layout:
@@ -66,7 +77,9 @@ def layout_of(data: bytes) -> Layout:
     if not top:
         raise ValueError("it has no row of numbers")
     (line, text), below = top[0], top[1:]
-    delimiter = _delimiter(text, below[0][1] if below else text)
+    hint = _text(data).readline().rstrip("\r\n")
+    is_hinted = hint[:-1] == EXCEL_HINT and hint[-1] != '"'
+    delimiter = hint[-1] if is_hinted else _delimiter(text, below[0][1] if below else text)
     cells = _cells(text, delimiter)
     plain = Layout(data, delimiter, line, range(max(_width(cells), 1)), spaced=f"{delimiter} " in QUOTED.sub("", text))
     cells = cells[: plain.columns.stop]

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from nodewise.engine.formats.cntk_text import read_number
-from nodewise.engine.formats.table_layout import COMMENT, PADDING, Layout, Row
+from nodewise.engine.formats.table_layout import COMMENT, ONE_COLUMN, PADDING, Layout, Row
 from nodewise.engine.ir.graph import DType, HostArray
 from nodewise.engine.ir.precision import is_float
 
@@ -25,6 +25,7 @@ ROWS_AT_ONCE = 1024
 class Table:
     layout: Layout
     rows: int
+    may_be_two_columns: bool = False  # Its one column has decimal commas, under what may be a title.
 
     @classmethod
     def of(cls, layout: Layout) -> "Table":
@@ -39,7 +40,7 @@ class Table:
         points = (WITH_POINT.fullmatch(cell.strip()) for _, cells in layout.rows() for cell in cells if "." in cell)
         if doubt and (not decimal or any(points)):
             raise ValueError(f"{doubt}. Write numbers as 1234.5")
-        return cls(layout, rows)
+        return cls(layout, rows, decimal and layout.delimiter == ONE_COLUMN)
 
     @cached_property
     def by_column(self) -> list[tuple[HostArray, HostArray]]:

@@ -93,6 +93,23 @@ def _or_through_int8(xp: ArrayModule, exact: Result, a: Array, weights: Array, b
     return Result(exact.value, bound, latitude=latitude)
 
 
+def _whole_blocks(
+    xp: ArrayModule, b: Array, scales: Array, zeros: Array | None, bits: int
+) -> tuple[Array, Callable[[], Array]]:
+    """The usual form of `n_bits_weights`, in which each block's scale broadcasts."""
+    rows, blocks = scales.shape[:2]
+    codes, zero = fields(xp, b.reshape(rows, -1), bits).reshape(rows, blocks, -1).astype(xp.float64), 2.0 ** (bits - 1)
+    if zeros is not None:
+        zeros = zeros.reshape(rows, -1)
+        zero = (zeros if zeros.dtype.kind == "f" else fields(xp, zeros, bits).astype(xp.float64))[:, :blocks, None]
+
+    def scaled(values: Array) -> Array:
+        values *= scales
+        return values.reshape(rows, -1)
+
+    return scaled(codes - zero), lambda: scaled(codes + abs(zero))
+
+
 def n_bits_weights(
     xp: ArrayModule,
     b: Array,
@@ -106,6 +123,8 @@ def n_bits_weights(
     bits: int,
 ) -> tuple[Array, Callable[[], Array]]:
     """The dequantised [N, K] matrix, and the size of each weight's terms: kernels may sum the zero points apart."""
+    if g_idx is None and K % block_size == 0 and b.size * 8 == N * K * bits and scales.size * block_size == N * K:
+        return _whole_blocks(xp, b, scales.reshape(N, -1, 1), zeros, bits)
     block = xp.arange(K) // block_size if g_idx is None else g_idx[:K]
     codes, scale = fields(xp, b.reshape(N, -1), bits)[:, :K], scales.reshape(N, -1)[:, block]
     if zeros is None:

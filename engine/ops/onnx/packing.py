@@ -28,6 +28,11 @@ def _numbers(xp: ArrayModule, digits: Array, radix: int, count: int) -> Array:
 def fields(xp: ArrayModule, words: Array, bits: int) -> Array:
     """Cut the words along the last axis into fields of that many bits."""
     word_bits = 8 * words.dtype.itemsize
+    if words.dtype == xp.uint8 and word_bits % bits == 0:  # Large weights come so, and shifting bytes is quickest.
+        parts = xp.empty((*words.shape, word_bits // bits), xp.uint8)
+        for place in range(word_bits // bits):
+            parts[..., place] = (words >> place * bits) & (2**bits - 1)
+        return parts.reshape(*words.shape[:-1], words.shape[-1] * (word_bits // bits))
     if word_bits % bits == 0:
         return _digits(xp, words, 2**bits, word_bits // bits)
     return _numbers(xp, _digits(xp, words, 2, word_bits), 2, bits)
