@@ -4,6 +4,8 @@ PYTHON ?= python3
 GPU ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu)
 ARGS ?=
 MUTATION_ARGS ?=
+# More than two cores have, since many tests wait for other processes.
+TEST_PROCESSES ?= 3
 
 BIN := .venv/bin
 comma := ,
@@ -17,7 +19,7 @@ serve: .venv/.serve$(GPU)
 	exec $(BIN)/nodewise serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 soak: .venv/.dev$(GPU)
 	$(BIN)/python -m tests.soak $(ARGS)

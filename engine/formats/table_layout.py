@@ -122,6 +122,8 @@ def _without_titles(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
     top: list[tuple[int, str]] = []
     for line, text in lines:
         top.append((line, text))
+        if top[1:] and text.count('"') % 2:  # A value that goes on in the next line.
+            break
         cells = _cells(text, _delimiter(text, ""))
         if _width(cells) > 1 and _are_names(cells):
             return [top[-1], *itertools.islice(lines, 1)]

@@ -78,7 +78,7 @@ def array_of(name: str, value: object) -> Any:
     if is_from_torch(value, "Tensor"):
         from nodewise.service.api.pytorch.tensors import as_array
 
-        return as_array(name, value)  # type: ignore[arg-type]
+        return as_array(name, value)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:

@@ -131,6 +131,7 @@ def test_headings_link_columns_to_inputs_of_any_type(read):
         ("x,label\n1,2\n3,4", "float[n] x", "t.csv", {"x": [1, 3]}),
         ('text\n"good, or not"\n1', "string[n] text", "text=t.csv", {"text": ["good, or not", "1"]}),
         ("x,y,z\n1,2,3\n4,5,6", "float[n, 3] x", "t.csv", {"x": [[1, 2, 3], [4, 5, 6]]}),
+        ('x\n"a\n# b\n\nc"\nd', "string[n] x", "t.csv", {"x": ["a\n# b\n\nc", "d"]}),
         ("x,y,z\n1,2,3", "float[n] x", "t.csv", {"x": [1, 2, 3]}),
     ],
 )
@@ -152,6 +153,11 @@ def test_a_table_is_split_only_for_inputs_that_take_a_column(read, text, inputs,
 def test_a_column_that_does_not_suit_its_input_is_named(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text, MIXED)
+
+
+def test_a_title_does_not_make_decimals_of_two_columns(read):
+    with pytest.raises(InputError, match="two columns under a title"):
+        read("Run A\n10,20\n30,40\n", "float[n, 2] x")
 
 
 def test_a_table_takes_little_more_memory_than_its_text(tmp_path):

@@ -85,7 +85,7 @@ LONE = {
     "json": json.dumps(A.tolist()),
     "csv": table(),
     "trailing commas": table(end=",\n"),
-    "excel": "\ufeffx,y,z\r\n" + table(end="\r\n") + ",,\r\n",
+    "excel": "\ufeffx,y,z\r\n" + table(end="\r\n") + "\r\n",
     "decimal commas": table(delimiter=";").replace(".", ","),
     "savetxt": saved(lambda file: np.savetxt(file, A, header="made by 1 script")),
     "pandas": "0,1,2\n" + table(),

@@ -62,7 +62,7 @@ class Recorder(TorchFunctionMode):
         """The key of this tensor's present values."""
         self._is_copying = True
         try:
-            version, key = self._keys.get(tensor, (None, ""))  # type: ignore[no-untyped-call]
+            version, key = self._keys.get(tensor, (None, ""))
             if version != (now := 0 if tensor.is_inference() else tensor._version):
                 key = str(len(self.tensors))
                 self.tensors[key] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
