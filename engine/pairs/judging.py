@@ -73,7 +73,7 @@ class RegionPair:
 
     @cached_property
     def ours(self) -> Region:
-        return self.replay.as_region(self.name)
+        return self.replay.as_region(self.name).shortened(self.replay.value)
 
     @cached_property
     def loss(self) -> Loss:

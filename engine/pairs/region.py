@@ -18,6 +18,7 @@ from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
 from nodewise.engine.ops.registry import tensor_of
 from nodewise.engine.ops.traits import bodies_of, is_quantised, operator_of
+from nodewise.engine.pairs.thresholds import LONG_REGION
 
 KeepOf = Callable[[Node, str], Keep]  # By node and output, for the region's own nodes.
 
@@ -58,6 +59,18 @@ class Region:
         made = {name for node in self.nodes for name in node.writes}
         names = dict.fromkeys(n for node in self.nodes for n in node.reads if n in self.varying and n not in made)
         return [tensor for tensor in map(self.leaf, names) if tensor and holds_numbers(tensor.data)]
+
+    def shortened(self, value: Callable[[str], Tensor | None]) -> "Region":
+        """Behind a fault, a mask's region reaches back through every layer, only for a shape. That is taken as given."""
+        if len(self.nodes) <= LONG_REGION:
+            return self
+        sizes = {name for node in self.nodes if operator_of(node) in ("Shape", "Size") for name in node.writes}
+        needed, nodes = {self.name}, []
+        for node in reversed(self.nodes):
+            if any(name in needed and name not in sizes for name in node.writes):
+                nodes.append(node)
+                needed.update(node.reads)
+        return replace(self, nodes=nodes[::-1], leaf=lambda name: (value if name in sizes else self.leaf)(name))
 
     def with_intercept(self, intercept: Intercept | None) -> "Region":
         return replace(self, intercept=in_turn(self.intercept, intercept))

@@ -13,6 +13,7 @@ RECOVERY_DB = 3.0
 MAX_PINS, MAX_TRIALS = 40, 2000
 MAX_DEPTH = 24  # Nodes from the last agreeing tensors, on either side.
 TRIAL_NODES = 16
+LONG_REGION = 256  # Nodes. No fusion makes one so long.
 # A pin is needed if the tensors that close its region agree at least four times as well with it.
 GAIN_DB = 12.0
 # Behind a pin, the scores before a Softmax are the same but for deliberate loss if they agree this well. One rounding
