@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from typing import Protocol
 
 import numpy as np
 
@@ -20,6 +21,13 @@ from nodewise.engine.ops.registry import Call, Result, find_operator
 BROADCASTING = ("Plus", "Minus", "ElementTimes", "LogPlus", "Select", "Clip", "Pow", "Greater", "Less")
 NEARBY_STEPS, RUNTIMES = 2, 2
 Keep = Callable[[Result], Array]
+
+
+class Watcher(Protocol):
+    """Has its say on what each function of a loop reads and gives, at each step."""
+
+    def operands(self, node: Node, arrays: Sequence[Array], time: int) -> list[Array]: ...
+    def result(self, node: Node, name: str, y: Array, operands: Sequence[Array], time: int) -> Array: ...
 
 
 def settle_shapes(
@@ -64,7 +72,13 @@ def _apply(xp: ArrayModule, node: Node, operands: Sequence[Array], ideal: bool) 
 
 
 def _unroll(
-    xp: ArrayModule, loop: Loop, given: Mapping[str, Array], call: Call, keep: Keep, states: Mapping[str, Shape]
+    xp: ArrayModule,
+    loop: Loop,
+    given: Mapping[str, Array],
+    call: Call,
+    keep: Keep,
+    states: Mapping[str, Shape],
+    watcher: Watcher | None,
 ) -> list[Array]:
     """Each function sees one step at a time, as a sequence of length 1."""
     lengths = given[loop.lengths]
@@ -77,10 +91,13 @@ def _unroll(
         for delay in loop.delays:
             name, source = delay.outputs[0], t + delay.attributes.get("offset", 1) * (1 if loop.backwards else -1)
             earlier = steps[source][delay.inputs[0]] if source in steps else xp.zeros((len(lengths), 1, *states[name]))
-            now[name] = delayed(xp, xp.full(1, source), earlier, initials[name], lengths)
+            y = delayed(xp, xp.full(1, source), earlier, initials[name], lengths)
+            now[name] = watcher.result(delay, name, y, (), t) if watcher else y
         for node in loop.steps:
-            results = _apply(xp, node, [now[name] for name in node.inputs], call.ideal)
-            now.update(zip(node.outputs, map(keep, results), strict=False))
+            operands = [now[name] for name in node.inputs]
+            operands = watcher.operands(node, operands, t) if watcher else operands
+            for name, y in zip(node.outputs, map(keep, _apply(xp, node, operands, call.ideal)), strict=False):
+                now[name] = watcher.result(node, name, y, operands, t) if watcher else y
         steps[t] = now
     joined = (xp.concatenate([steps[t][name] for t in range(width)], axis=1) for name in call.node.outputs)
     return [filled(xp, x, lengths) for x in joined]
@@ -144,7 +161,9 @@ def with_measured_bounds(xp: ArrayModule, run: Callable[[Keep], list[Array]]) ->
 
 
 @primitive("Recurrence")
-def recurrence(xp: ArrayModule, *operands: Array, loop: Loop, call: Call) -> list[Result]:
+def recurrence(
+    xp: ArrayModule, *operands: Array, loop: Loop, call: Call, watcher: Watcher | None = None
+) -> list[Result]:
     given = dict(zip(loop.reads, operands, strict=True))
     states = _state_shapes(xp, loop, given, call)
-    return with_measured_bounds(xp, lambda keep: _unroll(xp, loop, given, call, keep, states))
+    return with_measured_bounds(xp, lambda keep: _unroll(xp, loop, given, call, keep, states, watcher))

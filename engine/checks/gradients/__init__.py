@@ -1,0 +1,1 @@
+"""Holding recorded gradients to the model's directional derivatives. See docs/gradients.md."""

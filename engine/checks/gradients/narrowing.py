@@ -1,0 +1,124 @@
+"""From all tensors together down to those that are wrong, or that kinks leave open."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from nodewise.engine.checks.gradients.directions import Part
+from nodewise.engine.checks.gradients.objective import Objective
+from nodewise.engine.checks.gradients.probe import OWN, RANDOM, Probe
+
+SHARP = 0.005  # A gradient is right if an error of this share would have shown. In a narrow type, of 16 units.
+# Narrowing down is required until an error in size would show, and one of this share in any direction.
+BLURRED = 0.5
+# It goes on from there for this much work, in elements computed, and for so many probes at most.
+SPARE_WORK, SPARE_PROBES = 10**7, 100
+# A gradient below this share of the objective may be all rounding, as that of a bias before a normalisation is.
+NEGLIGIBLE = 1e-5
+
+
+@dataclass(frozen=True)
+class Held:
+    """What became of one part. The tolerances are shares of its recorded gradient."""
+
+    part: Part
+    status: Literal["ok", "wrong", "ambiguous", "negligible"]
+    in_size: float = 0.0
+    in_direction: float = 0.0
+    detail: str = ""
+
+
+def examine(objective: Objective, whole: Sequence[Part]) -> Iterator[Held]:
+    parts, broken = [], []
+    for part in whole:
+        finite = np.isfinite(part.gradient)
+        parts.append(part if finite.all() else part.only(finite))
+        broken += [] if finite.all() else [part.only(~finite)]
+    size = max(objective.size, statistics.median(part.sensitivity for part in parts))
+    for part in broken:
+        # What the recording says is not asked: only whether the model has a finite derivative there.
+        blank = Part(part.name, part.number, part.values, np.zeros_like(part.gradient), part.scale, False)
+        if Probe(objective, [blank], size).is_smooth():
+            yield Held(blank, "wrong", detail=f"{blank.size:,} of its elements are not finite, and the model's are")
+        else:
+            yield Held(blank, "ambiguous", math.inf, math.inf)
+    yield from _Narrowing(objective, size).run([part for part in parts if part.size])
+
+
+class _Narrowing:
+    def __init__(self, objective: Objective, size: float) -> None:
+        self._objective, self._size = objective, size
+        self._sharp = max(SHARP, 16 * objective.unit)
+        self._spare = min(SPARE_WORK // objective.work, SPARE_PROBES)
+        self._pending: deque[Sequence[Part]] = deque()
+
+    def run(self, parts: Sequence[Part]) -> Iterator[Held]:
+        self._pending.extend([parts] if parts else [])
+        while self._pending:
+            parts = self._pending.popleft()
+            probe = Probe(self._objective, parts, self._size)
+            if probe.agrees():
+                yield from self._settle(parts, probe)
+            elif len(parts) > 1:
+                self._halve(parts)
+            else:
+                yield Held(parts[0], "wrong", detail=_difference(probe))
+
+    def _halve(self, parts: Sequence[Part]) -> None:
+        self._pending += parts[: len(parts) // 2], parts[len(parts) // 2 :]
+
+    def _settle(self, parts: Sequence[Part], probe: Probe) -> Iterator[Held]:
+        """Agreement clears only the parts that could have broken it."""
+        judged = [self._judged(*each, probe) for each in zip(parts, probe.steps, probe.signals, strict=True)]
+        yield from (held for held in judged if held.status == "ok")
+        doubts = [held for held in judged if held.status != "ok"]
+        again = [held.part for held in doubts if self._spare > 0 or not self._will_do(held)]
+        self._spare -= bool(again)
+        if len(again) < len(parts):
+            self._pending.extend([again] if again else [])
+        elif all(held.status == "negligible" for held in doubts):
+            again = []
+        elif len(parts) > 1:
+            self._halve(parts)
+        else:
+            pieces = parts[0].ties_apart() if parts[0].is_whole else []
+            pieces = pieces or (parts[0].halves() if self._spare > 0 and parts[0].size > 1 else [])
+            self._pending += ([piece] for piece in pieces)
+            again = again if pieces else []
+        yield from (held for held in doubts if held.part not in again)
+
+    def _will_do(self, held: Held) -> bool:
+        return held.in_size <= self._sharp and held.in_direction <= BLURRED
+
+    def _judged(self, part: Part, step: float, signal: float, probe: Probe) -> Held:
+        own, random = probe.tolerance(OWN), probe.tolerance(*RANDOM)
+        small = part.sensitivity + random / step <= max(NEGLIGIBLE, 16 * self._objective.unit) * self._size
+        if not signal:
+            return Held(part, "ok") if small else Held(part, "ambiguous", math.inf, math.inf)
+        sharp = max(own, random) <= self._sharp * signal
+        return Held(part, "ok" if sharp else "negligible" if small else "ambiguous", own / signal, random / signal)
+
+
+def _difference(probe: Probe) -> str:
+    """How the recording of a single part differs, as words that follow its name."""
+    (signal,) = probe.signals
+    if not signal:
+        return "it is zero where the model's is not"
+    predicted, found = probe.predicted[OWN], probe.found[OWN]
+    if abs(found - predicted) > probe.tolerance(OWN):
+        if abs(found) <= probe.tolerance(OWN):
+            return "along it, the model's gradient is zero"
+        within = percent(probe.tolerance(OWN) / abs(found))
+        return f"along itself, it is {predicted / found:.5g} times the model's, where rounding explains {within}"
+    error = max(abs(probe.found[d] - probe.predicted[d]) for d in RANDOM if d in probe.found) / signal
+    within = percent(probe.tolerance(*RANDOM) / signal)
+    return f"in a random direction, it is off by {percent(error)} of its size, where rounding explains {within}"
+
+
+def percent(share: float) -> str:
+    return f"{float(f'{100 * share:.2g}'):g}%"

@@ -1,0 +1,110 @@
+"""Moving several tensors at once, and comparing the objective's change with what their gradients predict."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from nodewise.engine.checks.gradients.directions import Part, dot
+from nodewise.engine.checks.gradients.objective import Objective
+from nodewise.engine.ir.graph import HostArray
+
+OWN, RANDOM = 0, (1, 2)  # The directions.
+# Each tensor is moved so far that it changes the objective by this share. Float64 resolves that to six digits, and
+# it crosses fewer kinks than rounding to float32 does.
+CHANGE = 2.0**-30
+LONGEST_STEP = 2.0**-20  # Curvature costs about this share.
+FLOAT64_NOISE = 2.0**-50
+# Of the predicted change: a parameter's gradient is summed over the batch and all positions, in an unknown order.
+SUMMATION = 2.0**-14
+# The tolerance is this many times the largest deviation among the samples.
+MARGIN = 4
+# Sampling ends early at an error of so many deviations after so many samples. For normal deviations, an honest error
+# gets that far less than once in a thousand times.
+HOPELESS = {2: 256, 4: 24, 8: MARGIN}
+
+
+class Probe:
+    """The tolerance is measured only as far as an error calls for, since more samples can only widen it."""
+
+    def __init__(self, objective: Objective, parts: Sequence[Part], size: float) -> None:
+        """`size` is that of the objective."""
+        self._objective, self._parts = objective, parts
+        self.steps = [min(LONGEST_STEP, CHANGE * size / (part.sensitivity or math.ulp(0))) for part in parts]
+        self.signals = [step * part.sensitivity for step, part in zip(self.steps, parts, strict=True)]
+        self._floor = max(SUMMATION, 2 * objective.unit) * math.hypot(*self.signals) + FLOAT64_NOISE * size
+        self.predicted: dict[int, float] = {}
+        self.found: dict[int, float] = {}
+        self._deviations: dict[int, list[float]] = {direction: [] for direction in (OWN, *RANDOM)}
+        self._offsets: dict[int, dict[str, HostArray]] = {}
+
+    def agrees(self) -> bool:
+        try:
+            return all(map(self._agrees, (OWN, *RANDOM) if any(self.signals) else RANDOM))
+        finally:
+            self._offsets.clear()
+
+    def is_smooth(self) -> bool:
+        """Whether the model's own derivative is finite, and the same on all sides."""
+        for direction in RANDOM:
+            self._error(direction)
+            self._sample(direction, min(HOPELESS))
+        found = max(abs(self.found[direction]) for direction in RANDOM)
+        return self._spread(*RANDOM) <= self._floor + math.sqrt(self._objective.unit) * found
+
+    def tolerance(self, *directions: int) -> float:
+        return self._floor + MARGIN * self._spread(*directions)
+
+    def _spread(self, *directions: int) -> float:
+        return max((deviation for d in directions for deviation in self._deviations[d]), default=0.0)
+
+    def _agrees(self, direction: int) -> bool:
+        error = self._error(direction)
+        for count in range(1, max(HOPELESS) + 1):
+            if error <= self.tolerance(direction) < math.inf or self._spread(direction) == math.inf:
+                return True
+            self._sample(direction, count)
+            if count in HOPELESS and error > self._floor + HOPELESS[count] * self._spread(direction):
+                # A group is split in any case, and that costs less than sampling on.
+                if direction != OWN or len(self._parts) > 1:
+                    return False
+                self._allow_for_ties(count)
+                if error > self._floor + HOPELESS[count] * self._spread(direction):
+                    return False
+            if len(self._parts) > 1 and count == min(HOPELESS):
+                break
+        return error <= self.tolerance(direction)
+
+    def _allow_for_ties(self, count: int) -> None:
+        """A framework breaks all ties one way. Along its own gradient that adds up, where the samples' choices cancel.
+
+        If a share r of the gradient is open, as random directions show, that sum is at most r squared.
+        """
+        self._error(RANDOM[0])
+        self._sample(RANDOM[0], count)
+        self._deviations[OWN][0] = max(self._deviations[OWN][0], self._spread(RANDOM[0]) ** 2 / self.signals[0])
+
+    def _moves(self, direction: int) -> dict[str, HostArray]:
+        if direction not in self._offsets:
+            pairs = zip(self._parts, self.steps, strict=True)
+            self._offsets[direction] = {part.name: part.offset(direction, step) for part, step in pairs}
+        return self._offsets[direction]
+
+    def _error(self, direction: int) -> float:
+        if direction not in self.found:
+            moves = self._moves(direction)
+            self.predicted[direction] = sum(dot(part.gradient, moves[part.name]) for part in self._parts)
+            self.found[direction] = self._objective.change(moves)
+        return _distance(self.found[direction], self.predicted[direction])
+
+    def _sample(self, direction: int, count: int) -> None:
+        """Every other sample steps backwards, so that curvature and jumps show in the deviations too."""
+        deviations, moves = self._deviations[direction], self._moves(direction)
+        for sample in range(len(deviations), count):
+            sign = -1 if sample % 2 else 1
+            offsets = moves if sign > 0 else {name: np.asarray(-move) for name, move in moves.items()}
+            deviations.append(_distance(sign * self._objective.change(offsets, sample), self.found[direction]))
+
+
+def _distance(a: float, b: float) -> float:
+    return abs(a - b) if math.isfinite(a - b) else math.inf
