@@ -9,6 +9,7 @@ from nodewise.engine.checks.gradients.blame import suspects
 from nodewise.engine.checks.gradients.directions import Part
 from nodewise.engine.checks.gradients.narrowing import Held, examine, percent
 from nodewise.engine.checks.gradients.objective import Objective
+from nodewise.engine.checks.gradients.probe import SHARP
 from nodewise.engine.checks.plan import Plan
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.feeds.gradients import Gradients, read_gradients, read_output_gradients
@@ -85,9 +86,8 @@ class GradientCheck:
             return
         graph, keys = self.plan.model.graph, self._keys(wrong)
         # A gradient of zero stays right whatever is done to it on the way.
-        right = [
-            n for n, held in worst.items() if held.status != "wrong" and held.in_size < 1 and held.part.sensitivity
-        ]
+        held = {name: worst[name] for name in worst if name not in wrong and worst[name].part.sensitivity}
+        right = [name for name in held if held[name].status == "ok" or held[name].in_size <= SHARP]
         nodes = suspects(graph, self.weights.arrays or graph.outputs, wrong, right)
         subjects, lie = ("gradient", "It lies") if len(wrong) == 1 else ("gradients", "They all lie")
         headline = f"The recorded {subjects} {listed(keys)} {'is' if len(wrong) == 1 else 'are'} not the model's"

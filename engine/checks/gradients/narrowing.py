@@ -13,9 +13,8 @@ from nodewise.engine.checks.gradients.directions import Part
 from nodewise.engine.checks.gradients.objective import Objective
 from nodewise.engine.checks.gradients.probe import OWN, RANDOM, Probe
 
-SHARP = 0.005  # A gradient is right if an error of this share would have shown. In a narrow type, of 16 units.
-# Narrowing down is required until an error in size would show, and one of this share in any direction.
-BLURRED = 0.5
+# Where kinks blur a probe, narrowing down is required until it has agreed sharply in size, and this well in direction.
+BLURRED = 0.25
 # It goes on from there for this much work, in elements computed, and for so many probes at most.
 SPARE_WORK, SPARE_PROBES = 10**7, 100
 # A gradient below this share of the objective may be all rounding, as that of a bias before a normalisation is.
@@ -53,7 +52,6 @@ def examine(objective: Objective, whole: Sequence[Part]) -> Iterator[Held]:
 class _Narrowing:
     def __init__(self, objective: Objective, size: float) -> None:
         self._objective, self._size = objective, size
-        self._sharp = max(SHARP, 16 * objective.unit)
         self._spare = min(SPARE_WORK // objective.work, SPARE_PROBES)
         self._pending: deque[Sequence[Part]] = deque()
 
@@ -76,8 +74,8 @@ class _Narrowing:
         """Agreement clears only the parts that could have broken it."""
         judged = [self._judged(*each, probe) for each in zip(parts, probe.steps, probe.signals, strict=True)]
         yield from (held for held in judged if held.status == "ok")
-        doubts = [held for held in judged if held.status != "ok"]
-        again = [held.part for held in doubts if self._spare > 0 or not self._will_do(held)]
+        doubts = {held: signal for held, signal in zip(judged, probe.signals, strict=True) if held.status != "ok"}
+        again = [held.part for held, signal in doubts.items() if self._spare > 0 or not _will_do(probe, signal)]
         self._spare -= bool(again)
         if len(again) < len(parts):
             self._pending.extend([again] if again else [])
@@ -92,16 +90,19 @@ class _Narrowing:
             again = again if pieces else []
         yield from (held for held in doubts if held.part not in again)
 
-    def _will_do(self, held: Held) -> bool:
-        return held.in_size <= self._sharp and held.in_direction <= BLURRED
-
     def _judged(self, part: Part, step: float, signal: float, probe: Probe) -> Held:
         own, random = probe.tolerance(OWN), probe.tolerance(*RANDOM)
         small = part.sensitivity + random / step <= max(NEGLIGIBLE, 16 * self._objective.unit) * self._size
         if not signal:
             return Held(part, "ok") if small else Held(part, "ambiguous", math.inf, math.inf)
-        sharp = max(own, random) <= self._sharp * signal
+        sharp = max(own, random) <= probe.sharp * signal
         return Held(part, "ok" if sharp else "negligible" if small else "ambiguous", own / signal, random / signal)
+
+
+def _will_do(probe: Probe, signal: float) -> bool:
+    return (
+        bool(signal) and probe.error(OWN) <= probe.sharp * signal and max(map(probe.error, RANDOM)) <= BLURRED * signal
+    )
 
 
 def _difference(probe: Probe) -> str:

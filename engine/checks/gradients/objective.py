@@ -21,6 +21,9 @@ from nodewise.engine.ir.values import Array, Tensor
 FLOAT32_UNIT = precision_of(np.dtype(np.float32)).unit
 # The roundings of a long float32 sum come to a few units. A narrower type sums in float32, and rounds once.
 SUM_UNITS = 8
+# Among millions of elements only a few lie near a kink, and a sample of the usual size can miss the one that a
+# runtime crossed. So some pairs of samples go this many times as far.
+REACH = (8, 1, 1)
 # Smaller constants are exponents, scales and thresholds, which every runtime takes as they are.
 LEAST_WEIGHTS = 9
 NODE_WORK = 5000  # Calling an operator takes about as long as computing this many elements.
@@ -53,6 +56,13 @@ class Objective:
     @property
     def _each(self) -> list[tuple[Runs, list[tuple[str, Array]]]]:
         return [(runs, list(weights.items())) for runs, weights in zip(self._runs, self._weights, strict=True)]
+
+    def excess(self, sample: int) -> float:
+        """How much more a sample deviates than one of the usual size. The kinks that it crosses add up as noise."""
+        return math.sqrt(self._shake(sample) / self._rounding)
+
+    def _shake(self, sample: int) -> float:
+        return max(self.unit, SUM_UNITS * FLOAT32_UNIT * REACH[sample // 2 % len(REACH)])
 
     def change(self, offsets: Offsets, sample: int | None = None) -> float:
         """How much the sum grows. A numbered `sample` is taken as a runtime that rounds might find it.
@@ -138,10 +148,8 @@ class Objective:
             for seed, (name, tensor) in enumerate(runs.exact.tensors.items()):
                 if name in self._recorded.arrays or (name in runs.sources and _is_rounded(tensor)):
                     x = on_host(tensor.data)
-                    shares = noise(x.shape, (0, sample // 2, seed), self._rounding * (-1) ** sample)
-                    with np.errstate(all="ignore"):
-                        offset = -x * abs(shares) if inwards else np.where(x == 0, typical_size(x), x) * shares
-                    offsets[name] = self._device.place(np.where(np.isfinite(offset), offset, 0))
+                    shares = noise(x.shape, (0, sample // 2, seed), self._shake(sample) * (-1) ** sample)
+                    offsets[name] = self._device.place(_offset(x, shares, inwards))
             try:
                 points.append(point := runs.shaken(offsets))
                 sums = [float(self._weighted(w, point.tensors[name].data).sum()) for name, w in weights]
@@ -150,6 +158,13 @@ class Objective:
             if not all(map(math.isfinite, sums)):
                 return None
         return points
+
+
+def _offset(x: HostArray, shares: HostArray, inwards: bool) -> HostArray:
+    sizes = x if np.isfinite(x).all() else np.where(np.isfinite(x), x, 0)
+    if inwards:
+        return np.asarray(-sizes * abs(shares))
+    return np.asarray((sizes if sizes.all() else np.where(x == 0, typical_size(x), sizes)) * shares)
 
 
 def _is_rounded(tensor: Tensor) -> bool:

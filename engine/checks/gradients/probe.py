@@ -10,6 +10,7 @@ from nodewise.engine.checks.gradients.objective import Objective
 from nodewise.engine.ir.graph import HostArray
 
 OWN, RANDOM = 0, (1, 2)  # The directions.
+SHARP = 0.005  # A gradient is right if an error of this share would have shown. In a narrow type, of 16 units.
 # Each tensor is moved so far that it changes the objective by this share. Float64 resolves that to six digits, and
 # it crosses fewer kinks than rounding to float32 does.
 CHANGE = 2.0**-30
@@ -21,7 +22,7 @@ SUMMATION = 2.0**-14
 MARGIN = 4
 # Sampling ends early at an error of so many deviations after so many samples. For normal deviations, an honest error
 # gets that far less than once in a thousand times.
-HOPELESS = {2: 256, 4: 24, 8: MARGIN}
+HOPELESS = {2: 256, 4: 32, 12: MARGIN}
 
 
 class Probe:
@@ -33,6 +34,7 @@ class Probe:
         self.steps = [min(LONGEST_STEP, CHANGE * size / (part.sensitivity or math.ulp(0))) for part in parts]
         self.signals = [step * part.sensitivity for step, part in zip(self.steps, parts, strict=True)]
         self._floor = max(SUMMATION, 2 * objective.unit) * math.hypot(*self.signals) + FLOAT64_NOISE * size
+        self.sharp = max(SHARP, 16 * objective.unit)
         self.predicted: dict[int, float] = {}
         self.found: dict[int, float] = {}
         self._deviations: dict[int, list[float]] = {direction: [] for direction in (OWN, *RANDOM)}
@@ -47,7 +49,7 @@ class Probe:
     def is_smooth(self) -> bool:
         """Whether the model's own derivative is finite, and the same on all sides."""
         for direction in RANDOM:
-            self._error(direction)
+            self.error(direction)
             self._sample(direction, min(HOPELESS))
         found = max(abs(self.found[direction]) for direction in RANDOM)
         return self._spread(*RANDOM) <= self._floor + math.sqrt(self._objective.unit) * found
@@ -59,28 +61,30 @@ class Probe:
         return max((deviation for d in directions for deviation in self._deviations[d]), default=0.0)
 
     def _agrees(self, direction: int) -> bool:
-        error = self._error(direction)
-        for count in range(1, max(HOPELESS) + 1):
-            if error <= self.tolerance(direction) < math.inf or self._spread(direction) == math.inf:
+        error, alike, is_group = self.error(direction), (OWN,) if direction == OWN else RANDOM, len(self._parts) > 1
+        if is_group and direction == OWN and error > self.sharp * max(self.signals):
+            return False  # A tolerance that covered it would clear none of them.
+        # A group that disagrees is split, which costs less than sampling on.
+        for count in range(1, 1 + (min(HOPELESS) if is_group else max(HOPELESS))):
+            if error <= self.tolerance(*alike):
                 return True
             self._sample(direction, count)
-            if count in HOPELESS and error > self._floor + HOPELESS[count] * self._spread(direction):
-                # A group is split in any case, and that costs less than sampling on.
-                if direction != OWN or len(self._parts) > 1:
+            if count in HOPELESS and not is_group and self._is_hopeless(error, count, alike):
+                if direction == OWN:
+                    self._allow_for_ties(count)
+                if self._is_hopeless(error, count, alike):
                     return False
-                self._allow_for_ties(count)
-                if error > self._floor + HOPELESS[count] * self._spread(direction):
-                    return False
-            if len(self._parts) > 1 and count == min(HOPELESS):
-                break
-        return error <= self.tolerance(direction)
+        return error <= self.tolerance(*alike)
+
+    def _is_hopeless(self, error: float, count: int, directions: Sequence[int]) -> bool:
+        return error > self._floor + HOPELESS[count] * self._spread(*directions)
 
     def _allow_for_ties(self, count: int) -> None:
         """A framework breaks all ties one way. Along its own gradient that adds up, where the samples' choices cancel.
 
         If a share r of the gradient is open, as random directions show, that sum is at most r squared.
         """
-        self._error(RANDOM[0])
+        self.error(RANDOM[0])
         self._sample(RANDOM[0], count)
         self._deviations[OWN][0] = max(self._deviations[OWN][0], self._spread(RANDOM[0]) ** 2 / self.signals[0])
 
@@ -90,7 +94,7 @@ class Probe:
             self._offsets[direction] = {part.name: part.offset(direction, step) for part, step in pairs}
         return self._offsets[direction]
 
-    def _error(self, direction: int) -> float:
+    def error(self, direction: int) -> float:
         if direction not in self.found:
             moves = self._moves(direction)
             self.predicted[direction] = sum(dot(part.gradient, moves[part.name]) for part in self._parts)
@@ -103,7 +107,8 @@ class Probe:
         for sample in range(len(deviations), count):
             sign = -1 if sample % 2 else 1
             offsets = moves if sign > 0 else {name: np.asarray(-move) for name, move in moves.items()}
-            deviations.append(_distance(sign * self._objective.change(offsets, sample), self.found[direction]))
+            deviation = _distance(sign * self._objective.change(offsets, sample), self.found[direction])
+            deviations.append(deviation / self._objective.excess(sample))
 
 
 def _distance(a: float, b: float) -> float:
