@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nodewise.engine.arrays.sequences import filled
+from nodewise.engine.cntk.convert.layouts import Layout
 from nodewise.engine.cntk.convert.model import Conversion
 from nodewise.engine.compare.comparison import Comparison, compare, compare_result
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate, has_body
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk_nodes
-from nodewise.engine.ir.graph import Graph, Node
+from nodewise.engine.ir.graph import Graph, Node, Shape
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.ops.registry import Result, tensor_of
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
@@ -27,7 +28,8 @@ def conversion_requirements(conversion: Conversion) -> dict[Node, Requirement]:
 
 
 def check_conversion(original: Graph, converted: Graph, conversion: Conversion, trace: Trace) -> Iterator[Evidence]:
-    nodes, source = {node.name: node for node in converted.nodes}, _Original(original, conversion.targets, trace)
+    nodes = {node.name: node for node in converted.nodes}
+    source = _Original(original, conversion.targets, conversion.layouts, trace)
     for function, about in conversion_requirements(conversion).items():
         try:
             region = _run_region([nodes[name] for name in about.nodes], trace)
@@ -40,6 +42,17 @@ def check_conversion(original: Graph, converted: Graph, conversion: Conversion, 
             headline = f"The conversion of {title(function)} computes something other than CNTK does"
             advice = "This is a fault of nodewise's converter; do not use the converted model."
             yield Diagnosis("conversion", "error", about.nodes, headline, f"{difference} {advice}")
+
+
+def in_cntk_layout(layouts: Mapping[str, Layout], uid: str, tensor: Tensor, trace: Trace) -> Tensor:
+    """The ONNX tensor that stands for `uid`, as [batch, time, ...] if that is a sequence."""
+
+    def shape_of(name: str) -> Shape:
+        if (like := trace.tensor(name)) is None:
+            raise Unsupported(f'The runtime cannot hand over "{name}".')
+        return tuple(like.data.shape)
+
+    return replace(tensor, data=layouts[uid].plain(tensor.data, shape_of)) if uid in layouts else tensor
 
 
 def _run_region(nodes: Sequence[Node], trace: Trace) -> dict[str, Tensor]:
@@ -68,13 +81,16 @@ class _Original:
 
     graph: Graph
     targets: Mapping[str, str]
+    layouts: Mapping[str, Layout]
     trace: Trace
 
     def difference(self, function: Node, region: Mapping[str, Tensor], absorbed: Collection[str]) -> str | None:
         results = dict(zip(function.outputs, self._results(function, absorbed, {}), strict=False))
         # Lengths come first, since they say which steps of the other results count.
         for uid in sorted(filter(self.targets.__contains__, results), key=self.graph.lengths.__contains__):
-            comparison = self._compare(uid, region[self.targets[uid]], results)
+            comparison = self._compare(
+                uid, in_cntk_layout(self.layouts, uid, region[self.targets[uid]], self.trace), results
+            )
             if comparison.failed:
                 return f'In "{self.targets[uid]}", {comparison.detail}.'
         return None
@@ -85,7 +101,8 @@ class _Original:
             if uid in self.graph.constants:
                 known[uid] = self.trace.device.upload(self.graph.constants[uid])
             elif uid in self.targets and uid not in absorbed:
-                known[uid] = self.trace.tensor(self.targets[uid])
+                tensor = self.trace.tensor(self.targets[uid])
+                known[uid] = tensor and in_cntk_layout(self.layouts, uid, tensor, self.trace)
             else:
                 producer = self.graph.producers[uid]
                 known[uid] = tensor_of(self._results(producer, absorbed, known)[producer.outputs.index(uid)])

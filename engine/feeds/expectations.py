@@ -11,6 +11,7 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.fitting import convert, lacks_batch_axis
 from nodewise.engine.feeds.linking import Links, key_table, link, suggestion
 from nodewise.engine.feeds.recording import Recording
+from nodewise.engine.feeds.steps import steps_as_samples
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_port
 from nodewise.engine.formats.stored import Items, Stored
@@ -24,7 +25,7 @@ from nodewise.engine.request import Options, Source
 def read_expected(model: Model, source: Source, options: Options) -> list[Recording]:
     """One recording for each sample in the source."""
     sets, recordings = load_sets(source), []
-    groups = [found.outputs or found.tensors for found in sets]
+    groups = [steps_as_samples(model, found.outputs or found.tensors) for found in sets]
     if not groups or not all(groups):
         raise InputError("not_tensors", f"{source.name} holds no tensors, so there is nothing to compare.")
     for found, links in zip(sets, _link(model, groups, options), strict=True):

@@ -52,6 +52,8 @@ def _fit_tensor(model: Model, port: Port, stored: Stored) -> HostArray:
     mismatch = f"The input {title} in {stored.file} is {given}, but {model.name} takes {declared(port)}"
     if isinstance(stored.values, Cells):
         array = _from_table(port, array)
+    if port.name in model.timeless and array.shape[1:2] == (1,) and array.ndim == len(port.shape or ()) + 1:
+        array = array[:, 0]
     if not _fits(port, array.shape):
         if not lacks_batch_axis(port, array.shape):
             raise InputError("wrong_shape", f"{mismatch}: {_wrong_shape(port, array.shape)}.")

@@ -9,6 +9,7 @@ from nodewise.engine.feeds.columns import by_heading
 from nodewise.engine.feeds.fitting import declared, step_shape, title_of
 from nodewise.engine.feeds.linking import Links, key_table, link, suggestion
 from nodewise.engine.feeds.misspelling import refuse_misspelt
+from nodewise.engine.feeds.steps import steps_as_samples
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.stored import Stored
@@ -40,7 +41,8 @@ def gather_inputs(model: Model, sources: Sequence[Source]) -> list[Given]:
     order = list(dict.fromkeys([*(name for name in model.aliases if name in names), *names]))
     ports = {port.name: port for port in graph.inputs}
     keyed = {key: ports[name] for key, name in table.items() if name in ports}
-    groups = [by_heading(found.tensors, keyed, len(order)) for source in sources for found in load_sets(source)]
+    sets = [found for source in sources for found in load_sets(source)]
+    groups = [by_heading(steps_as_samples(model, found.tensors), keyed, len(order)) for found in sets]
     links = [_with_streams(model, found) for found in link(groups, table, order)]
     spare = [stored for found in links for stored in found.spare]
     if len(links) < 2 or not all(name in found.linked for found in links for name in names):

@@ -22,6 +22,7 @@ class Model:
     proto: onnx.ModelProto | None = None  # What onnxruntime is given. CNTK models have none.
     # What another model, fed the same data, calls these inputs, in that model's order.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    timeless: frozenset[str] = frozenset()  # The tensors that were sequences before their time axis was taken out.
     weights_file: object = None  # Keeps the temporary file in which the large weights of `proto` lie.
     stamps: Mapping[Path, Stamp | None] = field(default_factory=dict)  # Of every file in which they lie.
 

@@ -5,11 +5,18 @@ from dataclasses import replace
 
 import onnx
 
+from nodewise.engine.cntk.time_axis import without_time_axis
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.linking import suggestion
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.ir.graph import Graph, Node, lengths_key
+
+
+def as_chosen(model: Model, outputs: Sequence[str], no_time_axis: bool = False) -> Model:
+    """The outputs come first, since only the functions before them need to do without a time axis."""
+    model = with_outputs(model, outputs)
+    return without_time_axis(model) if no_time_axis else model
 
 
 def with_outputs(model: Model, keys: Sequence[str]) -> Model:

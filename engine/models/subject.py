@@ -6,6 +6,7 @@ from functools import cached_property
 
 import onnx
 
+from nodewise.engine.cntk.convert.layouts import Layout
 from nodewise.engine.cntk.convert.model import Conversion, convert
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
@@ -32,6 +33,11 @@ class Subject:
     @cached_property
     def _targets(self) -> dict[str, str]:
         return self.conversion.targets if self.conversion else {}
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        """Of the CNTK sequences that the converted model holds, and not as [batch, time, ...]."""
+        return self.conversion.layouts if self.conversion else {}
 
     def target(self, name: str) -> str:
         """The ONNX name of one of the user's tensors."""

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from nodewise.engine.cntk.convert.layouts import PLAIN, Layout
 from nodewise.engine.cntk.convert.names import Names
 from nodewise.engine.cntk.ops.axes import broadcast, with_rank
 from nodewise.engine.cntk.ops.sizes import Free
@@ -66,6 +67,8 @@ class Context:
     opset: int
     needed: Collection[str]  # The uids that a function reads, or that the model gives.
     values: dict[str, Value] = field(default_factory=dict)  # By uid.
+    layouts: dict[str, Layout] = field(default_factory=dict)  # By uid, for those that are not plain.
+    owners: dict[str, str] = field(default_factory=dict)  # The input that each input of lengths belongs to.
 
 
 class Region:
@@ -75,6 +78,7 @@ class Region:
         self.initializers: list[onnx.TensorProto] = []
         self.costs: list[str] = []  # What a form cost that was chosen only because onnxruntime runs it.
         self.absorbed: set[str] = set()  # Earlier functions' results that the region computes for itself.
+        self.layout = PLAIN  # That of the function's results.
         self._operands: Sequence[Value] = ()
         self._constants: dict[tuple[DType, Shape, bytes], str] = {}
         self._stem = self.names.of[source.outputs[0]]
@@ -165,11 +169,14 @@ class Region:
                 parts.append(part or [-1])
         if sum(part.count(-1) for part in parts if isinstance(part, list)) > 1:
             raise Unsupported("It merges free sizes into more than one axis.")
-        return self.emit("Concat", *parts, axis=0)
+        return head[0] if head and not sizes else self.emit("Concat", *parts, axis=0)
 
     def shape_of(self, like: Value, static: Sequence[int], *sources: Value) -> str:
         """A shape tensor: the dynamic sizes of `like`, and then `static`."""
-        head = [self.emit("Gather", self.emit("Shape", like), list(range(like.lead)))] if like.lead else []
+        if like.lead and self.context.opset >= 15:
+            head = [self.emit("Shape", like, end=like.lead)]
+        else:
+            head = [self.emit("Gather", self.emit("Shape", like), list(range(like.lead)))] if like.lead else []
         return self._sizes(static, like, *sources, head=head)
 
     def reshape(self, x: Value, shape: Shape, *sources: Value) -> Value:
@@ -196,10 +203,11 @@ class Region:
     def expand(self, x: Value, like: Value, shape: Shape) -> Value:
         """`x` broadcast to the dynamic axes of `like` and the static `shape`."""
         lined_up = self.line_up(x, like.lead, len(shape))
+        source = lined_up if x.lead else x  # Expand itself lines up what has no dynamic axes.
         if x.lead == like.lead and all(n == 1 or own != 1 for own, n in zip(lined_up.shape, shape, strict=True)):
             return lined_up.become(lined_up.name, shape)
         wanted = [n if own == 1 else 1 for own, n in zip(lined_up.shape, shape, strict=True)]
-        return lined_up.become(self.emit("Expand", lined_up, self.shape_of(like, wanted)), shape)
+        return lined_up.become(self.emit("Expand", source, self.shape_of(like, wanted)), shape)
 
     def as_batch(self, x: Value, sample: Shape) -> Value:
         """`x` with exactly one leading axis, as convolution, pooling and normalisation need it."""
@@ -213,6 +221,20 @@ class Region:
             return self.reshape(y, shape)
         return Value(self.emit("Reshape", y, self.shape_of(like, shape, y)), like.lead, shape, y.dtype)
 
+    def sequence(self, uid: str, layout: Layout) -> Value:
+        """An earlier function's result, laid out that way if it is a sequence. A folded one has one leading axis."""
+        x = self.context.values[uid]
+        return self.rearranged(x, self.context.layouts.get(uid, PLAIN), layout) if x.lead == 2 else x
+
+    def rearranged(self, x: Value, given: Layout, wanted: Layout) -> Value:
+        if given.like and wanted.like and given.time_first == wanted.time_first:
+            return replace(x, lead=1)
+        if given.like:
+            x = self.from_batch(replace(x, lead=1), Value(given.like, 2, (), x.dtype), x.shape)
+        if given.time_first != wanted.time_first:
+            x = x.become(self.emit("Transpose", x, perm=[1, 0, *range(2, 2 + len(x.shape))]))
+        return self.as_batch(x, x.shape) if wanted.like else x
+
     def pad(self, x: Value, ends: Sequence[tuple[int, int]], *fill: str, mode: str = "constant") -> Value:
         """Pad the last axes by (before, after); a negative amount crops."""
         ends = [*[(0, 0)] * (x.lead + len(x.shape) - len(ends)), *ends]
@@ -223,7 +245,9 @@ class Region:
 
     def inside(self, x: Value | str, lengths: Value | str) -> Value:
         """[batch, time]: true at each step of `x` that is no gap."""
-        steps = self.count_to(self.size(x, 1))
+        # Every sequence on an input's axis is as wide as that input, so one mask serves them all.
+        owner = self.context.owners.get(lengths.name) if isinstance(lengths, Value) else None
+        steps = self.count_to(self.size(owner or x, 1))
         return Value(self.emit("Less", steps, self.emit("Unsqueeze", lengths, [1])), 2, (), BOOL)
 
     def filled(self, x: Value, lengths: Value, fill: float = 0) -> Value:

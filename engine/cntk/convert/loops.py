@@ -9,6 +9,7 @@ import numpy as np
 
 from nodewise.engine.cntk.convert.builder import FLOAT32, FLOAT64, INT64, Region, Value, rule
 from nodewise.engine.cntk.convert.cells import Cell, recognise
+from nodewise.engine.cntk.convert.layouts import TIME_FIRST
 from nodewise.engine.cntk.convert.scans import Scan
 from nodewise.engine.cntk.convert.sequences import initial_state, steps_ahead_exist, with_width_of
 from nodewise.engine.cntk.ops import stack
@@ -26,9 +27,10 @@ STACKED: dict[str, tuple[str, list[int], dict[str, Any]]] = {
 }
 
 
-def _time_first(region: Region, x: Value) -> str:
-    """onnxruntime's recurrent kernels take no other layout."""
-    return region.emit("Transpose", region.reshape(x, (math.prod(x.shape),)), perm=[1, 0, 2])
+def _time_first(region: Region, uid: str) -> Value:
+    """Vectors, as onnxruntime's recurrent kernels take them. The region's results stay in that layout."""
+    region.layout, x = TIME_FIRST, region.sequence(uid, TIME_FIRST)
+    return region.reshape(x, (math.prod(x.shape),))
 
 
 def _layer(region: Region, cells: Sequence[Cell], x: str, lengths: str, states: Sequence[str], backwards: bool) -> str:
@@ -54,14 +56,16 @@ def optimized_rnn_stack(region: Region, x: Value, weights: Value, lengths: Value
     def gates(part: Any) -> Any:
         return np.concatenate([np.split(part, len(order))[index] for index in order])
 
-    y = _time_first(region, region.cast(region.narrowed(x, op), FLOAT32))
+    y = region.cast(region.narrowed(_time_first(region, region.source.inputs[0]), op), FLOAT32).name
     steps, width = region.as_type(lengths, np.dtype("int32")), len(layers[0]) * attributes["hiddenSize"]
-    for number, layer in enumerate(layers, 1):
+    for layer in layers:
         biases = [np.concatenate([gates(cell.w_bias), gates(cell.r_bias)]) for cell in layer]
         cells = [Cell(op, gates(c.w), gates(c.r), b, settings) for c, b in zip(layer, biases, strict=True)]
-        perm = [2, 0, 1, 3] if number == len(layers) else [0, 2, 1, 3]
-        y = region.emit("Transpose", _layer(region, cells, y, steps, (), False), perm=perm)
-        y = region.emit("Reshape", y, [0, 0, width])
+        y = _layer(region, cells, y, steps, (), False)
+        if len(cells) == 1:
+            y = region.emit("Squeeze", y, [1])
+        else:
+            y = region.emit("Reshape", region.emit("Transpose", y, perm=[0, 2, 1, 3]), [0, 0, width])
     return region.cast(Value(y, 2, (width,), FLOAT32), x.dtype)
 
 
@@ -73,7 +77,7 @@ def _as_cell(
     if match is None or any(uid in context.needed and uid not in match.results for uid in region.source.outputs):
         return None
     region.absorbed = match.absorbed
-    parts = [region.reshape(x, (math.prod(x.shape),)) for x in (context.values[uid] for uid in match.sources)]
+    parts = [_time_first(region, uid) for uid in match.sources]
     x = parts[0]
     if len(parts) > 1:
         x = x.become(region.emit("Concat", *parts, axis=2), (match.cell.w.shape[1],))
@@ -86,8 +90,8 @@ def _as_cell(
             state = region.reshape(region.expand(initials[name], lengths, shapes[name]), (hidden,))
             states.append(region.emit("Unsqueeze", state, [0]))
     steps = region.as_type(lengths, np.dtype("int32"))
-    y = _layer(region, [match.cell], _time_first(region, x), steps, states, loop.backwards)
-    y = region.emit("Transpose", region.emit("Squeeze", y, [1]), perm=[1, 0, 2])
+    y = _layer(region, [match.cell], x.name, steps, states, loop.backwards)
+    y = region.emit("Squeeze", y, [1])
     value = region.reshape(Value(y, 2, (hidden,), FLOAT32), shapes[match.delays[0].outputs[0]])
     return {uid: value for uid in match.results if uid in context.needed}
 

@@ -2,16 +2,19 @@
 
 import importlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import onnx
 from onnx import helper, numpy_helper
 
 from nodewise.engine import __version__
 from nodewise.engine.cntk.convert.builder import INT64, RULES, Context, Region, Value
+from nodewise.engine.cntk.convert.layouts import FOLDING, PLAIN, Layout
 from nodewise.engine.cntk.convert.names import Names
+from nodewise.engine.cntk.convert.tidying import names_read, tidy
 from nodewise.engine.cntk.ops.sizes import Free
+from nodewise.engine.cntk.time_axis import works_step_by_step
 from nodewise.engine.cntk.v2.loops import functions_of
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.formats.model import Model
@@ -31,6 +34,7 @@ class Conversion:
     # The results of earlier functions that a region computes for itself, as an LSTM does its input's projection.
     absorbed: dict[Node, set[str]] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
+    layouts: dict[str, Layout] = field(default_factory=dict)  # Of the sequences that are not [batch, time, ...].
 
     @property
     def targets(self) -> dict[str, str]:
@@ -47,6 +51,8 @@ def convert(model: Model, opset: int = OPSET) -> Conversion:
     context = Context(graph, names, opset, {*graph.outputs, *(uid for node in live for uid in node.inputs)})
     context.values.update({uid: Value(names.of[uid], 0, a.shape, a.dtype) for uid, a in graph.constants.items()})
     context.values.update({port.name: _input_value(graph, port, names) for port in graph.inputs})
+    sequences = [port.name for port in graph.inputs if port.name in graph.lengths]
+    context.owners.update({names.of[lengths_key(uid)]: names.of[uid] for uid in sequences})
     if lacking := next((f for node in live for f in functions_of(node) if f.op not in RULES), None):
         raise Unsupported(f"{_cannot(model, lacking)} The converter has no {lacking.op} operator.")
     regions = []
@@ -66,6 +72,7 @@ def convert(model: Model, opset: int = OPSET) -> Conversion:
         {region.source: [node.name for node in region.nodes] for region in regions},
         {region.source: region.absorbed for region in regions if region.absorbed},
         _remarks(regions),
+        {uid: layout for uid, layout in context.layouts.items() if names.of[uid] in written},
     )
 
 
@@ -90,33 +97,31 @@ def _input_value(graph: Graph, port: Port, names: Names) -> Value:
     return Value(names.of[port.name], lead, static, port.dtype)
 
 
+def _layout_for(context: Context, node: Node) -> Layout:
+    """The layout in which a function is given its sequences."""
+    if not works_step_by_step(context.graph, node):
+        return PLAIN
+    given = {uid: context.layouts.get(uid, PLAIN) for uid in node.inputs if uid in context.graph.lengths}
+    uid = max(given, key=lambda uid: (given[uid].like is not None, given[uid].time_first))
+    if node.op in FOLDING and not given[uid].like:
+        return replace(given[uid], like=context.values[uid].name)
+    return given[uid]
+
+
 def _convert_node(context: Context, node: Node) -> Region:
     graph, values, region = context.graph, context.values, Region(node, context)
-    results = region.convert([values[uid] for uid in node.inputs])
+    region.layout = given = _layout_for(context, node)
+    results = region.convert([region.sequence(uid, given) for uid in node.inputs])
     made = {uid: value for uid, value in zip(node.outputs, results, strict=False) if value is not None}
+    for uid in made.keys() & graph.lengths.keys() if region.layout != PLAIN else ():
+        made[uid], context.layouts[uid] = replace(made[uid], lead=2), region.layout
     for uid in made:
         if uid in graph.outputs and uid in graph.lengths:
-            made[uid] = region.filled(made[uid], made.get(graph.lengths[uid]) or values[graph.lengths[uid]])
+            plain = region.rearranged(made[uid], context.layouts.pop(uid, PLAIN), PLAIN)
+            made[uid] = region.filled(plain, made.get(graph.lengths[uid]) or values[graph.lengths[uid]])
     for uid, value in made.items():
         values[uid] = region.finish(value, context.names.of[uid])
     return region
-
-
-def _names_read(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
-    for node in nodes:
-        yield from node.input
-        for attribute in node.attribute:
-            yield from _names_read(attribute.g.node)
-
-
-def _without_unused(regions: Sequence[Region], used: set[str]) -> list[Region]:
-    """`used` gains every name that the remaining regions read."""
-    kept = []
-    for region in reversed(regions):
-        if any(used.intersection(node.output) for node in region.nodes):
-            used.update(_names_read(region.nodes))
-            kept.append(region)
-    return kept[::-1]
 
 
 def _assemble(context: Context, regions: list[Region]) -> tuple[onnx.ModelProto, list[Region]]:
@@ -137,9 +142,11 @@ def _assemble(context: Context, regions: list[Region]) -> tuple[onnx.ModelProto,
         if key not in values
     ]
     outputs = [*graph.outputs, *sequences]
-    used = {*(names.of[uid] for uid in outputs), *_names_read(copies)}
-    regions = _without_unused(regions, used)
-    weights = [numpy_helper.from_array(a, names.of[uid]) for uid, a in graph.constants.items() if names.of[uid] in used]
+    used = {*(names.of[uid] for uid in outputs), *names_read(copies)}
+    stored = {names.of[uid]: array for uid, array in graph.constants.items()}
+    tidy(regions, stored, used)
+    used.update(name for region in regions for name in names_read(region.nodes))
+    weights = [numpy_helper.from_array(array, name) for name, array in stored.items() if name in used]
     body = helper.make_graph(
         [*(node for region in regions for node in region.nodes), *copies],
         "converted from CNTK",
@@ -149,4 +156,6 @@ def _assemble(context: Context, regions: list[Region]) -> tuple[onnx.ModelProto,
     )
     opsets = [helper.make_opsetid("", context.opset)]
     versions = {"ir_version": helper.find_min_ir_version_for(opsets), "producer_version": __version__}
-    return helper.make_model(body, opset_imports=opsets, producer_name="nodewise", **versions), regions
+    return helper.make_model(body, opset_imports=opsets, producer_name="nodewise", **versions), [
+        r for r in regions if r.nodes
+    ]

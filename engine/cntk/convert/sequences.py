@@ -157,11 +157,12 @@ def unpack_sequence(
     sequenceUnpackPaddingValue: float = 0.0,
     sequenceUnpackSuppressMaskOutput: bool = False,
 ) -> tuple[Value, ...]:
-    x, steps = _to_longest(region, x, lengths), Free()
-    values = Value(region.filled(x, lengths, sequenceUnpackPaddingValue).name, 1, (steps, *x.shape), x.dtype)
+    padded, steps = _to_longest(region, region.filled(x, lengths, sequenceUnpackPaddingValue), lengths), Free()
+    values = Value(padded.name, 1, (steps, *x.shape), x.dtype)
     if sequenceUnpackSuppressMaskOutput:
         return (values,)
-    return values, values.become(region.as_type(region.inside(x, lengths), x.dtype), (steps,))
+    mask = _to_longest(region, region.inside(x, lengths), lengths)
+    return values, values.become(region.as_type(mask, x.dtype), (steps,))
 
 
 @rule("ToSequence")
