@@ -11,7 +11,7 @@ from nodewise.engine.feeds.samples import read_samples
 from nodewise.engine.formats.model import Model
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.ir.graph import Graph, HostArray, Sample, lengths_key
-from nodewise.engine.request import Source
+from nodewise.engine.request import ImageOptions, Source
 
 
 def fixed_batch(graph: Graph) -> int | None:
@@ -35,10 +35,10 @@ def batch_size(graph: Graph, sample: Sample) -> int | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def read_batches(model: Model, sources: Sequence[Source]) -> list[Sample]:
+def read_batches(model: Model, sources: Sequence[Source], images: ImageOptions | None = None) -> list[Sample]:
     """As `read_samples`, but a sample may hold a whole number of the model's fixed batches."""
     try:
-        return read_samples(model, sources)
+        return read_samples(model, sources, images)
     except InputError as error:
         if error.code != "wrong_shape" or (size := fixed_batch(model.graph)) is None:
             raise
@@ -47,7 +47,7 @@ def read_batches(model: Model, sources: Sequence[Source]) -> list[Sample]:
             replace(p, shape=(str(size), *p.shape[1:])) if p.shape and p.name in batched else p
             for p in model.graph.inputs
         )
-        samples = read_samples(replace(model, graph=replace(model.graph, inputs=tuple(ports))), sources)
+        samples = read_samples(replace(model, graph=replace(model.graph, inputs=tuple(ports))), sources, images)
         if any(not (count := batch_size(model.graph, sample)) or count % size for sample in samples):
             raise
         return samples

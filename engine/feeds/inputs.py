@@ -7,11 +7,13 @@ from dataclasses import replace
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.feeds.columns import by_heading
 from nodewise.engine.feeds.fitting import declared, step_shape, title_of
+from nodewise.engine.feeds.images.frame import frame_of
 from nodewise.engine.feeds.linking import Links, key_table, link, suggestion
 from nodewise.engine.feeds.misspelling import refuse_misspelt
 from nodewise.engine.feeds.steps import steps_as_samples
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.pictures import Pictures
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.formats.tensors import load_sets
 from nodewise.engine.ir.graph import Graph, Port, lengths_key
@@ -43,7 +45,7 @@ def gather_inputs(model: Model, sources: Sequence[Source]) -> list[Given]:
     keyed = {key: ports[name] for key, name in table.items() if name in ports}
     sets = [found for source in sources for found in load_sets(source)]
     groups = [by_heading(steps_as_samples(model, found.tensors), keyed, len(order)) for found in sets]
-    links = [_with_streams(model, found) for found in link(groups, table, order)]
+    links = [_with_streams(model, _with_pictures(model, found)) for found in link(groups, table, order)]
     spare = [stored for found in links for stored in found.spare]
     if len(links) < 2 or not all(name in found.linked for found in links for name in names):
         links = [Links(_merge(graph, [found.linked for found in links]), spare)]
@@ -72,6 +74,17 @@ def _unused(spare: Sequence[Stored], keys: Sequence[str]) -> str:
     nameless = any(not (stored.name or stored.key) or isinstance(stored.values, Stream) for stored in spare)
     advice = " A file of one tensor can be given as NAME=FILE." if nameless else ""
     return f" Not used: {', '.join(stored.called for stored in spare[:10])}.{_nearest(spare, keys) or advice}"
+
+
+def _with_pictures(model: Model, links: Links) -> Links:
+    """Pictures fill the only free input of their shape. A mask or a vector counts only if none has channels."""
+    pictures = [stored for stored in links.spare if isinstance(stored.values, Pictures) and not stored.key]
+    frames = {port.name: frame_of(model, port) for port in required_inputs(model.graph) if pictures}
+    axes = {name: frame.own_axes for name, frame in frames.items() if frame}
+    best = [name for name in axes if axes[name] == max(axes.values()) and name not in links.linked]
+    if len(pictures) != 1 or len(best) != 1:
+        return links
+    return Links(links.linked | {best[0]: pictures[0]}, [stored for stored in links.spare if stored not in pictures])
 
 
 def _with_streams(model: Model, links: Links) -> Links:

@@ -7,6 +7,7 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.fitting import fit, title_of
 from nodewise.engine.feeds.linking import Links
 from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.pictures import Pictures
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.ir.graph import Port, lengths_key
 from nodewise.engine.report.remarks import collected_remarks
@@ -20,7 +21,11 @@ def refuse_misspelt(model: Model, table: Mapping[str, str], sample: Links) -> No
     graph = model.graph
     ports = {port.name: port for port in graph.inputs if port.name not in sample.linked}
     unfilled = {key: ports[name] for key, name in table.items() if name in ports}
-    called = {stored: stored.key or stored.name or stored.stem or "" for stored in sample.spare}
+    called = {
+        stored: stored.key or stored.name or stored.stem or ""
+        for stored in sample.spare
+        if not isinstance(stored.values, Pictures)
+    }
     own = {*graph.outputs, *graph.producers, *graph.constants, *graph.labels.values()}
     own |= set(map(lengths_key, called.values()))  # The lengths of a sequence that is itself left out.
     for stored, name in called.items():

@@ -1,21 +1,32 @@
 """A model's inputs from the user's files."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.fitting import fit, title_of
+from nodewise.engine.feeds.images.filling import with_pictures_prepared
 from nodewise.engine.feeds.inputs import gather_inputs
+from nodewise.engine.formats.limits import MAX_CONFIG_BYTES
 from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.pictures import Pictures
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.ir.graph import Graph, Sample, lengths_key
 from nodewise.engine.report.remarks import remark
-from nodewise.engine.request import Source
+from nodewise.engine.request import PREPROCESSOR, ImageOptions, Source
 
 
-def read_samples(model: Model, sources: Sequence[Source]) -> list[Sample]:
-    return [_fit_sample(model, given) for given in gather_inputs(model, sources)]
+def read_samples(model: Model, sources: Sequence[Source], images: ImageOptions | None = None) -> list[Sample]:
+    """A preprocessor_config.json among the files comes before the model's own."""
+    for source in (source for source in sources if source.name == PREPROCESSOR):
+        with source.open() as file:
+            model = replace(model, preprocessor=file.read(MAX_CONFIG_BYTES))
+    gathered, images = gather_inputs(model, sources), images or ImageOptions()
+    if images != ImageOptions() and not any(isinstance(s.values, Pictures) for g in gathered for s in g.values()):
+        raise InputError("wrong_options", "The options for images apply to PNG and JPEG inputs, and none was given.")
+    return [_fit_sample(model, one) for given in gathered for one in with_pictures_prepared(model, given, images)]
 
 
 def _fit_sample(model: Model, given: Mapping[str, Stored]) -> Sample:

@@ -20,7 +20,8 @@ BY_HEAD = {
     rb"....ORTM": "a model in onnxruntime's own .ort format. Give the ONNX model that it was made from",
     rb"GGUF": "a GGUF model",
     rb"\x1f\x8b\x08|.{257}ustar|7z\xbc\xaf|Rar!\x1a|\xfd7zXZ": "an archive other than a zip. Unpack it first",
-    rb"\x89PNG|\xff\xd8\xff|GIF8": "an image. Prepare it as the model expects, and save it with numpy.save",
+    rb"\x89PNG|\xff\xd8\xff": "an image",
+    rb"GIF8|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}|....ftyp(hei|mif|avi)": "an image, but not PNG or JPEG. Convert it",
     # A SavedModel is a version and then field 2. A frozen graph is a list of nodes, each a name and then an operator.
     # A CNTK file opens the same way, and has placeholders too, but its first field is a key in plain letters.
     rb"\x08\x01\x12[\x80-\xff]*.\x0a(?!.[a-z_]+\x12).*(serve|Placeholder|VarHandleOp)": TENSORFLOW,

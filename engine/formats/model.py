@@ -23,6 +23,7 @@ class Model:
     # What another model, fed the same data, calls these inputs, in that model's order.
     aliases: Mapping[str, str] = field(default_factory=dict)
     timeless: frozenset[str] = frozenset()  # The tensors that were sequences before their time axis was taken out.
+    preprocessor: bytes | None = None  # The preprocessor_config.json beside it. It is read only for pictures.
     weights_file: object = None  # Keeps the temporary file in which the large weights of `proto` lie.
     stamps: Mapping[Path, Stamp | None] = field(default_factory=dict)  # Of every file in which they lie.
 

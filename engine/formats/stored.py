@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 
 from nodewise.engine.arrays.device import HostValue
 from nodewise.engine.errors import InputError
+from nodewise.engine.formats import pictures
 from nodewise.engine.formats.cntk_text import Stream
 from nodewise.engine.formats.folder import Folder
+from nodewise.engine.formats.pictures import Pictures
 from nodewise.engine.formats.tensor_table import Cells
 from nodewise.engine.ir.graph import HostArray, Port
+from nodewise.engine.request import PREPROCESSOR
 
 TEST_DATA = re.compile(r"(?:^|/)(input|output)_([0-9]{1,6})\.pb$", re.IGNORECASE)
 SUFFIXES = (".npy", ".npz", ".pb", ".safetensors")
@@ -35,7 +38,7 @@ class Items:
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    values: HostArray | Stream | Cells | Items
+    values: HostArray | Stream | Cells | Items | Pictures
     file: str
     name: str | None = None  # The one that the file gives it.
     key: str | None = None  # From NAME=file.
@@ -66,7 +69,12 @@ def unreadable(file_name: str, cause: object) -> InputError:
 
 
 def tensor_files_in(folder: Folder) -> list[str]:
-    """Test data if there is any; else binary files; else text, which beside the others is likely to be notes."""
-    binary, text = ([m for m in folder.files if m.lower().endswith(ends)] for ends in (SUFFIXES, TEXT_SUFFIXES))
-    found = [member for member in binary if TEST_DATA.search(member)] or binary or text
+    """Test data if there is any; else binary files; else images or text, whichever are more.
+
+    The others are likely to be notes, labels or plots.
+    """
+    files = [member for member in folder.files if member.rpartition("/")[2] != PREPROCESSOR]
+    kinds = SUFFIXES, TEXT_SUFFIXES, pictures.SUFFIXES
+    binary, text, images = ([member for member in files if member.lower().endswith(ends)] for ends in kinds)
+    found = [member for member in binary if TEST_DATA.search(member)] or binary or max(text, images, key=len)
     return sorted(found, key=lambda member: re.sub(r"\d+", lambda digits: digits[0].zfill(12), member))

@@ -13,10 +13,11 @@ import numpy as np
 
 from nodewise.engine.arrays.device import HostValue, storable
 from nodewise.engine.errors import InputError
-from nodewise.engine.formats import cntk_text, onnx_file
+from nodewise.engine.formats import cntk_text, onnx_file, pictures
 from nodewise.engine.formats.folder import Folder, ZipFolder, open_folder, open_zip, require_enclosed
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
 from nodewise.engine.formats.limits import MAX_TEXT_BYTES, MAX_UNPACKED_BYTES, require_bytes
+from nodewise.engine.formats.pictures import Picture, Pictures
 from nodewise.engine.formats.stored import TEST_DATA, Items, Stored, TensorSet, tensor_files_in, unreadable
 from nodewise.engine.formats.table_layout import layout_of
 from nodewise.engine.formats.tensor_bytes import NPY_MARK, is_safetensors, read_npy, read_safetensors, read_tensor_proto
@@ -25,17 +26,20 @@ from nodewise.engine.formats.tensor_sequences import read_sequence_proto
 from nodewise.engine.formats.tensor_table import Cells, Table
 from nodewise.engine.ir.graph import HostArray
 from nodewise.engine.ir.values import holds_numbers
-from nodewise.engine.request import Source
+from nodewise.engine.report.wording import listed
+from nodewise.engine.request import PREPROCESSOR, Source
 
 # What numpy.savez calls an array that was given no name.
 UNNAMED = "arr_0"
 NUMBERED = re.compile(r"arr_([0-9]{1,6})")
 # After any byte order mark, and any comments, so that these are refused as what they are.
 JSON_MARK = re.compile(rb"(?:[\s\0\xef\xbb\xbf\xfe\xff]++|(?://|#)[^\n]*+|/\*(?s:.*?)\*/)*+[\[{]")
-FORMS = ".npz, .npy, safetensors, TensorProto, JSON, CSV or CNTK text format"
+FORMS = ".npz, .npy, safetensors, TensorProto, JSON, CSV, CNTK text format, PNG or JPEG"
 
 
 def load_sets(source: Source) -> list[TensorSet]:
+    if source.name == PREPROCESSOR:
+        return []
     with open_folder(source) as folder:
         if folder is None:
             with source.open() as file:
@@ -68,6 +72,8 @@ def _folder_sets(folder: Folder) -> list[TensorSet]:
         raise unreadable(folder.title, f"it is {kind}" if kind else f"none of its files is {FORMS}")
     if all(member.lower().endswith(".npy") for member in members):
         return [_npz_set(folder, members)]
+    if members[0].lower().endswith(pictures.SUFFIXES):
+        return [_picture_set(folder, members)]
     sets: dict[str, list[TensorSet]] = {}
     unpacked = 0
     for member in members:
@@ -85,6 +91,18 @@ def _folder_sets(folder: Folder) -> list[TensorSet]:
         TensorSet(title, [s for one in found for s in one.tensors], [s for one in found for s in one.outputs])
         for title, found in sets.items()
     ]
+
+
+def _picture_set(folder: Folder, members: list[str]) -> TensorSet:
+    require_bytes(folder.title, sum(folder.size(member) or 0 for member in members), MAX_UNPACKED_BYTES)
+    batch = Pictures(tuple(Picture(f"{folder.title}/{member}", folder.read(member)) for member in members))
+    others = [member for member in folder.files if member.lower().endswith(pictures.OTHER_SUFFIXES)]
+    left_out = f"Neither PNG nor JPEG, and so left out of {folder.title}: {listed(others)}." if others else None
+    return TensorSet(folder.title, [_pictures(batch, folder.title, left_out)])
+
+
+def _pictures(batch: Pictures, title: str, remark: str | None = None) -> Stored:
+    return Stored(batch, title, stem=_stem(title), lone=True, typed=False, shaped=False, remark=remark)
 
 
 def _is_npz(folder: Folder) -> bool:
@@ -118,6 +136,12 @@ def _file_sets(file: IO[bytes], size: int, title: str) -> list[TensorSet]:
     file.seek(0)
     if head.startswith(NPY_MARK):
         return [TensorSet(title, [Stored(read_npy(file, size, title), title, stem=_stem(title), lone=True)])]
+    if head.startswith(pictures.MARKS):
+        return [TensorSet(title, [_pictures(Pictures((Picture(title, file.read()),)), title)])]
+    if pictures.BASE64_MARK.match(head):
+        require_bytes(f"The text of {title}", size, MAX_TEXT_BYTES)
+        batch, labels = pictures.read_base64_lines(file.read(), title)
+        return [TensorSet(title, [_pictures(batch, title), Stored(labels, title, "labels", typed=False, shaped=False)])]
     if kind := kind_of_file(head):
         raise unreadable(title, f"it is {kind}")
     data = file.read()

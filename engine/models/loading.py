@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import posixpath
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,12 +16,12 @@ from nodewise.engine.errors import InputError
 from nodewise.engine.formats import onnx_file
 from nodewise.engine.formats.folder import DiskFolder, Folder, open_folder, require_enclosed
 from nodewise.engine.formats.foreign import HEAD_BYTES, kind_of_file, kind_of_folder
-from nodewise.engine.formats.limits import MAX_NODES, MAX_UNPACKED_BYTES, require_bytes, require_count
+from nodewise.engine.formats.limits import MAX_CONFIG_BYTES, MAX_NODES, MAX_UNPACKED_BYTES, require_bytes, require_count
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_text import mend_text
 from nodewise.engine.formats.onnx_weights import Place, external_files, lean_copy, mapped_files
 from nodewise.engine.models.validation import validate
-from nodewise.engine.request import Source
+from nodewise.engine.request import EXPORTS, PREPROCESSOR, Source, preprocessor_beside
 
 # Both protobuf formats open with field 1, a version number.
 MARKS = (b"\x08", cntk_dictionary.PREFIX, cntk_v1.MARK)
@@ -32,8 +33,22 @@ def load_model(source: Source) -> Model:
         model, data_files = _read(data, source.name, place)
         digests = [_file_sha256(place.folder, member) for member in data_files] if place else []
         model = replace(model, sha256=_combined(digest.result().hexdigest(), digests))
+        model = replace(model, preprocessor=_preprocessor(source, place))
     require_count(source.name, len(model.graph.nodes), MAX_NODES, "nodes")
     return model
+
+
+def _preprocessor(source: Source, place: Place | None) -> bytes | None:
+    if place and not isinstance(place.folder, DiskFolder):
+        inner = posixpath.dirname(place.member)
+        folders = [inner, *[posixpath.dirname(inner)] * (posixpath.basename(inner) == EXPORTS)]
+        members = (posixpath.join(folder, PREPROCESSOR) for folder in folders)
+        return next((place.folder.read(m, 0, MAX_CONFIG_BYTES) for m in members if place.folder.size(m)), None)
+    beside = place and preprocessor_beside(source.path / place.member if source.is_folder else source.path)
+    if not beside:
+        return None
+    with Source.local(beside).open() as file:
+        return file.read(MAX_CONFIG_BYTES)
 
 
 def _file_sha256(folder: Folder, member: str) -> str:

@@ -11,7 +11,7 @@ from nodewise.engine.formats.folder import DiskFolder, Folder
 from nodewise.engine.formats.onnx_weights import Place, external_files
 from nodewise.engine.formats.stored import tensor_files_in
 from nodewise.engine.models.loading import MARKS, models_in, place_on_disk
-from nodewise.engine.request import Source
+from nodewise.engine.request import PREPROCESSOR, Source
 
 
 def single_file(source: Source, scratch_folder: Path) -> Source:
@@ -25,7 +25,8 @@ def single_file(source: Source, scratch_folder: Path) -> Source:
         weights = (name for model in models for name in _weights(folder.read(model), Place(folder, model)))
         # Beside a model, JSON and safetensors are its settings and its weights in another form.
         tensors = (m for m in tensor_files_in(folder) if not (models and m.endswith((".json", ".safetensors"))))
-        members = {*models, *weights, *tensors}
+        settings = (m for m in folder.files if models and m.rpartition("/")[2] == PREPROCESSOR)
+        members = {*models, *weights, *tensors, *settings}
         return _zipped(folder, {member: member for member in members}, scratch_folder)
     with source.open() as file:
         data = file.read(1)
