@@ -81,7 +81,7 @@ class GradientCheck:
         return tuple(self.recorded.keys[name] for name in names)
 
     def _fault(self, subject: Subject, worst: Mapping[str, Held]) -> Iterator[Diagnosis]:
-        wrong = [name for name in reversed(worst) if worst[name].status == "wrong"]
+        wrong = [name for name in reversed(list(worst)) if worst[name].status == "wrong"]
         if not wrong:
             return
         graph, keys = self.plan.model.graph, self._keys(wrong)
@@ -108,10 +108,10 @@ class GradientCheck:
             return
         keys, doubts = self._keys(open_ended), [h for n in open_ended for h in found[n] if h.status == "ambiguous"]
         in_size, in_direction = max(held.in_size for held in doubts), max(held.in_direction for held in doubts)
-        elements = counted(sum(held.part.size for held in doubts), "element", "elements")
+        elements = counted(sum(held.part.size for held in doubts), "element is", "elements are")
         held_to = f"{percent(in_size)} in size and {percent(in_direction)} in direction"
-        outcome = "are left open" if max(in_size, in_direction) >= 1 else f"are held only to {held_to}"
-        headline = f"Rounding can change {listed(keys)}, as it does at a kink such as a tie in a maximum"
+        outcome = "left open" if max(in_size, in_direction) >= 1 else f"held only to {held_to}"
+        headline = f"Rounding can change {listed(keys)}, as it does at a kink or where a slope cancels"
         yield Diagnosis("ambiguous", "note", (), headline, f"So {elements} {outcome}.", tensors=keys)
 
 

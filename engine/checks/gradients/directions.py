@@ -40,7 +40,6 @@ class Part:
     values: HostArray
     gradient: HostArray
     scale: HostArray  # What a step of 1 moves each element by.
-    is_whole: bool = True
 
     @classmethod
     def of(cls, name: str, number: int, values: HostArray, gradient: HostArray) -> "Part":
@@ -51,7 +50,7 @@ class Part:
         return cls(name, number, values, gradient.astype(np.result_type(gradient, np.float32), copy=False), scale)
 
     def only(self, where: HostArray) -> "Part":
-        return replace(self, gradient=np.where(where, self.gradient, 0), scale=self.scale * where, is_whole=False)
+        return replace(self, gradient=np.where(where, self.gradient, 0), scale=self.scale * where)
 
     @cached_property
     def size(self) -> int:
@@ -74,12 +73,18 @@ class Part:
         return np.asarray(np.multiply(terms, self.scale, dtype=self.scale.dtype))
 
     def ties_apart(self) -> list["Part"]:
-        """The elements that are zero or equal to another, where most kinks are, and the rest. Empty if one is none."""
+        """Most kinks are at zeros, or among equal elements, of which all but one get no gradient."""
+        for where in (lambda: self.values == 0, self._repeated, lambda: self.gradient == 0):
+            if 0 < np.count_nonzero(self.scale * (marked := where())) < self.size:
+                return [self.only(marked), self.only(~marked)]
+        return []
+
+    def _repeated(self) -> HostArray:
         _, places, counts = np.unique(self.values, return_inverse=True, return_counts=True)
-        tied = (counts[places].reshape(self.values.shape) > 1) | (self.values == 0)
-        parts = [self.only(tied), self.only(~tied)]
-        return parts if all(part.size for part in parts) else []
+        return np.asarray(counts[places].reshape(self.values.shape) > 1)
 
     def halves(self) -> list["Part"]:
-        first = (np.cumsum(self.scale != 0) <= self.size // 2).reshape(self.scale.shape)
-        return [self.only(first), self.only(~first)]
+        """By value, since a kink lies at one."""
+        places, lower = np.flatnonzero(self.scale), np.zeros(self.scale.shape, bool)
+        lower.flat[places[np.argsort(self.values.flat[places], kind="stable")[: self.size // 2]]] = True
+        return [self.only(lower), self.only(~lower)]

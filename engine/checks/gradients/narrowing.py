@@ -41,7 +41,7 @@ def examine(objective: Objective, whole: Sequence[Part]) -> Iterator[Held]:
     size = max(objective.size, statistics.median(part.sensitivity for part in parts))
     for part in broken:
         # What the recording says is not asked: only whether the model has a finite derivative there.
-        blank = Part(part.name, part.number, part.values, np.zeros_like(part.gradient), part.scale, False)
+        blank = Part(part.name, part.number, part.values, np.zeros_like(part.gradient), part.scale)
         if Probe(objective, [blank], size).is_smooth():
             yield Held(blank, "wrong", detail=f"{blank.size:,} of its elements are not finite, and the model's are")
         else:
@@ -84,7 +84,7 @@ class _Narrowing:
         elif len(parts) > 1:
             self._halve(parts)
         else:
-            pieces = parts[0].ties_apart() if parts[0].is_whole else []
+            pieces = parts[0].ties_apart()
             pieces = pieces or (parts[0].halves() if self._spare > 0 and parts[0].size > 1 else [])
             self._pending += ([piece] for piece in pieces)
             again = again if pieces else []

@@ -1,7 +1,7 @@
 """Moving several tensors at once, and comparing the objective's change with what their gradients predict."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +20,7 @@ FLOAT64_NOISE = 2.0**-50
 SUMMATION = 2.0**-14
 # The tolerance is this many times the largest deviation among the samples.
 MARGIN = 4
+AMONG_TIES = 16  # Exactly on a few kinks, the deviations follow nothing like a normal law.
 # Sampling ends early at an error of so many deviations after so many samples. For normal deviations, an honest error
 # gets that far less than once in a thousand times.
 HOPELESS = {2: 256, 4: 32, 12: MARGIN}
@@ -38,6 +39,8 @@ class Probe:
         self.predicted: dict[int, float] = {}
         self.found: dict[int, float] = {}
         self._deviations: dict[int, list[float]] = {direction: [] for direction in (OWN, *RANDOM)}
+        self._ties: dict[int, float] = {}  # Further deviations, by direction.
+        self._is_tied = False
         self._offsets: dict[int, dict[str, HostArray]] = {}
 
     def agrees(self) -> bool:
@@ -55,10 +58,10 @@ class Probe:
         return self._spread(*RANDOM) <= self._floor + math.sqrt(self._objective.unit) * found
 
     def tolerance(self, *directions: int) -> float:
-        return self._floor + MARGIN * self._spread(*directions)
+        return self._floor + (AMONG_TIES if self._is_tied else MARGIN) * self._spread(*directions)
 
     def _spread(self, *directions: int) -> float:
-        return max((deviation for d in directions for deviation in self._deviations[d]), default=0.0)
+        return max(deviation for d in directions for deviation in (*self._deviations[d], self._ties.get(d, 0.0)))
 
     def _agrees(self, direction: int) -> bool:
         error, alike, is_group = self.error(direction), (OWN,) if direction == OWN else RANDOM, len(self._parts) > 1
@@ -70,23 +73,28 @@ class Probe:
                 return True
             self._sample(direction, count)
             if count in HOPELESS and not is_group and self._is_hopeless(error, count, alike):
-                if direction == OWN:
-                    self._allow_for_ties(count)
+                self._allow_for_ties(direction, count)
                 if self._is_hopeless(error, count, alike):
                     return False
         return error <= self.tolerance(*alike)
 
     def _is_hopeless(self, error: float, count: int, directions: Sequence[int]) -> bool:
-        return error > self._floor + HOPELESS[count] * self._spread(*directions)
+        return not self._is_tied and error > self._floor + HOPELESS[count] * self._spread(*directions)
 
-    def _allow_for_ties(self, count: int) -> None:
-        """A framework breaks all ties one way. Along its own gradient that adds up, where the samples' choices cancel.
+    def _allow_for_ties(self, direction: int, count: int) -> None:
+        """Samples can all miss one side of a tie among many, and a step backwards from the exact point cannot.
 
-        If a share r of the gradient is open, as random directions show, that sum is at most r squared.
+        A framework also breaks all ties one way. Along its own gradient that adds up, where the samples' choices
+        cancel. If a share r of the gradient is open, as random directions show, that sum is at most r squared.
         """
-        self.error(RANDOM[0])
-        self._sample(RANDOM[0], count)
-        self._deviations[OWN][0] = max(self._deviations[OWN][0], self._spread(RANDOM[0]) ** 2 / self.signals[0])
+        if direction not in self._ties:
+            backwards = -self._objective.change(_reversed(self._moves(direction)))
+            self._ties[direction] = _distance(backwards, self.found[direction])
+            self._is_tied |= self._ties[direction] > self._floor
+        if direction == OWN:
+            self.error(RANDOM[0])
+            self._sample(RANDOM[0], count)
+            self._ties[OWN] = max(self._ties[OWN], self._spread(RANDOM[0]) ** 2 / self.signals[0])
 
     def _moves(self, direction: int) -> dict[str, HostArray]:
         if direction not in self._offsets:
@@ -106,9 +114,13 @@ class Probe:
         deviations, moves = self._deviations[direction], self._moves(direction)
         for sample in range(len(deviations), count):
             sign = -1 if sample % 2 else 1
-            offsets = moves if sign > 0 else {name: np.asarray(-move) for name, move in moves.items()}
+            offsets = moves if sign > 0 else _reversed(moves)
             deviation = _distance(sign * self._objective.change(offsets, sample), self.found[direction])
             deviations.append(deviation / self._objective.excess(sample))
+
+
+def _reversed(moves: Mapping[str, HostArray]) -> dict[str, HostArray]:
+    return {name: np.asarray(-move) for name, move in moves.items()}
 
 
 def _distance(a: float, b: float) -> float:
