@@ -8,6 +8,7 @@ import numpy as np
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.linking import key_table, link, suggestion
 from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.module_gradients import ModuleGradients
 from nodewise.engine.formats.stored import Stored
 from nodewise.engine.formats.tensors import load_sets
 from nodewise.engine.ir.graph import HostArray, lengths_key
@@ -22,6 +23,7 @@ class Gradients:
     file: str = ""
     arrays: dict[str, HostArray] = field(default_factory=dict)  # By the model's names.
     keys: dict[str, str] = field(default_factory=dict)  # What the file calls each.
+    module: ModuleGradients | None = None  # If a module made them. The arrays are then yet to be found in the model.
 
 
 def read_gradients(model: Model, source: Source) -> Gradients:
@@ -38,6 +40,11 @@ def _read(model: Model, source: Source, table: Mapping[str, str], order: Sequenc
     sets = load_sets(source)
     if len(sets) > 1:
         raise InputError("wrong_options", f"{source.name} holds {len(sets)} samples, and gradients belong to one.")
+    try:
+        if module := ModuleGradients.of({s.called: s.values for found in sets for s in found.tensors}):
+            return Gradients(source.name, module=module)
+    except ValueError as error:
+        raise InputError("not_tensors", f"{source.name} is a damaged recording of a module's gradients.") from error
     table = {**table, **{key + SUFFIX: name for key, name in table.items()}}
     # A sequence's lengths are the model's to compute, so those that are stored beside it are not needed.
     lengths = {lengths_key(key) for key, name in table.items() if name in model.graph.lengths}

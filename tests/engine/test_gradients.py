@@ -8,7 +8,6 @@ from nodewise.engine.arrays.sequences import filled
 from nodewise.engine.check import check
 from nodewise.engine.checks.gradients.check import GradientCheck
 from nodewise.engine.checks.gradients.runs import Runs
-from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.gradients import Gradients
 from nodewise.engine.models.subject import Subject
@@ -180,7 +179,7 @@ def wrong_in_cntk(draft, output, gradients, weights, device=CPU):
     model = draft.model(output)
     sample = draft.sample_for(model)
     recorded, given = (Gradients("file", a, {name: name for name in a}) for a in (gradients, {output: weights}))
-    found = GradientCheck(Plan(model, [Trial(sample, sample, slice(None), None)]), recorded, given)
+    found = GradientCheck(model, [sample], recorded, given)
     evidence = [item for item in found.evidence(Subject.of(model), device) if isinstance(item, Diagnosis)]
     assert all(item.kind == "gradient" for item in evidence)
     return sorted(name for item in evidence for name in item.tensors)

@@ -18,5 +18,7 @@ def test_a_job_takes_a_picture_its_options_and_gradients(service, tmp_path):
     options = json.dumps({"image_scale": "1/128", "image_std": "1,2,3", "channel_order": "bgr"})
     job = service.submit(tmp_path / "sum.onnx", inputs, options=options, gradients=tmp_path / "twice.npz").json()
     report = service.get(job["report_url"]).json()
-    assert "BGR, channels first; divided by 128; minus the mean 0.25; over the deviation 1, 2, 3" in report["remarks"][0]
+    assert (
+        "BGR, channels first; divided by 128; minus the mean 0.25; over the deviation 1, 2, 3" in report["remarks"][0]
+    )
     assert [(finding["kind"], finding["tensors"]) for finding in report["findings"]] == [("gradient", ["x.grad"])]

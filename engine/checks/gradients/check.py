@@ -1,35 +1,41 @@
-"""The check of recorded gradients, as evidence."""
+"""The check of recorded gradients."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from nodewise.engine.arrays.device import Device, storable
+from nodewise.engine.checks.gradients import findings
 from nodewise.engine.checks.gradients.blame import suspects
 from nodewise.engine.checks.gradients.directions import Part
-from nodewise.engine.checks.gradients.narrowing import Held, examine, percent
+from nodewise.engine.checks.gradients.findings import Outcomes
+from nodewise.engine.checks.gradients.narrowing import Held, examine, worst_of
 from nodewise.engine.checks.gradients.objective import Objective
+from nodewise.engine.checks.gradients.placing import place
 from nodewise.engine.checks.gradients.probe import SHARP
+from nodewise.engine.checks.gradients.runs import Runs
 from nodewise.engine.checks.plan import Plan
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.feeds.gradients import Gradients, read_gradients, read_output_gradients
+from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.module_gradients import ModuleGradients
 from nodewise.engine.interpret.run import misfit_error
 from nodewise.engine.interpret.walk import Misfit
+from nodewise.engine.ir.graph import HostArray, Node, Sample
 from nodewise.engine.models.subject import Subject
-from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
-from nodewise.engine.report.schema import GradientReport, Limit
-from nodewise.engine.report.wording import counted, listed, title
+from nodewise.engine.report.evidence import Claim, Evidence, Requirement
+from nodewise.engine.report.remarks import remark
+from nodewise.engine.report.schema import Limit
+from nodewise.engine.report.wording import counted, listed
 from nodewise.engine.request import Request
-
-WORST_FIRST = ("wrong", "ambiguous", "negligible", "ok")
-NARROW = "A recording that was made with TF32 or autocast differs too: make it in the model's own types."
 
 
 @dataclass(frozen=True)
 class GradientCheck:
-    plan: Plan
+    model: Model
+    pieces: list[Sample]  # Of the one batch.
     recorded: Gradients
-    weights: Gradients
+    weights: Gradients = field(default_factory=Gradients)
 
     @classmethod
     def of(cls, plan: Plan, request: Request) -> "GradientCheck | None":
@@ -37,83 +43,73 @@ class GradientCheck:
             if request.output_gradients:
                 raise InputError("wrong_options", "Output gradients only weight the outputs. Give --gradients too.")
             return None
-        if (samples := plan.trials[-1].number + 1) > 1 or plan.is_generated:
+        recorded = read_gradients(plan.model, request.gradients)
+        trials = [trial for trial in plan.trials if not (trial.eager and trial.eager.resized)]
+        samples = trials[-1].number + 1
+        if recorded.module and plan.module:
+            remark(*["The gradients are those of the first sample."] * (samples > 1))
+            return cls(plan.model, [trials[0].sample], recorded)
+        if recorded.module:
+            raise InputError("wrong_options", f"{recorded.file} belongs to a module, and none was given.")
+        if samples > 1 or plan.is_generated:
             given = "no inputs were" if plan.is_generated else f"{samples} samples were"
-            problem = f"{request.gradients.name} belongs to one sample of inputs, but {given} given"
-            raise InputError("wrong_options", f"{problem}.")
+            raise InputError("wrong_options", f"{recorded.file} belongs to one sample of inputs, but {given} given.")
         weights = request.output_gradients and read_output_gradients(plan.model, request.output_gradients)
-        return cls(plan, read_gradients(plan.model, request.gradients), weights or Gradients())
+        return cls(plan.model, [trial.sample for trial in trials], recorded, weights or Gradients())
 
     @property
     def requirement(self) -> Requirement:
         return Requirement("gradient", self.recorded.file)
 
     def evidence(self, subject: Subject, device: Device) -> Iterator[Evidence]:
-        model, recorded = self.plan.model, self.recorded
         try:
-            objective = Objective(model, [trial.sample for trial in self.plan.trials], recorded, self.weights, device)
-            whole = [
-                Part.of(name, number, objective.values[name], storable(recorded.arrays[name]))
-                for number, name in enumerate(self._in_graph_order())
-            ]
-            found: dict[str, list[Held]] = defaultdict(list)
-            for held in examine(objective, whole):
-                found[held.part.name].append(held)
+            module = self.recorded.module
+            yield from self._of_module(module, subject, device) if module else self._judged(subject, device, {})
         except Misfit as misfit:
-            raise misfit_error(model.name, misfit) from misfit
+            raise misfit_error(self.model.name, misfit) from misfit
         except Unsupported as error:
-            yield Claim(self.requirement, f"The gradients in {recorded.file} could not be checked. {error}")
-            return
-        yield Claim(self.requirement)
-        worst = {part.name: _worst(found[part.name] or [Held(part, "ok")]) for part in whole}
-        for name, held in worst.items():
-            figures = (min(figure, 1.0) for figure in (held.in_size, held.in_direction))
-            yield GradientReport(recorded.keys[name], held.status, *(figures if held.status != "wrong" else ()))
-        yield from self._fault(subject, worst)
-        yield from self._doubts(found, worst)
+            yield Claim(self.requirement, f"The gradients in {self.recorded.file} could not be checked. {error}")
+        else:
+            yield Claim(self.requirement)
 
-    def _in_graph_order(self) -> list[str]:
-        """Wrong gradients lie together in it, so that halving finds them soon."""
-        used = (name for node in self.plan.model.graph.nodes for name in (*node.reads, *node.writes))
-        return [name for name in dict.fromkeys([*used, *self.recorded.arrays]) if name in self.recorded.arrays]
+    def _of_module(self, module: ModuleGradients, subject: Subject, device: Device) -> Iterator[Evidence]:
+        graph = self.model.graph
+        placed = place(self.recorded.file, module, Runs(device, graph, self.pieces[0], graph.outputs))
+        yield from replace(self, recorded=placed.recorded, weights=placed.weights)._judged(
+            subject, device, placed.inner
+        )
+        if placed.left_out:
+            which = f"{counted(len(placed.left_out), 'parameter', 'parameters')} ({listed(placed.left_out)})"
+            yield Limit("open", [], f"The export has folded or merged {which}, whose gradients were not compared.")
 
-    def _keys(self, names: Sequence[str]) -> tuple[str, ...]:
-        return tuple(self.recorded.keys[name] for name in names)
+    def _judged(self, subject: Subject, device: Device, inner: Mapping[str, HostArray]) -> Iterator[Evidence]:
+        """The gradients of `inner` tensors serve only to find the node."""
+        outcomes = self._outcomes(self.recorded, device)
+        yield from findings.rows(self.recorded, outcomes)
+        if nodes := self._suspects(outcomes):
+            near = {name: inner[name] for node in nodes for name in (*node.reads, *node.writes) if name in inner}
+            if len(nodes) > 1 and near:
+                more = self._outcomes(Gradients(self.recorded.file, near, {name: name for name in near}), device)
+                nodes = self._suspects({**outcomes, **more}) or nodes
+        yield from findings.faults(self.recorded, outcomes, nodes, subject)
+        yield from findings.doubts(self.recorded, outcomes)
 
-    def _fault(self, subject: Subject, worst: Mapping[str, Held]) -> Iterator[Diagnosis]:
-        wrong = [name for name in reversed(list(worst)) if worst[name].status == "wrong"]
-        if not wrong:
-            return
-        graph, keys = self.plan.model.graph, self._keys(wrong)
+    def _outcomes(self, recorded: Gradients, device: Device) -> Outcomes:
+        objective = Objective(self.model, self.pieces, recorded, self.weights, device)
+        # Wrong gradients lie together in the graph's order, so halving finds them soon.
+        used = (name for node in self.model.graph.nodes for name in (*node.reads, *node.writes))
+        names = [name for name in dict.fromkeys([*used, *recorded.arrays]) if name in recorded.arrays]
+        whole = [
+            Part.of(name, n, objective.values[name], storable(recorded.arrays[name])) for n, name in enumerate(names)
+        ]
+        found = defaultdict(list)
+        for held in examine(objective, whole):
+            found[held.part.name].append(held)
+        return {part.name: found[part.name] or [Held(part, "ok")] for part in whole}  # An empty tensor has no parts.
+
+    def _suspects(self, outcomes: Outcomes) -> list[Node]:
+        worst, graph = {name: worst_of(parts) for name, parts in outcomes.items()}, self.model.graph
+        wrong = [name for name, held in worst.items() if held.status == "wrong"]
         # A gradient of zero stays right whatever is done to it on the way.
-        held = {name: worst[name] for name in worst if name not in wrong and worst[name].part.sensitivity}
-        right = [name for name in held if held[name].status == "ok" or held[name].in_size <= SHARP]
-        nodes = suspects(graph, self.weights.arrays or graph.outputs, wrong, right)
-        subjects, lie = ("gradient", "It lies") if len(wrong) == 1 else ("gradients", "They all lie")
-        headline = f"The recorded {subjects} {listed(keys)} {'is' if len(wrong) == 1 else 'are'} not the model's"
-        sentences = [f'As for "{keys[0]}": {worst[wrong[0]].detail}.']
-        if len(nodes) == 1:
-            sentences.append(f"{lie} behind {title(nodes[0])}, so look at the backward pass of that node.")
-        elif nodes:
-            which = listed(list(map(title, nodes)))
-            sentences.append(f"{lie} behind {which}. The gradients of the tensors between these would tell which.")
-        regions = subject.conversion.regions if subject.conversion else {node: [node.name] for node in nodes}
-        places = tuple(name for node in nodes for name in regions.get(node, [])[-1:])
-        yield Diagnosis("gradient", "error", places, headline, " ".join([*sentences, NARROW]), tensors=keys)
-
-    def _doubts(self, found: Mapping[str, Sequence[Held]], worst: Mapping[str, Held]) -> Iterator[Evidence]:
-        if faint := self._keys([name for name, held in worst.items() if held.status == "negligible"]):
-            yield Limit("open", [], f"Too small to tell from rounding, and held only to being so: {listed(faint)}.")
-        if not (open_ended := [name for name, held in worst.items() if held.status == "ambiguous"]):
-            return
-        keys, doubts = self._keys(open_ended), [h for n in open_ended for h in found[n] if h.status == "ambiguous"]
-        in_size, in_direction = max(held.in_size for held in doubts), max(held.in_direction for held in doubts)
-        elements = counted(sum(held.part.size for held in doubts), "element is", "elements are")
-        held_to = f"{percent(in_size)} in size and {percent(in_direction)} in direction"
-        outcome = "left open" if max(in_size, in_direction) >= 1 else f"held only to {held_to}"
-        headline = f"Rounding can change {listed(keys)}, as it does at a kink or where a slope cancels"
-        yield Diagnosis("ambiguous", "note", (), headline, f"So {elements} {outcome}.", tensors=keys)
-
-
-def _worst(parts: Sequence[Held]) -> Held:
-    return min(parts, key=lambda held: (WORST_FIRST.index(held.status), -held.in_direction))
+        right = [n for n, held in worst.items() if n not in wrong and held.part.sensitivity and held.in_size <= SHARP]
+        return suspects(graph, self.weights.arrays or graph.outputs, wrong, right) if wrong else []

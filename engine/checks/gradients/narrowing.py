@@ -19,6 +19,7 @@ BLURRED = 0.25
 SPARE_WORK, SPARE_PROBES = 10**7, 100
 # A gradient below this share of the objective may be all rounding, as that of a bias before a normalisation is.
 NEGLIGIBLE = 1e-5
+WORST_FIRST = ("wrong", "ambiguous", "negligible", "ok")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Held:
     in_size: float = 0.0
     in_direction: float = 0.0
     detail: str = ""
+
+
+def worst_of(parts: Sequence[Held]) -> Held:
+    return min(parts, key=lambda held: (WORST_FIRST.index(held.status), -held.in_direction))
 
 
 def examine(objective: Objective, whole: Sequence[Part]) -> Iterator[Held]:

@@ -33,14 +33,16 @@ def _rename(nodes: Sequence[onnx.NodeProto], renamed: Mapping[str, str]) -> None
 def tidy(regions: Sequence[Region], weights: dict[str, HostArray], outputs: Collection[str]) -> None:
     """Changes the regions' nodes, and the shapes of the `weights`. A CNTK function's result keeps its name."""
     public = {*outputs, *(name for region in regions[:1] for name in region.names.of.values())}
-    _drop_unused(regions, set(outputs))
+    _drop_unused(regions, set(outputs), public)
     _share(regions, public)
     _reshape_weights(regions, weights, public, outputs)
 
 
-def _drop_unused(regions: Sequence[Region], used: set[str]) -> None:
+def _drop_unused(regions: Sequence[Region], used: set[str], public: set[str]) -> None:
+    """A function keeps all its results or none: a sequence's lengths say which of its steps count."""
     for region in reversed(regions):
-        kept = []
+        kept, made = [], {name for node in region.nodes for name in node.output}
+        used |= made & public if made & used else set()
         for node in reversed(region.nodes):
             if used.intersection(node.output):
                 used.update(names_read([node]))
