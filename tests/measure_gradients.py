@@ -1,4 +1,4 @@
-"""What checking ResNet-18's gradients costs, in forward runs of the engine: python -m tests.measure_gradients [SEEDS]"""
+"""The cost of checking ResNet-18's gradients, in forward runs: python -m tests.measure_gradients [SEEDS]"""
 
 import statistics
 import sys

@@ -65,12 +65,30 @@ class _Narrowing:
         while self._pending:
             parts = self._pending.popleft()
             probe = Probe(self._objective, parts, self._size)
-            if probe.agrees():
+            if len(parts) > 1 and any(probe.signals) and (apart := self._standing_out(parts, probe)):
+                rest = [part for part in parts if part not in apart]
+                self._pending += [*([part] for part in apart), *[rest] * bool(rest)]
+            elif probe.agrees():
                 yield from self._settle(parts, probe)
             elif len(parts) > 1:
                 self._halve(parts)
             else:
                 yield Held(parts[0], "wrong", detail=_difference(probe))
+
+    def _standing_out(self, parts: Sequence[Part], probe: Probe) -> list[Part]:
+        """Those that are too far off in size to hide in a group's tolerance. Each halving takes one run."""
+        limit, found, pending = probe.sharp * max(probe.signals), [], [(parts, probe.excess())]
+        while pending:
+            some, excess = pending.pop()
+            if abs(excess) <= limit:
+                continue
+            if len(some) == 1:
+                found += some
+                continue
+            earlier, later = some[: len(some) // 2], some[len(some) // 2 :]
+            of_later = Probe(self._objective, later, self._size).excess()  # Less of the model follows these.
+            pending += (earlier, excess - of_later), (later, of_later)
+        return found
 
     def _halve(self, parts: Sequence[Part]) -> None:
         self._pending += parts[: len(parts) // 2], parts[len(parts) // 2 :]
@@ -105,9 +123,11 @@ class _Narrowing:
 
 
 def _will_do(probe: Probe, signal: float) -> bool:
-    return (
-        bool(signal) and probe.error(OWN) <= probe.sharp * signal and max(map(probe.error, RANDOM)) <= BLURRED * signal
-    )
+    """For a part of this signal. In a group, none of the strongest has stood out."""
+    if not signal or max(map(probe.error, RANDOM)) > BLURRED * signal:
+        return False
+    is_sifted = len(probe.signals) > 1 and math.isclose(signal, max(probe.signals))
+    return is_sifted or probe.error(OWN) <= probe.sharp * signal
 
 
 def _difference(probe: Probe) -> str:

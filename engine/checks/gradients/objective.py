@@ -57,7 +57,7 @@ class Objective:
     def _each(self) -> list[tuple[Runs, list[tuple[str, Array]]]]:
         return [(runs, list(weights.items())) for runs, weights in zip(self._runs, self._weights, strict=True)]
 
-    def excess(self, sample: int) -> float:
+    def widening(self, sample: int) -> float:
         """How much more a sample deviates than one of the usual size. The kinks that it crosses add up as noise."""
         return math.sqrt(self._shake(sample) / self._rounding)
 

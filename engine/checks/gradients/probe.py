@@ -65,8 +65,6 @@ class Probe:
 
     def _agrees(self, direction: int) -> bool:
         error, alike, is_group = self.error(direction), (OWN,) if direction == OWN else RANDOM, len(self._parts) > 1
-        if is_group and direction == OWN and error > self.sharp * max(self.signals):
-            return False  # A tolerance that covered it would clear none of them.
         # A group that disagrees is split, which costs less than sampling on.
         for count in range(1, 1 + (min(HOPELESS) if is_group else max(HOPELESS))):
             if error <= self.tolerance(*alike):
@@ -102,6 +100,11 @@ class Probe:
             self._offsets[direction] = {part.name: part.offset(direction, step) for part, step in pairs}
         return self._offsets[direction]
 
+    def excess(self) -> float:
+        """What the recording predicts along itself, beyond what is found. It is the sum of the parts' own."""
+        self.error(OWN)
+        return self.predicted[OWN] - self.found[OWN]
+
     def error(self, direction: int) -> float:
         if direction not in self.found:
             moves = self._moves(direction)
@@ -116,7 +119,7 @@ class Probe:
             sign = -1 if sample % 2 else 1
             offsets = moves if sign > 0 else _reversed(moves)
             deviation = _distance(sign * self._objective.change(offsets, sample), self.found[direction])
-            deviations.append(deviation / self._objective.excess(sample))
+            deviations.append(deviation / self._objective.widening(sample))
 
 
 def _reversed(moves: Mapping[str, HostArray]) -> dict[str, HostArray]:
