@@ -70,14 +70,17 @@ def print_report(report: Report, pointers: Sequence[str], file: TextIO | None = 
         verdict = typer.style(verdict, COLOURS[report.verdict], bold=True)
     print(verdict, printable(f"{report.model.name}: {report.summary}"), file=file)
     blocks = [
-        _some([f"{digest.standing(finding)}: {finding.message}" for finding in report.findings])
+        _some([f"{label}: {line}" for label, line in digest.change_lines(report)]),
+        _some([f"{label}: {line}" for label, line in digest.finding_lines(report)])
         + _some([f"unchecked: {line}" for line in digest.unchecked_lines(report)]),
         _worst(report),
+        [f"{label}: {line}" for label, line in digest.generation_lines(report)],
         [
             *_some([f"output {line}" for line in digest.output_lines(report)]),
             *(f"recorded tensors: {line}" for line in digest.recorded_lines(report)),
             *_some([f"not covered: {line}" for line in digest.coverage_lines(report)]),
             *(f"remark: {remark}" for remark in report.remarks),
+            *([f"baseline: {report.baseline.name}"] if report.baseline else []),
             digest.environment_line(report),
             *pointers,
         ],

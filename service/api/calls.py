@@ -1,7 +1,8 @@
 """The three things that nodewise does with files. The command and the Python functions both come here."""
 
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nodewise.engine.errors import InputError
@@ -51,17 +52,30 @@ class Destination:
     server: str | None = None
     label: str | None = None
     webhook_url: str | None = None
+    series: str | None = None
+
+
+def _with_tokenizer(call: Call) -> Call:
+    """Hugging Face keeps the models in a folder `onnx` beside it."""
+    if call.options.prompt is None or "tokenizer" in call.companions:
+        return call
+    models = (source.path.absolute() for source in (call.model, call.companions.get("against")) if source)
+    places = (folder / "tokenizer.json" for path in models for folder in (path, path.parent, path.parent.parent))
+    found = next(filter(os.path.isfile, places), None)
+    return replace(call, companions={**call.companions, "tokenizer": Source.local(found)}) if found else call
 
 
 def check(child: Child, call: Call, where: Destination, bundle: Path | None, show: Show) -> Checked:
     if bundle and bundle.exists() and not bundle.is_dir():
         raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
+    call = _with_tokenizer(call)
     if where.server is not None:
         from nodewise.service.api.remote import check_on_server
 
-        return check_on_server(where.server, call.request, call.options, where.label, where.webhook_url, bundle, show)
-    if where.label or where.webhook_url:
-        raise InputError("wrong_options", "--label and --webhook-url describe a job on a server. Add --server URL.")
+        about = {"label": where.label, "series": where.series, "webhook_url": where.webhook_url}
+        return check_on_server(where.server, call.request, call.options, about, bundle, show)
+    if where.label or where.series or where.webhook_url:
+        raise InputError("wrong_options", "--label, --series and --webhook-url are for a server. Add --server URL.")
     from nodewise.service.api.local import check_here
 
     return check_here(child, call.request, call.options.runtime_version, bundle, show)

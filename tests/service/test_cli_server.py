@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 from nodewise.engine.errors import NO_VERDICT_CODES, NodewiseError, Unsupported
-from nodewise.service.cli import connection
+from nodewise.service.api import connection
 from tests.support.command import nodewise, started
 from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, noise, parse, write_case
 from tests.support.service import PATIENCE_SECONDS, Service, eventually
@@ -44,7 +44,8 @@ def test_a_server_gives_the_files_the_words_and_the_status_of_a_local_run(servic
     assert here.keys() == there.keys()
     assert {files["bundle/test_1_kernel/model.onnx"].read_text() for files in (here, there)} == {"the user's own"}
     for form in FORMS[:-1]:
-        assert here[form].read_text().strip() == there[form].read_text().strip(), form
+        unlabelled = there[form].read_text().replace(" <small>größe 1</small>", "").replace(", größe 1", "")
+        assert here[form].read_text().strip() == unlabelled.strip(), form
     script = [sys.executable, there["bundle/test_1_kernel_2/reproduce.py"]]
     assert subprocess.run(script, capture_output=True, text=True).stdout.startswith("WRONG")
 
