@@ -77,7 +77,7 @@ class _Narrowing:
 
     def _standing_out(self, parts: Sequence[Part], probe: Probe) -> list[Part]:
         """Those that are too far off in size to hide in a group's tolerance. Each halving takes one run."""
-        limit, found, pending = probe.sharp * max(probe.signals), [], [(parts, probe.excess())]
+        limit, found, pending = probe.sharp * max(probe.signals), list[Part](), [(parts, probe.excess())]
         while pending:
             some, excess = pending.pop()
             if abs(excess) <= limit:
