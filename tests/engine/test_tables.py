@@ -45,6 +45,7 @@ def read(tmp_path, monkeypatch):
         ('"","x"\n"first",0.5\n', [[0.5]]),
         ("Report\nof May,,\n,,\nx,y,\n\n1,2,\n\n3,4\n,,\n", [[1, 2], [3, 4]]),
         ("sep=;\n1;2\n", [[1, 2]]),
+        ("sep=;\n1,5\n2,25\n", [[1.5], [2.25]]),
         ('# x,"y\n1 2\n# more\n  3   4 \n# end', [[1, 2], [3, 4]]),
         ("x y\r1 2\r", [[1, 2]]),
         ('1, "2"\n', [[1, 2]]),
@@ -67,6 +68,8 @@ def test_a_table_gives_its_true_values(read, text, values):
         ("v\n1.5\n\n2.5\n", "line 3 is a row with no values"),
         ("v\n\n2.5\n", "line 2 is a row with no values"),
         ("a,b\n1,2\n,\n3,4\n", "line 3 is a row with no values"),
+        ("a,b\n1,2\n,\n", "line 3 is a row with no values"),
+        ("a,b\n# 1,2\n3,4\n", "line 2 may be a comment or a row"),
         ("a,b\n,\n3,4\n", "line 2 is a row with no values"),
         ("a;b\n#NV;2\n3;4\n", "line 2, '#NV' is not a number"),
         ("1,2\n#¡DIV/0!,4\n", "line 2, '#¡DIV/0!' is not a number"),
@@ -128,6 +131,7 @@ def test_headings_link_columns_to_inputs_of_any_type(read):
         ("x,label\n1,2\n3,4", "float[n] x", "t.csv", {"x": [1, 3]}),
         ('text\n"good, or not"\n1', "string[n] text", "text=t.csv", {"text": ["good, or not", "1"]}),
         ("x,y,z\n1,2,3\n4,5,6", "float[n, 3] x", "t.csv", {"x": [[1, 2, 3], [4, 5, 6]]}),
+        ('x\n"a\n# b\n\nc"\nd', "string[n] x", "t.csv", {"x": ["a\n# b\n\nc", "d"]}),
         ("x,y,z\n1,2,3", "float[n] x", "t.csv", {"x": [1, 2, 3]}),
     ],
 )
@@ -143,12 +147,17 @@ def test_a_table_is_split_only_for_inputs_that_take_a_column(read, text, inputs,
         ("age,id,city,member,id\n1,2,x,1,3\n", '"id" twice'),
         ("age,id,city,member\n,2,x,1\n", "in the column \"age\" on line 2, '' is not a number"),
         ("age,id,city,member\n1,2,Köln,1\n".encode("cp1252"), "line 2, .* is not UTF-8"),
-        ("city,age,id,member\n# 1,1,2,1\nx,1,2,1\n", "may be a comment or text"),
+        ("city,age,id,member\n# 1,1,2,1\nx,1,2,1\n", "may be a comment or a row"),
     ],
 )
 def test_a_column_that_does_not_suit_its_input_is_named(read, text, cause):
     with pytest.raises(InputError, match=cause):
         read(text, MIXED)
+
+
+def test_a_title_does_not_make_decimals_of_two_columns(read):
+    with pytest.raises(InputError, match="two columns under a title"):
+        read("Run A\n10,20\n30,40\n", "float[n, 2] x")
 
 
 def test_a_table_takes_little_more_memory_than_its_text(tmp_path):
