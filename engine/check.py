@@ -12,6 +12,7 @@ from nodewise.engine.arrays.device import Device, choose_device
 from nodewise.engine.checks.death import explain_death
 from nodewise.engine.checks.decoding.choosing import plan_of
 from nodewise.engine.checks.description import node_row, with_sources
+from nodewise.engine.checks.gradients.check import GradientCheck
 from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.checks.verification import Verification
 from nodewise.engine.compare.judgement import Judgement
@@ -20,7 +21,7 @@ from nodewise.engine.feeds.fingerprint import fingerprint
 from nodewise.engine.formats.model import Model
 from nodewise.engine.ir.graph import Graph
 from nodewise.engine.models.loading import load_model
-from nodewise.engine.models.outputs import with_outputs
+from nodewise.engine.models.outputs import as_chosen
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.traits import nodes_inside
 from nodewise.engine.report.evidence import Diagnosis
@@ -70,24 +71,25 @@ def check(
     options = request.options
     device = (device or choose_device(options.device)).within(options.memory)
     runtime = runtime or OnnxRuntime.beside(device)
-    model = with_outputs(load_model(request.model), options.outputs)
+    model = as_chosen(load_model(request.model), options.outputs, options.no_time_axis and not request.against)
     with collected_remarks() as remarks, model.unchanged():
         remark(*model.graph.remarks)
         plan = plan_of(runtime.accepted(model), request, device, None if after_death else runtime)
         with plan.feeding.original.unchanged() if plan.feeding else contextlib.nullcontext():
-            outcome = _carry_out(plan, options, device, runtime, progress, after_death, distrusted)
+            outcome = _carry_out(plan, request, device, runtime, progress, after_death, distrusted)
     return replace(outcome, report=replace(outcome.report, remarks=remarks))
 
 
 def _carry_out(
     plan: Plan,
-    options: Options,
+    request: Request,
     device: Device,
     runtime: Runtime,
     progress: Progress,
     after_death: str | None,
     distrusted: Sequence[Distrust],
 ) -> Outcome:
+    options, gradients = request.options, GradientCheck.of(plan, request)
     environment = Environment(device.engine, runtime.provider, runtime.version, __version__)
     blank = Report(verdict="incomplete", summary="", model=_described(plan.model), environment=environment)
     try:
@@ -104,6 +106,9 @@ def _carry_out(
         ledger.require(0, verification.requirements(plan.trials[0]))
     else:
         _run_trials(verification, plan.trials, len(subject.graph.nodes), ledger, progress)
+    if gradients:
+        ledger.require(0, [gradients.requirement])
+        ledger.enter(0, () if after_death else gradients.evidence(subject, device))
     ledger.enter(0, [*plan.evidence, *verification.coverage.limits(), *_off_the_gpu(device, options)])
     if after_death:
         samples = (trial.sample for trial in plan.trials)

@@ -13,8 +13,15 @@ DeviceChoice = Literal["auto", "cpu", "cuda"]
 OPSET, OPSETS = 18, range(13, 29)
 STEPS = 16  # Of decoding, after the prefill.
 # The files that may come with a model and its inputs, one of each. A request, a job and a form have a field for each.
-COMPANIONS = ("against", "expected", "tokenizer", "baseline")
-TENSOR_FILES = ("inputs", "expected")  # These may be given as NAME=FILE.
+COMPANIONS = ("against", "expected", "tokenizer", "baseline", "gradients", "output_gradients")
+TENSOR_FILES = ("inputs", "expected", "gradients", "output_gradients")  # These may be given as NAME=FILE.
+PREPROCESSOR, EXPORTS = "preprocessor_config.json", "onnx"  # On Hugging Face, the first lies above the second.
+
+
+def preprocessor_beside(model: Path) -> Path | None:
+    folder = model.absolute().parent
+    paths = (place / PREPROCESSOR for place in (folder, *[folder.parent] * (folder.name == EXPORTS)))
+    return next(filter(os.path.isfile, paths), None)
 
 
 @dataclass(frozen=True)
@@ -85,14 +92,26 @@ class Decoding:
 
 
 @dataclass(frozen=True)
+class ImageOptions:
+    """A pixel becomes (pixel * scale - mean) / std, with the channels in the order that the model takes."""
+
+    scale: float | None = None
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    channel_order: Literal["rgb", "bgr"] | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     device: DeviceChoice = "auto"
     budget: Budget = field(default_factory=Budget)
     deployment: Deployment = field(default_factory=Deployment)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    images: ImageOptions = field(default_factory=ImageOptions)
     seed: int = 0
     outputs: tuple[str, ...] = ()  # With none, those of the file.
     opset: int = OPSET
+    no_time_axis: bool = False
     waive: tuple[str, ...] = ()  # Node names, and kinds of finding.
     memory: int | None = None  # Bytes. With none, a share of what the machine or its GPU has.
     decoding: Decoding = field(default_factory=Decoding)
@@ -107,6 +126,8 @@ class Request:
     against: Source | None = None
     tokenizer: Source | None = None
     baseline: Source | None = None  # An earlier report. workers/task.py holds the finished report to it.
+    gradients: Source | None = None
+    output_gradients: Source | None = None
 
     @property
     def companions(self) -> dict[str, Source]:

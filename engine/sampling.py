@@ -21,7 +21,7 @@ def inputs_and_samples(request: Request, folder: Path, generating: bool) -> dict
         raise InputError("wrong_options", f"{model.name} is a CNTK model. Only an ONNX model is held to a module.")
     require_generable(model)
     with collected_remarks() as remarks:
-        samples = read_batches(model, request.inputs) if request.inputs else []
+        samples = read_batches(model, request.inputs, request.options.images) if request.inputs else []
         if generating:
             samples = generate(model, request.options, choose_device(request.options.device)).samples
     files = [folder / f"sample-{number}.npz" for number in range(len(samples))]

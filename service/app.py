@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from nodewise.engine import __version__
-from nodewise.service import access
+from nodewise.service import access, openapi
 from nodewise.service.backend import Backend
 from nodewise.service.protocol import ImpatientProtocol
 from nodewise.service.routes import files, health, hooks, jobs, pages, workers
@@ -67,8 +67,14 @@ def _problem(request: Request, error: Exception) -> Response:
 def create_app(settings: Settings) -> FastAPI:
     # FastAPI's own documentation pages load scripts from another host.
     app = FastAPI(
-        title="nodewise", version=__version__, docs_url=None, redoc_url=None, max_body_size=settings.max_upload_bytes
+        title="nodewise",
+        version=__version__,
+        docs_url=None,
+        redoc_url=None,
+        max_body_size=settings.max_upload_bytes,
+        generate_unique_id_function=openapi.operation_id,
     )
+    openapi.describe_for_generators(app)
     app.state.backend = Backend.of(settings)
     for kind in EXPECTED:
         app.add_exception_handler(kind, _problem)

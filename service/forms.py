@@ -23,10 +23,12 @@ TEXTS = ("options", "label", "series", "webhook_url")
 KEPT, OPTION = "kept.", "option."  # How the names of the page's own fields begin.
 ROLE_WORDS = {
     "model": ("Model", "Drop an ONNX or CNTK model here, with its inputs if you like. Zip one that has external data."),
-    "inputs": ("Inputs", "Tensor files, such as an .npz keyed by input name. With none, inputs are generated."),
+    "inputs": ("Inputs", "Tensors, such as an .npz keyed by input name, or images. With none, inputs are generated."),
     "against": ("Original", "The model that this one was exported, optimised or quantised from."),
     "expected": ("Recorded tensors", "What another runtime gave for these inputs."),
     "baseline": ("Baseline", "An earlier report, as JSON. Only what is new or worse then fails."),
+    "gradients": ("Gradients", "What a backward pass gave for these inputs, keyed NAME.grad."),
+    "output_gradients": ("Output gradients", "The outputs' weights in that backward pass."),
 }
 BUDGET = ("min_snr", "top_k", "rtol", "atol")
 OPTION_TITLES = {"min_snr": "Least SNR (dB)", "top_k": "Same best classes", "rtol": "rtol", "atol": "atol"}

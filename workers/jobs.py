@@ -27,6 +27,8 @@ class Order(BaseModel):
     expected: Upload | None = None
     tokenizer: Upload | None = None
     baseline: Upload | None = None
+    gradients: Upload | None = None
+    output_gradients: Upload | None = None
     options: JobOptions = JobOptions()
     label: str | None = None
     series: str | None = None

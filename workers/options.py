@@ -6,10 +6,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from nodewise.engine.deployment import Deployment, Level
-from nodewise.engine.request import OPSET, OPSETS, STEPS, Budget, Decoding, DeviceChoice, Options
+from nodewise.engine.request import OPSET, OPSETS, STEPS, Budget, Decoding, DeviceChoice, ImageOptions, Options
 from nodewise.workers.offers import Need
 
 if TYPE_CHECKING:
@@ -98,6 +98,19 @@ def _a_version(text: str) -> str:
     return text
 
 
+def _quotient(given: object) -> object:
+    """Text such as 1/255."""
+    match = re.fullmatch(r"([0-9.]+)/([0-9.]*[1-9][0-9.]*)", given) if isinstance(given, str) else None
+    return float(match[1]) / float(match[2]) if match else given
+
+
+def _by_channel(given: object) -> object:
+    """One number, a list, or text with commas."""
+    items = given if isinstance(given, list | tuple) else [given]
+    return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+
+
+Factor = Annotated[float, Valid(before=_quotient, gt=0, allow_inf_nan=False)]
 Version = Annotated[str, Valid(after=_a_version)]
 Tolerance = Annotated[float, Valid(ge=0, allow_inf_nan=False)]
 Decibels = Annotated[float, Valid(allow_inf_nan=False)]
@@ -141,12 +154,21 @@ class JobOptions:
     state: Annotated[Entries, Flag("An input, and the output that it takes back.", "INPUT=OUTPUT")] = field(
         default_factory=dict
     )
+    image_scale: Annotated[Factor | None, Flag("What pixels are multiplied by.", "1/255", str | None)] = None
+    image_mean: Annotated[
+        tuple[Annotated[float, Valid(allow_inf_nan=False)], ...],
+        Valid(before=_by_channel),
+        Flag("What is then subtracted.", "M,M,M"),
+    ] = ()
+    image_std: Annotated[tuple[Factor, ...], Valid(before=_by_channel), Flag("What then divides them.", "S,S,S")] = ()
+    channel_order: Annotated[Literal["rgb", "bgr"] | None, Flag("The order that the model takes.")] = None
     outputs: Annotated[tuple[str, ...], Flag("Tensors to take as the model's outputs.", "NAME...")] = ()
     opset: Annotated[
         int,
         Valid(ge=OPSETS[0], le=OPSETS[-1]),
         Flag("The opset that a CNTK model converts to.", min=OPSETS[0], max=OPSETS[-1]),
     ] = OPSET
+    no_time_axis: Annotated[bool, Flag("A CNTK model takes and gives samples, not sequences.")] = False
     memory: Annotated[Memory | None, Flag("A budget for tensors, such as 2GB.", "SIZE", str | None)] = None
     device: Annotated[DeviceChoice, Flag("Where to compute. cuda never falls back to the CPU.")] = "auto"
     runtime_version: Annotated[Version | None, Flag("The version of onnxruntime to insist on.", "1.32", str | None)] = (
@@ -170,8 +192,10 @@ class JobOptions:
             ),
             shapes=self.shape,
             seed=self.seed,
+            images=ImageOptions(self.image_scale, self.image_mean, self.image_std, self.channel_order),
             outputs=self.outputs,
             opset=self.opset,
+            no_time_axis=self.no_time_axis,
             waive=self.waive,
             memory=self.memory and int(self.memory),
             decoding=Decoding(self.prompt, self.steps, self.state),

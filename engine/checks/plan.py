@@ -19,7 +19,7 @@ from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.tensors import holds_test_data
 from nodewise.engine.ir.graph import HostArray, Sample
 from nodewise.engine.models.loading import load_model
-from nodewise.engine.models.outputs import with_outputs
+from nodewise.engine.models.outputs import as_chosen, with_outputs
 from nodewise.engine.report.evidence import Evidence
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Limit
@@ -78,7 +78,7 @@ def make_plan(model: Model, request: Request, device: Device, given: list[Sample
 def _alone(model: Model, request: Request, device: Device, given: list[Sample] | None) -> Plan:
     graph = model.graph
     generated = None if request.inputs else generate(model, request.options, device)
-    samples = generated.samples if generated else given or read_batches(model, request.inputs)
+    samples = generated.samples if generated else given or read_batches(model, request.inputs, request.options.images)
     trials = []
     for number, sample in enumerate(samples):
         count = batch_size(graph, sample)
@@ -111,13 +111,18 @@ def _against(model: Model, request: Request, device: Device, given: list[Sample]
         raise InputError(
             "wrong_options", f"{model.name} is a CNTK model. Give the ONNX model first, and check it against that."
         )
-    original = _trimmed(load_model(request.against), model, request)
+    original = as_chosen(_trimmed(load_model(request.against), model, request), (), request.options.no_time_axis)
     remark(*original.graph.remarks)
     pairs = Feeding(original, model, device).inputs
     aliases = {name: port.name for port in model.graph.inputs for name in pairs if pairs[name] == port.name}
-    feeding = Feeding(replace(original, aliases=aliases), model, device)
+    original = replace(original, aliases=aliases, preprocessor=original.preprocessor or model.preprocessor)
+    feeding = Feeding(original, model, device)
     generated = None if request.inputs else generate(original, request.options, device, feeding.narrower_shapes())
-    samples = generated.samples if generated else given or read_batches(feeding.original, request.inputs)
+    samples = (
+        generated.samples
+        if generated
+        else given or read_batches(feeding.original, request.inputs, request.options.images)
+    )
     pieces = [feeding.pieces(sample) for sample in samples]
     if None in pieces:
         proto = feeding.relaxed()

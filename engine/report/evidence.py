@@ -9,6 +9,7 @@ from nodewise.engine.report.schema import (
     Difference,
     Drift,
     Generation,
+    GradientReport,
     Kind,
     Limit,
     LocalError,
@@ -20,7 +21,7 @@ from nodewise.engine.report.schema import (
     Status,
 )
 
-Stage = Literal["kernel", "conversion", "deployed", "original", "recorded", "budget", "decoding"]
+Stage = Literal["kernel", "conversion", "deployed", "original", "recorded", "budget", "decoding", "gradient"]
 MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
 
 
@@ -74,6 +75,7 @@ class Diagnosis:
     step: int | None = None  # Of decoding. 0 is the prefill.
     cure: dict[str, Any] | None = None
     difference: Difference | None = None
+    tensors: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -89,5 +91,5 @@ class OptimisedGraph:
     nodes: int
 
 
-Row: TypeAlias = NodeReport | OutputReport | RecordedReport | Name | RegionLoss | FromOriginal
+Row: TypeAlias = NodeReport | OutputReport | RecordedReport | GradientReport | Name | RegionLoss | FromOriginal
 Evidence: TypeAlias = Claim | Diagnosis | Limit | Row | OptimisedGraph | Generation

@@ -21,6 +21,7 @@ from nodewise.engine.report.schema import (
     Distance,
     Drift,
     Generation,
+    GradientReport,
     Limit,
     Name,
     NodeReport,
@@ -49,6 +50,7 @@ class Ledger:
         self._nodes: dict[str, NodeReport] = {}
         self._outputs: dict[str, OutputReport] = {}
         self._recorded: dict[str, RecordedReport] = {}
+        self._gradients: list[GradientReport] = []
         self._names: dict[str, Name] = {}
         self._losses: dict[str, RegionLoss] = {}
         self._from_original: dict[str, Drift | None] = {}
@@ -94,6 +96,8 @@ class Ledger:
                 case RecordedReport():
                     rows = self._recorded.get(item.name, item), item
                     self._recorded[item.name] = max(rows, key=lambda row: row.error.ratio if row.error else 1.0)
+                case GradientReport():
+                    self._gradients.append(item)
                 case Name():
                     if item.source not in self._names or self._names[item.source].target is None:
                         self._names[item.source] = item
@@ -151,6 +155,7 @@ class Ledger:
             nodes=nodes,
             outputs=[self._outputs.get(row.name, row) for row in blank.outputs],
             expected=list(self._recorded.values()),
+            gradients=self._gradients,
             names=list(self._names.values()) or blank.names,
             generation=self._generation,
             losses=list(self._losses.values()),

@@ -11,7 +11,16 @@ Status = Literal["ok", "wrong", "ambiguous", "random", "unchecked"]
 Format = Literal["onnx", "cntk-v2", "cntk-v1", "pytorch"]
 Standing = Literal["new", "worse", "known"]
 Kind = Literal[
-    "kernel", "optimizer", "conversion", "crash", "model", "expected", "precision", "quantization", "ambiguous"
+    "kernel",
+    "optimizer",
+    "conversion",
+    "crash",
+    "model",
+    "expected",
+    "gradient",
+    "precision",
+    "quantization",
+    "ambiguous",
 ]
 
 # JSON has no infinity, and readers sort and compare these figures, so they stop at a limit and stay numbers.
@@ -198,6 +207,16 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class GradientReport:
+    """One recorded gradient. The tolerances are the errors that would have shown, as shares of it, up to 1."""
+
+    name: str
+    status: Literal["ok", "wrong", "ambiguous", "negligible"]
+    size_tolerance: float | None = None
+    direction_tolerance: float | None = None
+
+
+@dataclass(frozen=True)
 class Finding:
     kind: Kind
     severity: Literal["error", "note"]
@@ -210,6 +229,7 @@ class Finding:
     cure: dict[str, Any] | None = None  # The options of a job under which it was seen to go away.
     places: list[Place] = field(default_factory=list)
     since: Standing | None = None
+    tensors: list[str] = field(default_factory=list)  # Recorded gradients, as their file calls them.
 
 
 @dataclass(frozen=True)
@@ -282,6 +302,7 @@ class Report:
     nodes: list[NodeReport] = field(default_factory=list)
     outputs: list[OutputReport] = field(default_factory=list)
     expected: list[RecordedReport] = field(default_factory=list)
+    gradients: list[GradientReport] = field(default_factory=list)
     names: list[Name] = field(default_factory=list)
     generation: Generation | None = None
     losses: list[RegionLoss] = field(default_factory=list)

@@ -22,7 +22,7 @@ def summarise(report: Report, diagnoses: Sequence[Diagnosis], functions_proven: 
     if proven and report.against and report.verdict == "pass":
         lossy = any(found.kind == "quantization" for found in diagnoses)
         sentences.append(f"It computes what {report.against.name} does{', but for deliberate loss' * lossy}.")
-    return " ".join([*sentences, *_distance(report), *_generation(report)])
+    return " ".join([*sentences, *_distance(report), *_generation(report), *_gradients(report)])
 
 
 def _generation(report: Report) -> Iterator[str]:
@@ -69,3 +69,15 @@ def _distance(report: Report) -> Iterator[str]:
     if SNR_LIMIT_DB > worst.snr_db > -SNR_LIMIT_DB:
         which = f'its worst output, "{name}",' if len(measured) > 1 else f'"{name}"'
         yield f"As deployed, {which} agrees with {worst.reference} to {worst.snr_db:.1f} dB."
+
+
+def _gradients(report: Report) -> Iterator[str]:
+    statuses = Counter[str](gradient.status for gradient in report.gradients)
+    words = {
+        "ok": "right",
+        "ambiguous": "as right as kinks allow",
+        "negligible": "too small to judge",
+        "wrong": "wrong",
+    }
+    if statuses:
+        yield f"Recorded gradients: {', '.join(f'{statuses[s]} {word}' for s, word in words.items() if statuses[s])}."

@@ -13,8 +13,9 @@ from nodewise.workers.child import Child
 from nodewise.workers.options import JobOptions
 from nodewise.workers.task import Errand, run_errand
 
-RUN_OPTIONS = ("outputs", "device")
-CONVERT_OPTIONS = ("outputs", "opset")
+IMAGE_OPTIONS = ("image_scale", "image_mean", "image_std", "channel_order")
+RUN_OPTIONS = ("outputs", "no_time_axis", *IMAGE_OPTIONS, "device")
+CONVERT_OPTIONS = ("outputs", "no_time_axis", *IMAGE_OPTIONS, "opset")
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,11 @@ def call_of(child: Child, files: Files, model: ModelLike, inputs: Inputs, agains
     if isinstance(earlier := given.get("baseline"), Report):
         given["baseline"] = files.new("baseline.json").path
         earlier.save(given["baseline"])
+    records_gradients = given.get("gradients") is True
+    if records_gradients and (not is_from_torch(against, "Module") or "output_gradients" in given):
+        raise InputError("wrong_options", "gradients=True needs a module as `against`, and no `output_gradients`.")
+    if isinstance(given.get("gradients"), bool):
+        del given["gradients"]
     call = calls.Call(files.model("model", model), (), options_of(keywords))
     companions = {
         role: files.tensors(role, value) if role in TENSOR_FILES else file_source(value)
@@ -55,7 +60,7 @@ def call_of(child: Child, files: Files, model: ModelLike, inputs: Inputs, agains
     if is_from_torch(against, "Module"):
         from nodewise.service.api.pytorch.original import recorded
 
-        return replace(call, companions={**companions, "against": recorded(child, files, call, inputs, against)})
+        return replace(call, companions=companions | recorded(child, files, call, inputs, against, records_gradients))
     original = {} if against is None else {"against": files.model("against", against)}
     return replace(call, inputs=files.inputs(inputs), companions=companions | original)
 
@@ -76,7 +81,8 @@ def check(
 
     `inputs` is a dict of arrays or tensors, a tuple in the model's order, a path, or a list of those. With none, they
     are generated. `against` is the original: a model, or a `torch.nn.Module`. `expected` holds tensors that were
-    recorded elsewhere, in any form that `inputs` takes. With `server`, the check runs on that service.
+    recorded elsewhere, in any form that `inputs` takes. So do `gradients` and `output_gradients`, and
+    `gradients=True` records the module's own. With `server`, the check runs on that service.
 
     Raises InputError if the call or a file is wrong, and NodewiseError if no report can be had.
     """

@@ -19,7 +19,7 @@ from nodewise.engine import __version__
 from nodewise.engine.errors import InputError, NodewiseError, error_from, writing
 from nodewise.engine.report.schema import Report
 from nodewise.engine.reproduce.placing import place
-from nodewise.engine.request import TENSOR_FILES, Request, Source
+from nodewise.engine.request import TENSOR_FILES, Request, Source, preprocessor_beside
 from nodewise.service.api.checked import Checked, reproduction_lines
 from nodewise.service.api.connection import Connection
 from nodewise.service.digest import printable
@@ -80,6 +80,8 @@ def _sent(server: Connection, field: str, given: Source, show: Show) -> str:
 def _submit(server: Connection, request: Request, fields: Mapping[str, str | None], show: Show) -> JobView:
     sources = [("model", request.model), *request.companions.items()]
     sources += [("inputs", source) for source in request.inputs]
+    if request.inputs and (beside := preprocessor_beside(request.model.path)) and not request.model.is_folder:
+        sources.insert(1, ("inputs", Source.local(beside)))  # One that the user gave comes later, and counts.
     key, tries = {"Idempotency-Key": str(uuid.uuid4())}, 0
     while True:
         form = [*((field, _sent(server, field, source, show)) for field, source in sources), *fields.items()]

@@ -39,6 +39,8 @@ def check(
     expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
     tokenizer: Annotated[Path | None, Option(metavar="FILE", help="By default, tokenizer.json beside MODEL.")] = None,
     baseline: Annotated[Path | None, Option(metavar="REPORT", help="Fail only on what is new or worse.")] = None,
+    gradients: Annotated[Path | None, Option(metavar="FILE", help="Recorded gradients, as NAME.grad.")] = None,
+    output_gradients: Annotated[Path | None, Option(metavar="FILE", help="The outputs' weights in those.")] = None,
     flags: Flags,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -57,7 +59,8 @@ def check(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    call = call_of(model, inputs, flags, against=against, expected=expected, tokenizer=tokenizer, baseline=baseline)
+    recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients}
+    call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
     calls.require_writable(files.values(), call.sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

@@ -24,7 +24,7 @@ def _parameter(name: str) -> inspect.Parameter:
         name,
         inspect.Parameter.KEYWORD_ONLY,
         default=None if repeatable else DEFAULTS[name],
-        annotation=Annotated[given_as, Option(**flag.settings)],
+        annotation=Annotated[given_as, Option(*[_spelt(name)] * name.startswith("no_"), **flag.settings)],
     )
 
 

@@ -42,5 +42,6 @@ def convert(
     """Convert a CNTK model to ONNX. `check` on the CNTK model proves the same conversion."""
     with context.obj or Child() as child:
         lines = calls.convert(child, call_of(model, inputs, flags), output, names, test_data)
-    lines.append(f"Wrote {output}. To prove the conversion on your data: nodewise check {model} INPUTS")
+    same = "".join(f" --outputs {name}" for name in flags["outputs"] or ()) + " --no-time-axis" * flags["no_time_axis"]
+    lines.append(f"Wrote {output}. To prove the conversion on your data: nodewise check {model} INPUTS{same}")
     print(*map(printable, lines), sep="\n")

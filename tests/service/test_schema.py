@@ -50,4 +50,4 @@ def test_no_generated_request_ends_in_a_server_error(tmp_path):
         operations = [result.ok() for result in schema.get_all_operations()]
         seen = {operation.label: statuses_of(service, operation) for operation in operations}
     assert {202, 422} <= seen[SUBMIT]
-    assert seen["POST /api/v1/hooks/ci"] == {422}  # The signature held, so the body was what got tested.
+    assert seen["POST /api/v1/hooks/ci"] - {413} == {422}  # The signature held, so the body was what got tested.

@@ -10,6 +10,7 @@ import numpy as np
 from nodewise.engine.arrays.device import on_host
 from nodewise.engine.arrays.sequences import filled
 from nodewise.engine.checks.budget import Reference, breach, budgets_of, clauses_for
+from nodewise.engine.checks.conversion import in_cntk_layout
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.recorded.diagnosis import Difference
@@ -89,9 +90,12 @@ class RecordingCheck:
         got = replace(got, data=stacked(device.xp, got.data))
         if holds_numbers(got.data) and want.data.ndim < got.data.ndim and got.data.shape == (*want.data.shape, 1):
             want = replace(want, data=want.data[..., None])  # A column, which scikit-learn gives as a vector.
-        holder = self.subject.model.graph.lengths.get(name)
+        holder, layouts = self.subject.model.graph.lengths.get(name), self.subject.layouts
+        got = in_cntk_layout(layouts, name, got, run.trace)
         if holder and got.data.shape == want.data.shape and (lengths := run.trace.tensor(self.subject.target(holder))):
             got, want = (replace(tensor, data=filled(device.xp, tensor.data, lengths.data)) for tensor in (got, want))
+            if name in layouts:  # As the tolerances are.
+                got, want = (replace(tensor, data=layouts[name].arranged(tensor.data)) for tensor in (got, want))
         return got, want
 
     def references(self) -> dict[str, Reference]:

@@ -16,6 +16,7 @@ from nodewise.engine.request import Source
 from nodewise.service.api.arguments import Files, Inputs, as_list
 from nodewise.service.api.calls import Call
 from nodewise.service.api.pytorch.binding import Input, Sample, bind
+from nodewise.service.api.pytorch.gradients import recorded_gradients
 from nodewise.service.api.pytorch.recorder import Recorder
 from nodewise.service.api.pytorch.sizes import Resized, pieces, variations
 from nodewise.service.api.pytorch.tensors import is_plain
@@ -93,7 +94,8 @@ def _at_other_sizes(
         into.untried.append(f"The module takes no other size that was tried for {listed(left)}. {refused[left[0]]}")
 
 
-def recorded(child: Child, files: Files, call: Call, given: Inputs, module: Any) -> Source:
+def recorded(child: Child, files: Files, call: Call, given: Inputs, module: Any, gradients: bool) -> dict[str, Source]:
+    """The companion files that stand for the module."""
     module = getattr(module, "_orig_mod", module)  # What torch.compile wraps.
     inputs, samples, remarks = samples_of(child, files, call, given, module)
     recorder, name = Recorder(module), type(module).__name__
@@ -118,4 +120,4 @@ def recorded(child: Child, files: Files, call: Call, given: Inputs, module: Any)
             recording.weights[path], recorder.tensors[weight_key(path)] = tuple(weight.shape), _rows(weight)
     source = replace(files.new("module"), name=name)
     save_file(recorder.tensors, source.path, recording.header())
-    return source
+    return {"against": source} | ({"gradients": recorded_gradients(files, module, taken[0])} if gradients else {})
