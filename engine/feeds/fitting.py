@@ -55,6 +55,8 @@ def _fit_tensor(model: Model, port: Port, stored: Stored) -> HostArray:
             doubt = "its rows may be decimal numbers, or two columns under a title"
             raise InputError("wrong_shape", f"{mismatch}, and {doubt}. Delete the title, or write numbers as 1.5.")
         array = _from_table(port, array)
+    if port.name in model.timeless and array.shape[1:2] == (1,) and array.ndim == len(port.shape or ()) + 1:
+        array = array[:, 0]
     if not _fits(port, array.shape):
         if not lacks_batch_axis(port, array.shape):
             raise InputError("wrong_shape", f"{mismatch}: {_wrong_shape(port, array.shape)}.")
