@@ -28,5 +28,7 @@ def inputs_and_samples(request: Request, folder: Path, generating: bool) -> dict
     for file, sample in zip(files, samples, strict=True):
         save_tensors(file, sample)
     graph = model.graph
-    ports = [[port.name, port.dtype.name, port.shape, port.name in graph.constants] for port in graph.inputs]
+    notes = ((value.name, entry) for value in model.proto.graph.input for entry in value.metadata_props)
+    arguments = {name: entry.value for name, entry in notes if entry.key == "pkg.torch.onnx.original_node_name"}
+    ports = [[p.name, p.dtype.name, p.shape, p.name in graph.constants, arguments.get(p.name)] for p in graph.inputs]
     return {"inputs": ports, "samples": list(map(str, files)), "remarks": remarks}

@@ -23,7 +23,6 @@ from nodewise.engine.models.outputs import as_chosen, with_outputs
 from nodewise.engine.report.evidence import Evidence
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Limit
-from nodewise.engine.report.wording import listed
 from nodewise.engine.request import Budget, Request
 
 
@@ -146,15 +145,15 @@ def _against_module(model: Model, request: Request, module: RecordedModule) -> P
     for number, run in enumerate(module.recording.runs):
         sample = module.sample(model, run)
         trials.append(Trial(sample, sample, slice(None), None, number, eager=run))
-    if resized := [f"{axis} at {new}" for run in module.recording.runs for axis, (_, new) in run.resized.items()]:
-        remark(f"The module and the model also ran with {listed(resized)}.")
+    if changes := [run.change for run in module.recording.runs if run.change]:
+        remark(f"The module and the model also ran with {', and with '.join(changes)}.")
     plan = Plan(model, trials, evidence=[Limit("shapes", [], why) for why in module.recording.untried], module=module)
     return with_recordings(plan, request)
 
 
 def with_recordings(plan: Plan, request: Request) -> Plan:
     """For a plan with trials of its own making. The recordings belong to those that the user's samples began."""
-    own = [t for t in plan.trials if not (t.step or t.is_padded or (t.eager and t.eager.resized))]
+    own = [t for t in plan.trials if not (t.step or t.is_padded or (t.eager and t.eager.change))]
     numbered = [replace(trial, number=number) for number, trial in enumerate(own)]
     found = _expected(replace(plan, trials=numbered), request)
     recordings = {id(trial): recording for trial, recording in zip(own, found, strict=True)}

@@ -4,7 +4,7 @@ The caller's process writes it, so this module imports little.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,7 +37,9 @@ class Run:
     calls: list[Call] = field(default_factory=list)  # In the order in which they began. The first is the root's.
     makers: dict[str, int] = field(default_factory=dict)  # The call that made each tensor, in their order.
     outputs: list[tuple[str | None, str]] = field(default_factory=list)  # Each with its name, if it has one.
-    draws: bool = False  # The module drew random numbers.
+    is_random: bool = False  # The module drew random numbers.
+    draws: list[tuple[str, str]] = field(default_factory=list)  # Those that ONNX has an operator for, with their keys.
+    change: str = ""  # How a sample of our making differs from the user's, as words that follow "with".
     resized: dict[str, tuple[int, int]] = field(default_factory=dict)  # The free axes that were changed: from, to.
 
 
@@ -56,6 +58,11 @@ class ModuleRecording:
 
     def header(self) -> dict[str, str]:
         return {HEADER_KEY: json.dumps(self, default=vars)}
+
+
+def rows_in(shape: Sequence[int]) -> int:
+    """Those of a weight lie along its first axis that is longer than 1, unless that is its last."""
+    return next((size for size in shape[:-1] if size > 1), 1)
 
 
 def weight_key(name: str) -> str:
@@ -95,7 +102,11 @@ def read_recording(source: Source) -> tuple[ModuleRecording, Callable[[str], Any
         if (fields := json.loads(tensors.metadata()[HEADER_KEY]))["version"] != VERSION:
             raise ValueError("another release of nodewise wrote it")
         recording = _parsed(fields)
-        used = {key for run in (*recording.runs, *recording.refused) for key in (*run.feeds.values(), *run.makers)}
+        used = {
+            key
+            for run in (*recording.runs, *recording.refused)
+            for key in (*run.feeds.values(), *run.makers, *(key for _, key in run.draws))
+        }
         if not recording.runs or not used.union(map(weight_key, recording.weights)) <= set(tensors.keys()):
             raise ValueError("it lacks some tensors")
     except (safetensors.SafetensorError, ValueError, TypeError, LookupError, AttributeError) as error:

@@ -123,7 +123,9 @@ class Derived:
         return None if name in self.wiring.varying or self.shape(name) is None else self.trace.on_host(name)
 
     def as_region(self, name: str, boundary: Container[str]) -> Region:
-        return Region(self.trace.device, self.region(name, boundary), name, self.stored, self.wiring.varying).shortened(self.stored)
+        return Region(self.trace.device, self.region(name, boundary), name, self.stored, self.wiring.varying).shortened(
+            self.stored
+        )
 
     def requantised(self, name: str) -> tuple[str, ...]:
         """The quantised copy that the model reads in this tensor's place, and its codes, if it has just one."""

@@ -61,7 +61,7 @@ class Region:
         return [tensor for tensor in map(self.leaf, names) if tensor and holds_numbers(tensor.data)]
 
     def shortened(self, value: Callable[[str], Tensor | None]) -> "Region":
-        """Behind a fault, a mask's region reaches back through every layer, only for a shape. That is taken as given."""
+        """Behind a fault, a mask's region reaches back through every layer for a shape, which is taken as given."""
         if len(self.nodes) <= LONG_REGION:
             return self
         sizes = {name for node in self.nodes if operator_of(node) in ("Shape", "Size") for name in node.writes}

@@ -83,9 +83,17 @@ def _verdict(report: Report) -> Verdict:
     return "incomplete" if unchecked or report.verdict == "incomplete" else "pass"
 
 
+def _left_out(report: Report, baseline: Report) -> list[str]:
+    """What could show a fault in the baseline, and has had no chance to show one now."""
+    kinds = {"an original": "against", "recorded tensors": "expected", "recorded gradients": "gradients"}
+    return [words for words, field in kinds.items() if getattr(baseline, field) and not getattr(report, field)]
+
+
 def _left_open(report: Report, baseline: Report, findings: list[Finding], unfit: str | None) -> Iterator[str]:
     if any(finding.kind == "crash" and finding.since == "known" for finding in findings):
         yield "The crash is known, but a new fault may lie behind it."
+    for what in _left_out(report, baseline) if not unfit else ():
+        yield f"The baseline was checked against {what}, and this model was not."
     measured = {output.name for output in baseline.outputs if output.against and not unfit}
     for output in report.outputs:
         if output.against and output.against.snr_db < ROUNDING_DB and output.name not in measured:
@@ -151,8 +159,10 @@ class _Side:
         operations = frozenset((name, repr(self.nodes.get(name))) for name in place.nodes)
         tensor = place.difference.tensor if place.difference else None
         # Several budgets, recordings and outputs can be blamed on one node, or on none.
-        subject = self.words(place.headline) if finding.kind == "expected" or not place.nodes else None
-        return finding.kind, operations, tensor, subject
+        # Against a module, the headline names it, where the nodes' names may not.
+        is_by_module = self.report.against is not None and self.report.against.format == "pytorch"
+        subject = self.words(place.headline) if finding.kind == "expected" or not place.nodes or is_by_module else None
+        return finding.kind, operations, tensor, subject, tuple(finding.tensors)
 
     def words(self, text: str) -> str:
         """Each version of a model may have a file name of its own."""
@@ -238,7 +248,8 @@ class _Pair:
             if _has_fallen(now, then):
                 message = f'As deployed, "{name}" is nearer to {reference}: {_level(now)}, from {_level(then)}.'
                 yield Change("better", "expected", [], message)
-        for finding in filter(is_fault, self._then.report.findings):
+        is_as_thorough = not _left_out(self._now.report, self._then.report)
+        for finding in filter(is_fault, self._then.report.findings) if is_as_thorough else ():
             places = [self._then.identity(finding, place) for place in finding.places]
             if places and not any(place in self._now.faults for place in places):
                 yield Change("gone", finding.kind, finding.nodes, f"{finding.places[0].headline}.")

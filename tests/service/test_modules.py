@@ -110,7 +110,7 @@ def test_a_faithful_export_passes_at_another_batch_size_too(healthy, form):
     report = nodewise.check(healthy[form], (X,), against=Net())
     assert (report.verdict, report.findings, report.against.format) == ("pass", [], "pytorch")
     assert all(output.against.snr_db > 100 for output in report.outputs)
-    assert any("batch at 2" in remark for remark in report.remarks)
+    assert any("batch at 4" in remark for remark in report.remarks)
     assert {name.source: bool(name.target) for name in report.names}["blocks.1.relu (call 2)"]
 
 
@@ -298,3 +298,68 @@ def test_nodes_carry_their_source_with_no_module_at_hand(healthy):
     assert (sources[0].module, sources[0].line) == ("blocks.0", line_of(Block.forward, "y += x"))
     modules = {node.source.module for node in nodewise.check(healthy["torchscript"], X).nodes if node.op == "Relu"}
     assert modules == {f"blocks.{number}.relu" for number in range(3)}
+
+
+class Does(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.a, self.b, self.function = nn.Linear(6, 6), nn.Linear(6, 6), function
+        self.places = nn.Parameter(torch.randn(1, 40, 6))
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+ROWS = X[:, 0, 0]
+
+
+def attend(module, x, mask):
+    """The two give a position that attends to nothing other values."""
+    if not is_exporting():
+        return module.b(nn.functional.scaled_dot_product_attention(x, x, module.a(x), mask))
+    scores = x @ x.mT / 6**0.5 + torch.where(mask, 0, torch.finfo(x.dtype).min)
+    return module.b(scores.softmax(-1) @ module.a(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "verdict"),
+    [
+        (lambda m, x: m.a(x[: len(x)]), [ROWS], "fail"),
+        (lambda m, x: torch.cat([m.a(x[n : n + 4]) for n in range(0, len(x), 4)]), [ROWS], "fail"),
+        (lambda m, x: m.b(m.a(x).half().float() if is_exporting() else m.a(x)), [ROWS], "fail"),
+        (lambda m, x: (m.a(x) + torch.randn_like(x)) * (1.01 if is_exporting() else 1), [ROWS], "fail"),
+        (lambda m, x: m.a(x).argmax(1).to(torch.float32 if is_exporting() else torch.int64), [ROWS], "fail"),
+        (lambda m, x, state: m.a(x) + state * (2 if is_exporting() else 1), [ROWS, 0 * ROWS], "fail"),
+        (lambda m, x, y: m.a(x) + (x if is_exporting() else y), [ROWS, ROWS.clone()], "fail"),
+        (lambda m, x: tuple(m.a(x).relu().topk(5)), [ROWS], "pass"),
+        (attend, [X[:, 0], (torch.arange(6) > 1).expand(3, 6, 6).tril()], "pass"),
+    ],
+    ids=["slice", "chunks", "cast", "after a draw", "type", "zeros", "equal", "ties", "masked rows"],
+)
+def test_what_one_sample_could_hide_fails_and_what_is_open_passes(function, inputs, verdict):
+    proto = exported(Does(function), *inputs, is_free=len(inputs) == 1 or function is attend)
+    assert nodewise.check(proto, tuple(inputs), against=Does(function)).verdict == verdict
+
+
+def test_an_argument_that_the_exporter_dropped_is_not_fed():
+    module, inputs = Does(lambda m, x, unused, y: m.a(x) * y), (ROWS, ROWS + 1, ROWS + 2)
+    assert nodewise.check(exported(module, *inputs, is_free=False), inputs, against=module)
+
+
+def test_keywords_keep_their_places_and_torch_cond_runs():
+    class Choice(Does):
+        def forward(self, x, p=None, q=None):
+            return torch.cond(x.sum() > 0, self.a, self.b, (x + p,)) - q
+
+    module, keywords = Choice(None).eval(), {"q": 3 * ROWS, "p": 2 * ROWS}
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(module, (ROWS,), kwargs=keywords, input_names=["i", "j", "k"], verbose=False)
+    assert nodewise.check(program, (ROWS, keywords), against=module)
+
+
+def test_rows_of_a_parameter_that_a_slice_leaves_out_count():
+    module = Does(lambda m, x: x + m.places[0, : x.shape[0]])
+    proto = exported(module, ROWS, do_constant_folding=False)
+    module.places.data[0, 30:] = 0
+    assert '"places" in 10 rows' in nodewise.check(proto, ROWS, against=module).summary

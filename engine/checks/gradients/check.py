@@ -44,7 +44,7 @@ class GradientCheck:
                 raise InputError("wrong_options", "Output gradients only weight the outputs. Give --gradients too.")
             return None
         recorded = read_gradients(plan.model, request.gradients)
-        trials = [trial for trial in plan.trials if not (trial.eager and trial.eager.resized)]
+        trials = [trial for trial in plan.trials if not (trial.eager and trial.eager.change)]
         samples = trials[-1].number + 1
         if recorded.module and plan.module:
             remark(*["The gradients are those of the first sample."] * (samples > 1))

@@ -16,8 +16,10 @@ from nodewise.engine.formats.module_recording import Call, Line, Run
 from nodewise.engine.formats.onnx_origins import Origin
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ops.traits import draws, is_product, passes_on
-from nodewise.engine.pairs.thresholds import CLOSE_DB, UNEXPLAINED_DB
+from nodewise.engine.pairs.agreement import snr_db
+from nodewise.engine.pairs.thresholds import CLOSE_DB, PLAINLY_SAME_DB, UNEXPLAINED_DB
 from nodewise.engine.report.schema import CodeSource
 from nodewise.engine.report.wording import listed, title
 
@@ -47,6 +49,10 @@ def place(line: Line) -> str:
     return f"{PureWindowsPath(line[0]).name}:{line[1]}"
 
 
+def _tail(file: str) -> tuple[str, ...]:
+    return PureWindowsPath(file).parts[-2:]
+
+
 @dataclass
 class Blaming:
     module: RecordedModule
@@ -58,6 +64,10 @@ class Blaming:
 
     def blame(self, found: Departure) -> Blame:
         nodes = [node for node in found.region if self.wiring.carries_values(node)] or found.region[-1:]
+        if (other := self._other_output(found)) is not None:
+            why = f'"{found.name}" has the values of the module\'s output {other}, so the outputs are in another order.'
+            return Blame(self.run.calls[0], nodes[-1:], why)
+        nodes = self._on_activations(found, nodes) or nodes
         if found.lacks:
             call = self._maker(found.lacks)
             lacks = f"The graph lacks a step that it takes, next to {listed(list(map(title, nodes[-1:])))}."
@@ -76,6 +86,22 @@ class Blaming:
         lines = {self.origins[node].lines[:1] for node in own if node in self.origins}
         line = next(iter(lines.pop()), None) if len(lines) == 1 else None
         return self._by_its_code(Blame(call, own, f"Look at {listed(list(map(title, own)))}." * bool(own), line))
+
+    def _other_output(self, found: Departure) -> str | None:
+        keys, values = [key for _, key in self.run.outputs], self.seen.trace.tensor(found.name)
+        for place, (name, key) in enumerate(self.run.outputs) if found.key in keys and values else ():
+            other = self.seen.trace.device.upload(self.module.tensor(key)).data
+            if key != found.key and values and snr_db(self.seen.trace.device, values.data, other) >= PLAINLY_SAME_DB:
+                return name or str(place)
+        return None
+
+    def _on_activations(self, found: Departure, nodes: Sequence[Node]) -> list[Node]:
+        """Without those that only build a mask or positions, which the eager module may do otherwise, or not at all."""
+        given = (*self.judging.cuts, *self.seen.sample)
+        reached = {name for name in given if is_float(self.seen.trace.arrays[name].dtype)} - {found.name}
+        for node in nodes:
+            reached.update(node.writes if not reached.isdisjoint(node.reads) else ())
+        return [node for node in nodes if not reached.isdisjoint(node.reads)]
 
     def _maker(self, key: str) -> Call:
         return self.run.calls[self.run.makers.get(key, 0)]
@@ -109,8 +135,11 @@ class Blaming:
 
     def _training(self, calls: Sequence[Call], nodes: Sequence[Node]) -> Iterator[Blame]:
         for node in (node for node in nodes if draws(node) and self.seen.judgements[node].status == "random"):
-            why = f"{title(node)} draws at random, where the module in evaluation mode does not. {TRAINING}"
-            yield Blame(self._call_of(node, calls[0]) or calls[0], [node], why, cause="training")
+            why, call = f"{title(node)} draws at random, where the module does not.", self._call_of(node, calls[0])
+            if node.op == "Dropout" or "Dropout" in (call or calls[0]).kind:
+                yield Blame(call or calls[0], [node], f"{why} {TRAINING}", cause="training")
+            else:
+                yield self._by_its_code(Blame(call or calls[0], [node], why))
         by_batch = [node for node in nodes if node.op == "ReduceMean" or node.attributes.get("training_mode")]
         if by_batch and "BatchNorm" in calls[0].kind and len(calls) == 1:
             why = f"The graph normalises by the batch's own statistics. {TRAINING}"
@@ -119,13 +148,9 @@ class Blaming:
     @cached_property
     def _unexecuted(self) -> dict[Node, Line]:
         """The outermost line of each node that the eager run never came to. Files are known by their last two parts."""
-
-        def tail(file: str) -> tuple[str, ...]:
-            return PureWindowsPath(file).parts[-2:]
-
-        executed = {tail(file): set(lines) for file, lines in self.module.recording.executed.items()}
-        lines = {line for origin in self.origins.values() for line in origin.lines if tail(line[0]) in executed}
-        never = {line for line in lines if line[1] not in executed[tail(line[0])]}
+        executed = {_tail(file): set(lines) for file, lines in self.module.recording.executed.items()}
+        lines = {line for origin in self.origins.values() for line in origin.lines if _tail(line[0]) in executed}
+        never = {line for line in lines if line[1] not in executed[_tail(line[0])]}
         # If most of a file's lines are unknown, it has been edited since the export.
         edited = {
             file for file, _ in never if 2 * sum(f == file for f, _ in never) > sum(f == file for f, _ in lines) + 1
@@ -141,7 +166,7 @@ class Blaming:
             return
         call, line = self._call_of(never[0], calls[0]) or calls[0], self._unexecuted[never[0]]
         why = f"{title(never[0])} comes from {place(line)}, which the module does not run: a branch differs in export."
-        if asks := [ask for ask in call.asks if ask[0] == line[0]] or call.asks:
+        if asks := [ask for ask in call.asks if _tail(ask[0]) == _tail(line[0])]:
             why += f" {place(max(asks, key=lambda ask: (ask <= line, ask)))} asks whether it is being exported."
         elif call.reads:
             why += f" {place(call.reads[0])} turns a tensor into a Python value. {BAKED}"
@@ -192,10 +217,12 @@ class Blaming:
         call, baked = blame.call, "That may be a size or a Python value that tracing has baked in."
         if self.run.resized and not call.reads:
             return replace(blame, why=f"{baked} {blame.why}")
-        if call.asks and not self.run.resized:
-            asks = f"{listed(list(map(place, call.asks)))} asks whether it is being exported"
-            return replace(blame, why=f"{asks}: a branch differs in export. {blame.why}", line=call.asks[0])
+        # A library's wrappers ask too, for every module.
+        asks = [ask for ask in call.asks if call.line is None or ask[0] == call.line[0]]
+        if asks and not self.run.resized:
+            words = f"{listed(list(map(place, asks)))} asks whether it is being exported"
+            return replace(blame, why=f"{words}: it may be that a branch differs in export. {blame.why}", line=asks[0])
         if call.reads:
-            reads = f"{listed(list(map(place, call.reads)))} turns a tensor into a Python value, which was baked in."
+            reads = f"{listed(list(map(place, call.reads)))} turns a tensor into a Python value, which may be baked in."
             return replace(blame, why=f"{reads} {BAKED} {blame.why}", line=call.reads[0])
         return blame

@@ -1,6 +1,5 @@
 """What the recording of a PyTorch module shows of its export."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +10,11 @@ from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.budget import Reference
 from nodewise.engine.checks.modules.blame import STALE, Blame, Blaming, called, place
 from nodewise.engine.checks.modules.judging import Departure, Judging
+from nodewise.engine.checks.modules.outputs import Outputs
 from nodewise.engine.checks.modules.scopes import resolved
 from nodewise.engine.checks.modules.sizes import baked_node
 from nodewise.engine.checks.modules.ties import Ties
-from nodewise.engine.checks.modules.weights import stale_tables
+from nodewise.engine.checks.modules.weights import stale_rows
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.compare.comparison import departure
 from nodewise.engine.compare.reducer import reducer_for
@@ -25,18 +25,14 @@ from nodewise.engine.formats.module_recording import Run
 from nodewise.engine.formats.onnx_origins import Origin
 from nodewise.engine.ir.graph import Node, Sample
 from nodewise.engine.ir.precision import precision_of
-from nodewise.engine.ir.values import Array, holds_numbers
 from nodewise.engine.models.subject import Subject
-from nodewise.engine.pairs.thresholds import CLOSE_DB, UNEXPLAINED_DB
-from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
-from nodewise.engine.report.schema import CodeSource, Difference, Distance, Limit, Name, OutputReport, Step
+from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FromOriginal, Requirement
+from nodewise.engine.report.schema import CodeSource, Difference, Limit, Name, Step
 from nodewise.engine.report.wording import counted, listed, title
 from nodewise.engine.request import Budget
 
 MOST_APART = 4  # More modules with one mistake are told in one finding.
 USE_THE_SHAPE = "Use the tensor's own size, as in x.shape[0], and not int() or len() of it or a number."
-# A deep model may amplify the rounding of a narrow type this much, at its outputs.
-AMPLIFICATION_DB = 36.0
 
 
 class ModuleCheck:
@@ -46,6 +42,7 @@ class ModuleCheck:
         self._subject, self._module, self._budget, self._name = subject, module, budget, module.recording.name
         self.origins = resolved(origins, module.recording.modules)
         self._blamed: set[str] = set()  # Modules. One that is wrong on every sample is told once.
+        self._departed: set[str] = set()  # Tensors.
         self._stopped = False  # The graph cannot run one of the given samples.
 
     def requirements(self) -> Iterator[Requirement]:
@@ -62,73 +59,48 @@ class ModuleCheck:
         if run is self._module.recording.runs[0]:
             yield from self._tables(run)
             yield from self._names(run, judging)
+            yield from self._distances(seen, judging)
             yield from self._hard_coded(seen.trace.device)
-        yield from self._losses(run, judging.lossy)
+        yield from self._losses(run, [*judging.lossy, *judging.narrowed])
         yield from self._limits(run, ties, judging)
-        for name in self._subject.graph.outputs:
-            about = Requirement("original", name, self._subject.maker(name))
-            if (key := ties.outputs.get(name) or judging.cuts.get(name)) is None:
-                yield Claim(about, f'{self._name} returns nothing that "{name}" could stand for.')
-                continue
-            want, got = seen.trace.device.upload(self._module.tensor(key)).data, delivered.trace.tensor(name)
-            distance = (
-                got and holds_numbers(got.data) and departure(reducer_for(seen.trace.device.xp), got.data, want)()
-            )
-            is_drawn = run.draws and seen.first_upstream(name, "random")
-            if distance and not is_drawn:
-                references[name] = Reference(want, self._name)
-                yield OutputReport(name, None, Distance(distance.drift.max_abs, distance.drift.snr_db, self._name))
-            agreement = math.inf if is_drawn else distance.drift.snr_db if distance else -math.inf
-            yield Claim(about, self._obstacle(name, key, agreement, want, seen, judging))
+        outputs = Outputs(self._module, seen, delivered, ties, judging, bool(self._budget))
+        for about in self.requirements():
+            yield from outputs.evidence(about, references)
 
-    def _obstacle(
-        self, name: str, key: str, snr_db: float, want: Array, seen: Observation, judging: Judging
-    ) -> str | None:
-        """The outputs have the last word: what the modules' agreement does not explain is no pass."""
-        before = {name, *(read for node in seen.graph.upstream([name]) for read in node.reads)}
-        if any(found.name in before for found in judging.departures):
-            return None
-        if holds_numbers(want) and want.size and (want != want).all():
-            return f'"{name}" is NaN everywhere in {self._name}, so nothing was compared.'
-        if any(found.name in before for found in judging.lossy):
-            advice = "Give a budget such as min_snr, or check it against the float export."
-            return None if self._budget else f'"{name}" is quantised, and no rounding explains that loss. {advice}'
-        for node in (node for tensor, node in judging.obstacles.items() if tensor in before):
-            if seen.judgements[node].status != "random":
-                return f"It differs from {self._name} behind {title(node)}, which has no one known answer."
-        if self._budget or name in judging.plain:
-            return None
-        unit, own = judging.loss(seen.graph.upstream([name]), key).unit, seen.departures.get(name)
-        expected = min(
-            CLOSE_DB, -20 * math.log10(unit) - AMPLIFICATION_DB, own.drift.snr_db - UNEXPLAINED_DB if own else math.inf
-        )
-        if snr_db >= max(expected, 0):
-            return None
-        return (
-            f'Each module agrees from its own inputs, but "{name}" agrees with {self._name} to only {snr_db:.1f} dB, '
-            "so the model amplifies rounding. Give a budget such as min_snr."
-        )
+    def _distances(self, seen: Observation, judging: Judging) -> Iterator[FromOriginal]:
+        device = seen.trace.device
+        for name, key in judging.cuts.items():
+            if (got := seen.trace.tensor(name)) and name in seen.graph.producers:
+                found = departure(reducer_for(device.xp), got.data, device.upload(self._module.tensor(key)).data)()
+                yield from [FromOriginal(seen.graph.producers[name].name, found.drift)] if found else []
 
     def _diagnoses(self, run: Run, seen: Observation, blames: Sequence[tuple[Departure, Blame]]) -> Iterator[Diagnosis]:
         causes = Counter(blame.cause for _, blame in blames)
         for found, blame in blames:
+            if found.name in self._departed or blame.call.module in self._blamed:
+                continue
+            self._departed.add(found.name)
             node = self._baked_node(run, seen.sample, seen.trace.device, found.region) if run.resized else None
             if node:
                 yield from self._baked(run, node, f'For "{found.name}", {found.comparison.detail}.')
-            elif blame.call.module not in self._blamed:
+            else:
                 self._blamed.add(blame.call.module)
-                only = f" with {_resized(run)}" * bool(run.resized)
+                only = f" with {run.change}" * bool(run.change)
                 agrees = f" They agree to {found.snr_db:.1f} dB." * (abs(found.snr_db) < 200)
+                figures = f" From the module's own inputs, {found.comparison.detail}.{agrees}"
+                is_drawn = any(seen.judgements[node].status == "random" for node in found.region)  # Its figures vary.
                 sides = [Step(blame.call.module, blame.call.kind)], [Step(n.name, n.op) for n in blame.nodes]
                 yield Diagnosis(
                     "conversion",
                     "error",
                     tuple(node.name for node in blame.nodes),
                     f"The export differs from {called(blame.call)}{only}",
-                    f"{blame.why} From the module's own inputs, {found.comparison.detail}.{agrees}".lstrip(),
+                    (blame.why + figures * (not is_drawn)).lstrip(),
                     cause=blame.cause if blame.cause == "training" or causes[blame.cause] > MOST_APART else None,
                     source=blame.source,
-                    difference=Difference(found.name, *sides, found.comparison.error.max_abs, [], []),
+                    difference=None
+                    if is_drawn
+                    else Difference(found.name, *sides, found.comparison.error.max_abs, [], []),
                 )
 
     def _baked_node(self, run: Run, sample: Sample, device: Device, among: Sequence[Node]) -> Node | None:
@@ -143,7 +115,7 @@ class ModuleCheck:
             "model",
             "error",
             (node.name,),
-            f"A size is baked into {called(call) if call else title(node)}, which is wrong with {_resized(run)}",
+            f"A size is baked into {called(call) if call else title(node)}, which is wrong with {run.change}",
             f"The model declares that axis free{takes}. {what} {USE_THE_SHAPE}",
             source=CodeSource(call.module, *(next(iter(origin.lines), call.line) or ())) if call and origin else None,
         )
@@ -173,11 +145,11 @@ class ModuleCheck:
 
     def _tables(self, run: Run) -> Iterator[Diagnosis]:
         unit = precision_of(np.dtype(run.calls[0].narrowest)).unit
-        for name, node, count in stale_tables(self._module, self._subject.graph, unit):
+        for name, node, count in stale_rows(self._module, self._subject.graph, unit):
             path = self._module.recording.modules.get(name.rpartition(".")[0], "")
             if path not in self._blamed:
                 self._blamed.add(path)
-                headline = f'The export differs from "{name}" in {counted(count, "row", "rows")} that no input reads'
+                headline = f'The export differs from the weight "{name}" in {counted(count, "row", "rows")}'
                 yield Diagnosis("conversion", "error", (node.name,), headline, STALE, source=CodeSource(path))
 
     def _names(self, run: Run, judging: Judging) -> Iterator[Name]:
@@ -194,12 +166,12 @@ class ModuleCheck:
                 [f"{called(call)} {found.snr_db:.1f} dB" for call, found in zip(calls, worst, strict=True)]
             )
             nodes = tuple(node.name for node in worst[0].region)
-            headline = f"Quantisation changes {counted(len(worst), 'module', 'modules')} of {self._name}"
+            headline = f"Lower precision changes {counted(len(worst), 'module', 'modules')} of {self._name}"
             yield Diagnosis("quantization", "note", nodes, headline, f"From their own inputs, the worst are {ranking}.")
 
     def _limits(self, run: Run, ties: Ties, judging: Judging) -> Iterator[Limit]:
-        for name, node in judging.obstacles.items():
-            yield Limit("open", [node.name], f'"{name}" has no one right value, so it was not held to {self._name}.')
+        for name, node in judging.tied.items():
+            yield Limit("open", [node.name], f'"{name}" differs from {self._name} only in the choice among ties.')
         if idle := [node for found in judging.harmless for node in self._subject.maker(found.name)]:
             yield Limit(
                 "branch", idle, f"They differ from {self._name}, but nothing depends on that with these inputs."
@@ -211,7 +183,3 @@ class ModuleCheck:
             name or f"item {n}" for n, (name, key) in enumerate(run.outputs) if key not in ties.outputs.values()
         ]:
             yield Limit("outputs", [], f"The export does not give {listed(lacking)} of what {self._name} returns.")
-
-
-def _resized(run: Run) -> str:
-    return listed([f"{axis} at {new} and not {old}" for axis, (old, new) in run.resized.items()])

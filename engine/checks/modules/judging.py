@@ -1,5 +1,6 @@
 """Each module from its own inputs: the engine goes on from the recorded value of every tensor that is tied."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,16 +10,17 @@ import numpy as np
 
 from nodewise.engine.checks.modules.ties import Ties, form_of, glimpse
 from nodewise.engine.checks.observe import Observation
+from nodewise.engine.checks.recorded.diagnosis import Difference
 from nodewise.engine.compare.comparison import Comparison, compare, told_apart
 from nodewise.engine.formats.module_recording import Run
 from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.graph import DType, HostArray, Node
 from nodewise.engine.ir.precision import is_float, precision_of
-from nodewise.engine.ir.values import Array, Tensor, holds_numbers, is_numbers
+from nodewise.engine.ir.values import Array, ArrayModule, Tensor, holds_numbers, is_numbers
 from nodewise.engine.ops.traits import Trait, draws, is_quantised, traits_of
 from nodewise.engine.pairs.agreement import agreement, snr_db
 from nodewise.engine.pairs.replay import Loss, Replay
-from nodewise.engine.pairs.thresholds import RECOVERY_DB, TELLING_SIZE
+from nodewise.engine.pairs.thresholds import CONCLUSIVE_DB, LOSSY_LIKENESS_DB, RECOVERY_DB, TELLING_SIZE
 
 FLOAT32_UNIT = 2.0**-24
 # PyTorch's kernels have no stated bounds, and an exporter folds constants with kernels of its own. So in float32 every
@@ -27,6 +29,7 @@ KERNEL_UNITS = 8
 # Two float32 runs of a whole model agree plainly if each element is within this share of its size and the median's.
 # That is 90 dB, where honest runs of deep models give 100 to 130 dB.
 PLAIN_SHARE = 2.0**-15
+LOOSE_SHARE = 0.1
 MOST_FOLLOWERS = 3
 IDLE_DB = 0.5  # What follows may come this much nearer by chance.
 
@@ -43,6 +46,13 @@ class Departure:
     lacks: str | None = None  # A recorded tensor that the graph does not compute, and which explains the difference.
 
 
+def loose_rows(xp: ArrayModule, spread: Array, values: Array) -> Array:
+    """Those that rounding alone decides. A position that a mask hides whole attends to whatever rounding leaves."""
+    size = math.sqrt((finite(xp, values.astype(np.float64)) ** 2).mean().item())
+    marked = spread > LOOSE_SHARE * size
+    return xp.broadcast_to(marked.any(axis=-1, keepdims=True), marked.shape) if marked.ndim > 1 else marked
+
+
 class Judging:
     def __init__(self, run: Run, tensor: Callable[[str], HostArray], seen: Observation, ties: Ties) -> None:
         self._run, self._recorded, self._seen, self._ties = run, tensor, seen, ties
@@ -54,6 +64,8 @@ class Judging:
         self.obstacles: dict[str, Node] = {}  # Tensors with no one right value, each with the node that is the reason.
         self.harmless: list[Departure] = []  # Differences on which nothing depends, on these inputs.
         self.plain: set[str] = set()
+        self.tied: dict[str, Node] = {}  # Positions that differ only in the choice among equal values.
+        self.narrowed: list[Departure] = []  # Where the graph computes in a narrower float than the module.
 
     def recorded(self, name: str, key: str) -> Tensor:
         """With the type that `name` has in the graph, and the module's digits."""
@@ -73,11 +85,13 @@ class Judging:
 
     def judge(self) -> None:
         candidates, outputs = self._ties.candidates, self._ties.outputs
+        for name, key in self._ties.draws():
+            self._cut(name, key)
         for name in [
             *(name for name in outputs if name not in self._seen.graph.producers),
             *self._seen.graph.producers,
         ]:
-            if keys := [outputs[name]] if name in outputs else candidates.get(name):
+            if name not in self.cuts and (keys := [outputs[name]] if name in outputs else candidates.get(name)):
                 self._judge(name, keys)
 
     def _judge(self, name: str, keys: Sequence[str]) -> None:
@@ -90,25 +104,49 @@ class Judging:
             return self._cannot_compute(name, self._nearest(traced, keys) if is_numbers(traced) else keys[0], region)
         key = self._nearest(value.data, keys)
         comparison = self.agreement(self._replay, name, key)
-        if not comparison.failed:
-            return self._cut(name, key)
         found = Departure(name, key, comparison, region, snr_db(self._device, value.data, self._want(key)))
+        if not comparison.failed:
+            if self.loss(region, key).unit > max(self.loss((), key).unit, KERNEL_UNITS * FLOAT32_UNIT):
+                got = self._seen.trace.tensor(name) or value
+                self._note_narrowing(replace(found, snr_db=snr_db(self._device, got.data, self._want(key))))
+            return self._cut(name, key)
         if name not in self._ties.outputs and not self._matters(found):
             return None
         if any(map(is_quantised, region)):
             self.lossy.append(found)
+        elif tied := self._tied_at(name, key):
+            self.tied[name] = tied
         elif opened := next(filter(self._is_open, region), None):
             self.obstacles[name] = opened
         else:
             self.departures.append(self._explained(found, value.data))
         return self._cut(name, key) if value.data.shape == self._ties.forms[key][0] else None
 
+    def _note_narrowing(self, found: Departure) -> None:
+        arrays = self._seen.trace.arrays
+        casts = [n for n in found.region if n.op == "Cast" and n in self._ties.origins and n.outputs[0] in arrays]
+        narrow = [n for n in casts if is_float(kind := arrays[n.outputs[0]].dtype) and kind.itemsize < 4]
+        if not (narrow and self._has_stray_casts):
+            self.narrowed.append(found)
+            return
+        detail = f"the graph rounds to {arrays[narrow[0].outputs[0]].dtype}, and the module does not"
+        self.departures.append(replace(found, comparison=replace(found.comparison, detail=detail), region=narrow))
+
     def _cut(self, name: str, key: str) -> None:
         self.cuts[name] = key
         self._replay.forget_after(name)
 
+    def _tied_at(self, name: str, key: str) -> Node | None:
+        recorded = self._recorded(key)
+        return Difference(self._seen, self._seen.sample, name, recorded, np.ones(recorded.shape, bool), ()).tied_at()
+
     def _is_open(self, node: Node) -> bool:
-        """The specification leaves its result open, as among ties, on these very inputs."""
+        """Its result is open on these very inputs. Among equal values, PyTorch's topk may take any."""
+        if node.op == "TopK" and (best := self._replay.value(node.outputs[0])):
+            scores, axis = self._replay.operand(node.inputs[0]), node.attributes.get("axis", -1)
+            last = best.data.take([-1], axis)
+            is_last_tied = scores is not None and ((scores.data == last).sum(axis) > 1).any()
+            return bool(is_last_tied or (self._device.xp.diff(best.data, axis=axis) == 0).any())
         decides = Trait.DECIDES in traits_of(node) and self._seen.judgements[node].status == "ambiguous"
         return decides and self._replay.is_open(node)
 
@@ -123,7 +161,7 @@ class Judging:
             self.agreement(self._replay, name, key) if value else compare(self._device.xp, traced.data, self._want(key))
         )
         unknown = next((node for node in region if self._seen.judgements[node].status == "unchecked"), None)
-        if comparison.failed and (reason := unknown or (drawn if self._run.draws else None)):
+        if comparison.failed and (reason := unknown or (drawn if self._run.is_random else None)):
             self.obstacles[name] = reason
         elif comparison.failed and (drawn or is_output):
             distance = snr_db(self._device, traced.data, self._want(key))
@@ -166,6 +204,20 @@ class Judging:
             xp, got, want, lambda box: PLAIN_SHARE * abs(finite(xp, want[box])), PLAIN_SHARE * median
         ).failed
 
+    @cached_property
+    def _has_stray_casts(self) -> bool:
+        """A model that is narrow on purpose keeps some weight or input so. A cast alone is code that differs."""
+        graph = self._seen.graph
+        weights = [
+            weight for name in (*graph.constants, *graph.producers) if (weight := graph.stored(name)) is not None
+        ]
+        types = [array.dtype for array in (*weights, *self._seen.sample.values()) if is_float(array.dtype)]
+        return (
+            bool(types)
+            and all(precision_of(kind).unit <= FLOAT32_UNIT for kind in types)
+            and any(weight.size > 1 and is_float(weight.dtype) for weight in weights)
+        )
+
     def loss(self, region: Sequence[Node], key: str) -> Loss:
         """The narrowest type in which either side computes this part."""
         arrays, calls = self._seen.trace.arrays, self._run.calls
@@ -186,7 +238,13 @@ class Judging:
         assert value is not None
         if value.data.shape != want.shape:
             return compare(self._device.xp, value.data, want)
-        found = agreement(self._device, replay, name, want, value, self.loss(replay.region(name), key), 0)
+        loss = self.loss(region := replay.region(name), key)
+        found = agreement(self._device, replay, name, want, value, loss, 0)
+        if found.failed and is_float(value.dtype) and any(node.op == "Softmax" for node in region):
+            xp, pushed = self._device.xp, replay.pushed_values(name, loss)
+            spread = functools.reduce(xp.maximum, (abs(other - value.data) for other in pushed), xp.zeros(want.shape))
+            if (is_loose := loose_rows(xp, spread, want)).any() and not is_loose.all():
+                found = agreement(self._device, replay, name, xp.where(is_loose, value.data, want), value, loss, 0)
         if not found.failed:
             return found
         at = tuple(found.error.at)
@@ -214,21 +272,20 @@ class Judging:
         Few distinct values, as behind an ArgMax, may hide a difference, so they do not count as that.
         """
         tied = self._replay_with({**self.cuts, found.name: found.key})
-        followers, is_idle = list(self._followers(found.name))[:MOST_FOLLOWERS], True
+        followers, is_idle, all_tell = list(self._followers(found.name))[:MOST_FOLLOWERS], True, True
         for name in followers:
             without, with_it = self._distance(self._replay, name), self._distance(tied, name)
-            if with_it > without + RECOVERY_DB:
-                return True
-            if without > with_it + RECOVERY_DB:
-                return False
+            if abs(with_it - without) > RECOVERY_DB:
+                return with_it > without
             value = self._replay.value(name)
-            is_telling = value and holds_numbers(value.data) and len(np.unique(glimpse(value.data))) >= TELLING_SIZE
-            key = self._nearest(value.data, self._keys[name]) if value and is_telling else None
-            is_idle &= (
-                key is not None and with_it <= without + IDLE_DB and not self.agreement(self._replay, name, key).failed
-            )
+            if not (value and holds_numbers(value.data) and len(np.unique(glimpse(value.data))) >= TELLING_SIZE):
+                is_idle = all_tell = False
+            elif is_idle:
+                agrees = not self.agreement(self._replay, name, self._nearest(value.data, self._keys[name])).failed
+                is_idle = agrees and without >= CONCLUSIVE_DB and with_it <= without + IDLE_DB
         self.harmless += [found] * (is_idle and bool(followers))
-        return not is_idle
+        # If both ways are wrong, only a likely partner is blamed. Otherwise the difference shows again in what follows.
+        return not is_idle and (found.snr_db >= LOSSY_LIKENESS_DB or not all_tell)
 
     def _explained(self, found: Departure, value: Array) -> Departure:
         """The graph may be right as far as it goes, and lack a step that the module takes before or after it."""

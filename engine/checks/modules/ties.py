@@ -42,11 +42,11 @@ class Ties:
     def __init__(
         self, run: Run, tensor: Callable[[str], HostArray], seen: Observation, origins: Mapping[Node, Origin]
     ) -> None:
-        self._run, self._seen, self._origins = run, seen, origins
+        self._run, self._seen, self.origins = run, seen, origins
         self.wiring = Wiring(seen.graph, seen.sample)
         self.forms: dict[str, Form] = {}
         self.glimpses: dict[str, HostArray] = {}
-        for key in dict.fromkeys([*run.makers, *(key for _, key in run.outputs)]):
+        for key in dict.fromkeys([*run.makers, *(key for _, key in (*run.outputs, *run.draws))]):
             self.forms[key], self.glimpses[key] = form_of(values := tensor(key)), glimpse(values)
 
     @cached_property
@@ -64,7 +64,7 @@ class Ties:
         graph = self._seen.graph
 
         def modules(node: Node) -> set[str]:
-            return set(self._origins[node].modules) if node in self._origins else set()
+            return set(self.origins[node].modules) if node in self.origins else set()
 
         for name in self._traced:
             own, readers = modules(graph.producers[name]), list(map(modules, self.wiring.readers.get(name, ())))
@@ -105,6 +105,23 @@ class Ties:
                 noise = np.square(stacks[form] - want).sum(axis=1)
                 if likeness_db(stacks[form][noise.argmin()], want) >= LOSSY_LIKENESS_DB:
                     yield from ((key, name) for name in itertools.compress(alike[form], noise == noise.min()))
+
+    def draws(self) -> Iterator[tuple[str, str]]:
+        """The graph's random tensors with the module's, where both make as many of one kind and shape."""
+        ours, theirs = defaultdict[object, list[str]](list), defaultdict[object, list[str]](list)
+        for node, judgement in self._seen.judgements.items():
+            is_standard = (node.attributes.get("mean", 0), node.attributes.get("scale", 1)) == (0, 1)
+            is_standard &= (node.attributes.get("low", 0), node.attributes.get("high", 1)) == (0, 1)
+            if judgement.status == "random" and is_standard and node.outputs[0] in self._traced:
+                ours[node.op.removesuffix("Like"), self._traced[node.outputs[0]].shape].append(node.outputs[0])
+        for op, key in self._run.draws:
+            theirs[op, self.forms[key][0]].append(key)
+        return (
+            pair
+            for kind in ours
+            if len(ours[kind]) == len(theirs[kind])
+            for pair in zip(ours[kind], theirs[kind], strict=True)
+        )
 
     @cached_property
     def outputs(self) -> dict[str, str]:

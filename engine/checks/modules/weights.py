@@ -1,18 +1,20 @@
 """The graph's weights against the module's, of which the recording has two figures for each row."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from nodewise.engine.feeds.module import RecordedModule
-from nodewise.engine.formats.module_recording import weight_key
-from nodewise.engine.ir.graph import Graph, HostArray, Node
+from nodewise.engine.formats.module_recording import rows_in, weight_key
+from nodewise.engine.ir.graph import Graph, HostArray, Node, Shape
 from nodewise.engine.ir.precision import is_float, precision_of
-from nodewise.engine.ops.traits import Trait, only_copies, traits_of
+from nodewise.engine.ops.traits import only_copies
 
 SUMMING = 2e-5  # What float32 may lose in the sum of a row, as a share of its norm.
 ROUNDINGS = 4  # Of each weight, either side may have kept fewer digits. Their errors add up at random.
+SAME_ROWS = 0.05  # In bfloat16, one row in a hundred may agree by chance.
 BLOCK = 1 << 20
 
 
@@ -24,16 +26,16 @@ def stored_behind(graph: Graph, name: str) -> HostArray | None:
 
 
 def _rows(weight: HostArray) -> HostArray:
-    rows = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)
+    rows = weight.reshape(rows_in(weight.shape), -1)
     signs, step = 1 - 2 * (np.arange(rows.shape[1], dtype=np.float32) % 2), BLOCK // rows.shape[1] + 1
     blocks = (rows[start : start + step].astype(np.float32, copy=False) for start in range(0, len(rows), step))
     return np.concatenate([np.stack([np.sqrt(np.einsum("ij,ij->i", b, b)), b @ signs], axis=1) for b in blocks])
 
 
-def _differing_rows(weight: HostArray, rows: HostArray, unit: float) -> HostArray:
+def _differing_rows(weight: HostArray, rows: HostArray, unit: float, ours: HostArray | None = None) -> HostArray:
     own = precision_of(weight.dtype)
     allowed = (SUMMING + ROUNDINGS * max(unit, own.unit)) * rows[:, :1] + own.floor * weight.size / len(rows)
-    return np.asarray((abs(_rows(weight) - rows) > allowed).any(axis=1))
+    return np.asarray((abs((_rows(weight) if ours is None else ours) - rows) > allowed).any(axis=1))
 
 
 def own_weights(module: RecordedModule, path: str, called: set[str]) -> list[str]:
@@ -64,15 +66,26 @@ def stale(
             yield name, node, ratio
 
 
-def stale_tables(module: RecordedModule, graph: Graph, unit: float) -> Iterator[tuple[str, Node, int]]:
-    """Tables of which some rows differ, read or not, each with its reader and their count.
+def stale_rows(module: RecordedModule, graph: Graph, unit: float) -> Iterator[tuple[str, Node, int]]:
+    """Weights of which some rows differ, reached or not, each with its reader and their count.
 
-    If all differ, the table may have been rescaled on purpose, and the rows that were read have shown whether it was.
+    The equal rows show which weight it is. If none is, it may have been folded, which only values can judge.
     """
-    for node in (node for node in graph.nodes if Trait.LOOKUP in traits_of(node)):
-        if (table := stored_behind(graph, node.inputs[0])) is None or table.ndim != 2:
+    by_shape: dict[Shape, dict[str, HostArray]] = defaultdict(dict)
+    for name, shape in module.recording.weights.items():
+        by_shape[shape][name] = module.tensor(weight_key(name))
+    readers = {name: node for node in reversed(graph.nodes) for name in node.reads}
+    for stored, node in readers.items():
+        if (weight := graph.stored(stored)) is None or not is_float(weight.dtype) or rows_in(weight.shape) < 2:
             continue
-        shaped = [name for name, shape in module.recording.weights.items() if shape == table.shape]
-        counts = {name: int(_differing_rows(table, module.tensor(weight_key(name)), unit).sum()) for name in shaped}
-        if counts and 0 < counts[name := min(counts, key=counts.__getitem__)] < len(table) - 1:
+        counts = {}
+        for laid in (laid for laid in (weight, *[weight.T] * (weight.ndim == 2)) if laid.shape in by_shape):
+            ours = _rows(laid)
+            for name, rows in by_shape[laid.shape].items():
+                differing = _differing_rows(laid, rows, unit, ours)
+                if not differing.any() or (~differing & (rows[:, 0] > 0)).sum() >= max(2, SAME_ROWS * len(rows)):
+                    counts[name] = int(differing.sum())
+            if 0 in counts.values():
+                break
+        if counts and counts[name := min(counts, key=counts.__getitem__)]:
             yield name, node, counts[name]

@@ -1,16 +1,20 @@
 """Which of a module's arguments each input of its export stands for."""
 
+import contextlib
 import copy
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from nodewise.engine.errors import InputError
 from nodewise.engine.report.wording import listed
+from nodewise.service.api.pytorch.state import as_deployed
 from nodewise.service.api.pytorch.tensors import WIDE_ENOUGH, tensors_in
 
 
@@ -22,6 +26,7 @@ class Input:
     dtype: str
     shape: Sequence[int | str] | None
     has_default: bool
+    argument: str | None  # The exporter's note of what it stands for.
 
     def takes(self, tensor: torch.Tensor) -> bool:
         declared = self.shape is None or (
@@ -97,10 +102,46 @@ def _call(given: Any, module: torch.nn.Module, inputs: Sequence[Input]) -> tuple
     return args, {}
 
 
+def _apart(value: Any, seen: set[int]) -> Any:
+    """A tensor that is given twice becomes two, so that they can be given other values."""
+    if isinstance(value, torch.Tensor):
+        is_repeated = id(value) in seen
+        seen.add(id(value))
+        return value.detach().clone() if is_repeated else value
+    if type(value) in (tuple, list):
+        return type(value)(_apart(item, seen) for item in value)
+    return {key: _apart(item, seen) for key, item in value.items()} if type(value) is dict else value
+
+
+class _Uses(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            self.ids.update(id(tensor) for _, tensor in tensors_in((args, kwargs)))
+        return func(*args, **(kwargs or {}))
+
+
+def _used(module: torch.nn.Module, sample: Sample, tensors: Sequence[torch.Tensor]) -> list[bool]:
+    """Which of these arguments the module reads. If it raises, the run that is recorded will say so."""
+    args, kwargs = sample.arguments()
+    pairs = zip(
+        *(tensors_in(call, objects=True) for call in ((sample.args, sample.kwargs), (args, kwargs))), strict=True
+    )
+    copies = {id(own): copy for (_, own), (_, copy) in pairs}
+    uses = _Uses()
+    with contextlib.suppress(Exception), as_deployed(module), uses:
+        result = module(*args, **kwargs)
+        uses.ids.update(id(tensor) for _, tensor in tensors_in(result))
+    return [id(copies[id(tensor)]) in uses.ids for tensor in tensors]
+
+
 def bind(given: Any, module: torch.nn.Module, inputs: Sequence[Input]) -> Sample:
     """By name where the names agree, and else in order. An exporter drops an argument that the module does not use."""
     given = _for_module(dict(given) if isinstance(given, Mapping) else given, module, inputs)
-    args, kwargs = _call(given, module, inputs)
+    args, kwargs = _call(given := _apart(given, set()), module, inputs)
     names = [*_parameters(module), *[""] * len(args)]
     arguments = [
         *zip(names, args, strict=False),
@@ -109,13 +150,18 @@ def bind(given: Any, module: torch.nn.Module, inputs: Sequence[Input]) -> Sample
     leaves = [leaf for name, value in arguments for leaf in tensors_in(value, name, objects=True)]
     keyed = dict(tensors_in(given)) if isinstance(given, Mapping) else {}
     by_name = {each.name: keyed[each.name] for each in inputs if each.name in keyed}
+    if kwargs:  # The default exporter lists those in the caller's order.
+        by_name |= {e.name: t for e in inputs for name, t in leaves if name == e.argument and e.name not in by_name}
     required = [each for each in inputs if not each.has_default and each.name not in by_name]
     rest = [(name, tensor) for name, tensor in leaves if not any(tensor is taken for taken in by_name.values())]
     # The names in an export are the user's choice, so those of positional arguments count only if the order cannot.
     if isinstance(given, Mapping) or kwargs or len(rest) != len(required):
         by_name |= {each.name: tensor for each in required for name, tensor in rest if name == each.name}
-        rest = [(name, tensor) for name, tensor in rest if name not in by_name]
+        rest = [(name, tensor) for name, tensor in rest if not any(tensor is taken for taken in by_name.values())]
         required = [each for each in required if each.name not in by_name]
+    if len(rest) > len(required) > 0:
+        is_used = _used(module, Sample(args, kwargs, {}, {}), [tensor for _, tensor in rest])
+        rest = list(itertools.compress(rest, is_used)) if sum(is_used) >= len(required) else rest
     # The older exporter makes an input of a Python number, even of a parameter's default.
     values = {name: parameter.default for name, parameter in _parameters(module).items()} | dict(arguments)
     numbers = {name: value for name, value in values.items() if isinstance(value, bool | int | float)}

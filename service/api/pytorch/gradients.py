@@ -46,7 +46,7 @@ class _Operands(TorchFunctionMode):
             def keep(gradient: torch.Tensor | None) -> None:
                 self._gradients |= {} if gradient is None else {key: _copied(gradient)}
 
-            tensor.register_hook(keep)  # type: ignore[no-untyped-call]
+            tensor.register_hook(keep)
 
     def recorded(self) -> dict[str, Recorded]:
         reached = (key for key in self._values if key in self._gradients)

@@ -1,5 +1,6 @@
 """A module as the original of a check. It runs here, and only its recorded tensors go to the child or a server."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
@@ -10,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from nodewise.engine.errors import InputError
-from nodewise.engine.formats.module_recording import ModuleRecording, Run, weight_key
+from nodewise.engine.formats.module_recording import ModuleRecording, Run, rows_in, weight_key
 from nodewise.engine.report.wording import listed
 from nodewise.engine.request import Source
 from nodewise.service.api.arguments import Files, Inputs, as_list
@@ -18,8 +19,8 @@ from nodewise.service.api.calls import Call
 from nodewise.service.api.pytorch.binding import Input, Sample, bind
 from nodewise.service.api.pytorch.gradients import recorded_gradients
 from nodewise.service.api.pytorch.recorder import Recorder
-from nodewise.service.api.pytorch.sizes import Resized, pieces, variations
 from nodewise.service.api.pytorch.tensors import is_plain
+from nodewise.service.api.pytorch.variations import Resized, pieces, variations, with_telling_values
 from nodewise.workers.child import Child
 from nodewise.workers.task import Errand, run_errand
 
@@ -27,7 +28,7 @@ TRAINING = "The module is in training mode. It was run in evaluation mode, as an
 
 
 def _rows(weight: torch.Tensor) -> torch.Tensor:
-    rows = weight.detach().reshape(len(weight) if weight.ndim > 1 else 1, -1).float()
+    rows = weight.detach().reshape(rows_in(weight.shape), -1).float()
     signs = 1 - 2 * (torch.arange(rows.shape[1], device=rows.device) % 2).float()
     return torch.stack([torch.linalg.vector_norm(rows, dim=1), torch.mv(rows, signs)], dim=1).cpu()
 
@@ -53,8 +54,12 @@ def samples_of(
     return inputs, [part for item in objects for part in pieces(bind(item, module, inputs), inputs)], answer["remarks"]
 
 
-def _record(recorder: Recorder, sample: Sample, resized: Resized) -> Run:
-    recorder.run(run := Run({}, resized=resized), sample.arguments)
+def _in_words(resized: Resized) -> str:
+    return listed([f"{axis} at {new} and not {old}" for axis, (old, new) in resized.items()])
+
+
+def _record(recorder: Recorder, sample: Sample, resized: Resized, change: str = "") -> Run:
+    recorder.run(run := Run({}, change=change or _in_words(resized), resized=resized), sample.arguments)
     if not run.outputs:
         raise ValueError("it returns no tensor")
     run.feeds = {name: recorder.keep(tensor) for name, tensor in sample.feeds.items()}
@@ -65,20 +70,13 @@ def _said(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0].rstrip('.')}."
 
 
-def _at_other_sizes(
-    recorder: Recorder, samples: Sequence[Sample], inputs: Sequence[Input], into: ModuleRecording
-) -> None:
-    """Each free axis gets one other size that the module takes, unless the samples have two already."""
+def _at_other_sizes(recorder: Recorder, given: Sample, inputs: Sequence[Input], into: ModuleRecording) -> None:
+    """Each free axis gets one other size that the module takes."""
     refused: dict[str, str] = {}
     batches: dict[str, tuple[Resized, Sample]] = {}
     leading = {each.shape[0] for each in inputs if each.shape and len(each.shape) > 1}
-    free = [(each.name, axis, size) for each in inputs for axis, size in enumerate(each.shape or ())]
-    done = {
-        size
-        for name, axis, size in free
-        if len({sample.feeds[name].shape[axis : axis + 1] for sample in samples if name in sample.feeds}) > 1
-    }
-    for resized, sample in variations(samples[0], inputs):
+    done: set[str] = set()
+    for resized, sample in variations(given, inputs):
         if done.isdisjoint(resized):
             try:
                 into.runs.append(_record(recorder, sample, resized))
@@ -89,7 +87,7 @@ def _at_other_sizes(
                     batches = dict.fromkeys(resized, (resized, sample)) | batches
     for resized, sample in [found for axis, found in batches.items() if axis not in done][:1]:
         feeds = {name: recorder.keep(tensor) for name, tensor in sample.feeds.items()}
-        into.refused.append(Run(feeds, into.runs[0].calls, resized=resized))
+        into.refused.append(Run(feeds, into.runs[0].calls, change=_in_words(resized), resized=resized))
     if left := [axis for axis in refused if axis not in done]:
         into.untried.append(f"The module takes no other size that was tried for {listed(left)}. {refused[left[0]]}")
 
@@ -111,7 +109,10 @@ def recorded(child: Child, files: Files, call: Call, given: Inputs, module: Any,
                 which = "these inputs" if given is not None else "the generated inputs, so give some"
                 raise InputError("wrong_input", f"{name} does not run on {which}. {_said(error)}") from error
             recording.untried.append(f"The module does not take one of the generated samples. {_said(error)}")
-    _at_other_sizes(recorder, taken, inputs, recording)
+    _at_other_sizes(recorder, taken[0], inputs, recording)
+    if (telling := with_telling_values(taken[0]))[0]:
+        with contextlib.suppress(Exception):  # The module may insist on the values that it was given.
+            recording.runs.append(_record(recorder, telling[1], {}, f"other values for {listed(telling[0])}"))
     first = {id(each): path for path, each in module.named_modules()}
     recording.modules = {path: first[id(each)] for path, each in module.named_modules(remove_duplicate=False)}
     recording.executed = {file: sorted(lines) for file, lines in recorder.executed.items()}

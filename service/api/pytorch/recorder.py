@@ -24,6 +24,11 @@ NOT_THE_USERS = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/")
 # These answer otherwise while a model is exported, and so do the helpers in which libraries wrap them.
 ASKING = re.compile(r"_?is_\w*(tracing|scripting|compiling|export)\w*")
 TO_PYTHON = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+DRAWS = {
+    **dict.fromkeys(("randn", "randn_like"), "RandomNormal"),
+    **dict.fromkeys(("rand", "rand_like"), "RandomUniform"),
+    "bernoulli": "Bernoulli",
+}
 
 
 def _lines(frame: FrameType | None) -> Iterator[Line]:
@@ -83,7 +88,7 @@ class Recorder(TorchFunctionMode):
                 with self:
                     result = module(*args, **kwargs)
                 run.outputs = [(name, self.keep(tensor, 0)) for name, tensor in tensors_in(result, objects=True)]
-                run.calls[0].outputs, run.draws = [key for _, key in run.outputs], _random_state(module) != state
+                run.calls[0].outputs, run.is_random = [key for _, key in run.outputs], _random_state(module) != state
         except Exception:
             self.tensors = dict(list(self.tensors.items())[:held])
             raise
@@ -125,7 +130,10 @@ class Recorder(TorchFunctionMode):
         lines = list(_lines(inspect.currentframe()))
         for file, line in lines:
             self.executed[file].add(line)
-        if lines and getattr(func, "__name__", "") in TO_PYTHON:
+        name = getattr(func, "__name__", "")
+        if name in DRAWS or (name == "dropout" and (kwargs or {}).get("training") and (kwargs or {}).get("p")):
+            self._run.draws.append((DRAWS.get(name, "Dropout"), self.keep(result, self._active[-1])))
+        if lines and name in TO_PYTHON:
             _add(self._run.calls[self._active[-1]].reads, lines[0])
         for _, tensor in tensors_in(result):
             for call in (self._run.calls[number] for number in self._active if tensor.is_floating_point()):

@@ -46,6 +46,7 @@ def as_deployed(module: torch.nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))  # Only then does a tensor count its changes.
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Even torch.cond would compile.
         stack.enter_context(torch.random.fork_rng(cuda_devices(module)))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
