@@ -5,6 +5,7 @@ import logging
 import secrets
 import sys
 import warnings
+from dataclasses import replace
 from functools import partial
 
 from celery import signals
@@ -14,6 +15,7 @@ from nodewise.workers import broker, processes, retention
 from nodewise.workers.child import Child
 from nodewise.workers.chores import REDIS_ERRORS, Chore
 from nodewise.workers.files import FileStore
+from nodewise.workers.offers import Interpreters
 from nodewise.workers.presence import Presence
 from nodewise.workers.runner import Runner
 from nodewise.workers.scratch import own_temporary_folder
@@ -40,7 +42,8 @@ def run_worker(settings: Settings, name: str | None = None) -> None:
     presence, courier = Presence(store.roster, name), Courier(store.outbox, settings)
     if settings.server_url:  # It has copies of the uploads on a disk of its own.
         Chore(partial(retention.tidy, store, runner.files, settings), retention.EVERY_SECONDS)
-    presence.offer(offer := offer_of(runner.child))
+    runner.interpreters = Interpreters.found(own := offer_of(runner.child), settings.listed_pythons)
+    presence.offer(offer := replace(own, others=tuple(runner.interpreters.pythons)[1:]))
     if offer.trouble:
         logging.getLogger("nodewise.worker").warning("%s", offer.trouble)
     app = broker.celery_app(settings.redis_url, offer.meets)

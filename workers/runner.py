@@ -21,6 +21,7 @@ from nodewise.workers import outbound
 from nodewise.workers.child import Child
 from nodewise.workers.files import FileStore, chunks_of
 from nodewise.workers.jobs import Job, Order, Progress, Upload
+from nodewise.workers.offers import Interpreters
 from nodewise.workers.settings import Settings
 from nodewise.workers.store import JobStore
 from nodewise.workers.store.uses import Reservation
@@ -76,6 +77,7 @@ class Runner:
     store: JobStore
     files: FileStore
     child: Child
+    interpreters: Interpreters = field(default_factory=Interpreters)
     _stop_at: float = math.inf
 
     def drain(self) -> None:
@@ -160,7 +162,8 @@ class Runner:
             role: source(given, role in TENSOR_FILES and given.name.partition("=")[2][:1].isdigit())
             for role, given in order.companions.items()
         }
-        return Request(model, inputs, options=order.options.for_engine(), **companions)
+        options = order.options.for_engine(self.interpreters.python_for(order.options.need))
+        return Request(model, inputs, options=options, **companions)
 
     def _kept(self, reserve: Callable[[str], object], made: Path) -> str:
         """Put a file where the front end finds it, and give its hash."""

@@ -30,6 +30,7 @@ class Settings(BaseSettings):
     token: SecretStr | None = None
     webhook_secret: SecretStr | None = None
     outbound_hosts: str = ""
+    runtime_pythons: str = ""
     max_upload_bytes: int = Field(default=4 << 30, gt=0)
     job_timeout_seconds: float = Field(default=3600, gt=0)
     job_memory_bytes: int = Field(default_factory=_most_of_the_memory, gt=0)
@@ -61,6 +62,10 @@ class Settings(BaseSettings):
         if url is not None and not re.fullmatch(f"https?://{HOST_PATTERN}{PREFIX_PATTERN}", url):
             raise ValueError("it must be of the form https://HOST[:PORT][/PATH], in ASCII")
         return url
+
+    @property
+    def listed_pythons(self) -> list[str]:
+        return list(filter(None, map(str.strip, self.runtime_pythons.split(","))))
 
     def lists_host(self, host: str, port: int) -> bool:
         spellings = {host, f"[{host}]", f"[{host}]:{port}" if ":" in host else f"{host}:{port}"}

@@ -8,6 +8,7 @@ import numpy as np
 
 from nodewise.engine.checks.description import node_row, types_of
 from nodewise.engine.checks.observe import Observation
+from nodewise.engine.checks.regions import ByRegion
 from nodewise.engine.ir.graph import Node, Sample
 from nodewise.engine.ops.traits import CODES, is_product, operator_of
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
@@ -16,6 +17,7 @@ from nodewise.engine.report.wording import title
 from nodewise.engine.runtimes.trace import Trace
 
 ANOTHER_WAY = "Express that node another way, or try another release or provider of onnxruntime."
+BY_REGIONS = "Tensors are missing here, so these nodes were judged together, by the next tensor that is there."
 SATURATION = (
     "The likely cause is saturation: on x86 processors without VNNI, onnxruntime adds pairs of 8-bit products in 16 "
     "bits. Quantise with reduce_range=True, or with unsigned weights."
@@ -26,8 +28,17 @@ def _may_saturate(node: Node, trace: Trace) -> bool:
     """Two products of an unsigned and a signed byte exceed 16 bits only if the signed ones exceed 7."""
     places = CODES.get(operator_of(node), ())[:2]
     codes = [trace.on_host(node.inputs[place]) for place in places if is_product(node)]
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64") and "CPU" in (trace.providers.get(node.name) or "")
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64") and trace.ran_on(node, "CPU")
     return is_x86 and bool(codes) and codes[-1].dtype == np.int8 and abs(codes[-1].astype(int)).max(initial=0) > 64
+
+
+def _in_a_region(found: ByRegion, feeds: Sample) -> Diagnosis:
+    nodes = found.suspects
+    headline = f"onnxruntime computes one of {len(nodes)} nodes wrongly, from {title(nodes[0])} to {title(nodes[-1])}"
+    explanation = f'In "{found.tensor}", {found.detail}. The tensors between those nodes would tell which it is.'
+    return Diagnosis(
+        "kernel", "error", tuple(node.name for node in nodes), headline, explanation, case=FaultCase(feeds)
+    )
 
 
 def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
@@ -44,9 +55,11 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
         )
         about = Requirement("kernel", node.name, (node.name,))
         yield Claim(about, judgement.reason if judgement.status == "unchecked" else None)
-        if judgement.status == "wrong":
+        if isinstance(judgement, ByRegion) and len(judgement.suspects) > 1:
+            yield _in_a_region(judgement, feeds)
+        elif judgement.status == "wrong":
             headline = f"onnxruntime computes {title(node)} wrongly from its own inputs"
-            saturates = _may_saturate(node, seen.trace)
+            saturates = not isinstance(judgement, ByRegion) and _may_saturate(node, seen.trace)
             explanation = f"{judgement.reason} {SATURATION if saturates else ANOTHER_WAY}"
             cause = "saturation" if saturates else None
             yield Diagnosis("kernel", "error", about.nodes, headline, explanation, cause=cause, case=FaultCase(feeds))
@@ -60,4 +73,8 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
             yield Diagnosis(
                 "ambiguous", "note", about.nodes, headline, "Another runtime may give other values.", cause=headline
             )
+    if indirect := [
+        n.name for n, found in seen.judgements.items() if isinstance(found, ByRegion) and found.status == "ok"
+    ]:
+        yield Limit("fallback", indirect, BY_REGIONS)
     yield from (OutputReport(name, drifts.get(name)) for name in seen.graph.outputs)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nodewise.engine.arrays.device import CPU
+from nodewise.engine.checks.regions import settled
 from nodewise.engine.compare.judgement import Judgement, gravest, judge
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate
@@ -17,6 +18,7 @@ from nodewise.engine.ir.bodies import Body, FunctionNode
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.values import Container, Tensor, layout
 from nodewise.engine.ops.registry import Flow, Result
+from nodewise.engine.runtimes.protocol import Crash
 from nodewise.engine.runtimes.trace import Trace, Tracer
 
 Check = Callable[[Node, Trace, Tracer], Judgement]
@@ -43,16 +45,20 @@ class _Replay:
         values = {name: CPU.download(tensor) for name, tensor in body.bind(arguments).items()}
         values |= {name: outer.on_host(source) for name, source in sources.items()}
         trace, tracer = self._tracer.trace_body(self._node, body, values, sources)
-        for node in body.varying if body in self._seen else body.graph.nodes:
-            judgement = self._check(node, trace, tracer)
+        nodes = body.varying if body in self._seen else body.graph.nodes
+        local = {node: self._check(node, trace, tracer) for node in nodes}
+        for node, judgement in settled(tracer.graph, trace, local).items():
             self.ran |= judgement.bodies
             if judgement.gravity > self.inner.gravity:
-                self.inner = replace(judgement, reason=judgement.reason and f"{inside(place, node)} {judgement.reason}")
+                reason = judgement.reason and f"{inside(place, node)} {judgement.reason}"
+                self.inner = Judgement(judgement.status, reason, judgement.error)
             if judgement.status == "wrong":
                 raise _Found
         self._seen.add(body)
         if absent := [name for name in body.graph.outputs if name not in trace.arrays]:
-            raise Unsupported(f'onnxruntime cannot hand over "{absent[0]}" from {place}.')
+            raise (Crash if trace.arithmetic.compiles else Unsupported)(
+                f'onnxruntime cannot hand over "{absent[0]}" from {place}.'
+            )
         return [CPU.upload(trace.on_host(name)) for name in body.graph.outputs]
 
 

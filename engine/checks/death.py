@@ -40,7 +40,7 @@ def explain_death(
         (runtime.open_as_written, exposed, ""),
         (partial(runtime.open_as_deployed, deployment=deployment), subject.proto, only_deployed),
     )
-    for feeds in map(subject.feeds, samples):
+    for feeds in map(subject.feeds, samples if runtime.is_live else ()):
         for opener, model, when in ways:
             if (dies := partial(_kills, raises, opener))(model, feeds):
                 if _kills(setup_fault, opener):

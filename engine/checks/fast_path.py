@@ -47,6 +47,8 @@ def fast_check(node: Node, trace: Trace, reducer: Reducer) -> FastJudgement:
 def _readings(node: Node, trace: Trace, reducer: Reducer) -> list[list[Callable[[], LocalError]]]:
     """For each output, one for each of its blocks."""
     inputs, outputs = ([trace.tensor(name) for name in names] for names in (node.inputs, node.outputs))
+    if any(name not in trace.arrays for name in node.reads):
+        raise _Unclear
     if has_body(node) or any(
         n and not (t and holds_numbers(t.data)) for n, t in zip(node.outputs, outputs, strict=True)
     ):

@@ -5,6 +5,7 @@ import threading
 
 from nodewise.engine.checks.bodies import check_by_replay
 from nodewise.engine.checks.fast_path import FastJudgement, fast_check
+from nodewise.engine.checks.regions import UNSEEN
 from nodewise.engine.compare.judgement import Judgement, judge_as_run
 from nodewise.engine.compare.reducer import Reducer
 from nodewise.engine.errors import Unsupported
@@ -18,6 +19,8 @@ from nodewise.engine.runtimes.trace import Trace, Tracer
 def check_node(node: Node, trace: Trace, tracer: Tracer | None = None) -> Judgement:
     """With a tracer, the nodes inside a body are checked too."""
     trace = trace.rounded or trace
+    if trace.arithmetic.compiles and not all(name in trace.arrays for name in (*node.reads, *node.writes)):
+        return UNSEEN
     try:
         if tracer and has_body(node) and all(name in trace.arrays for name in node.reads):
             # A body that onnxruntime does not run by itself leaves the node to be judged as a whole.

@@ -12,6 +12,7 @@ from nodewise.engine.arrays.blocks import prefer_short_loops
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.drift import ideal_run, running_ahead
 from nodewise.engine.checks.kernels import LocalCheck
+from nodewise.engine.checks.regions import ByRegion, settled
 from nodewise.engine.compare.comparison import Departure, departure
 from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.compare.profile import MAX_PROFILES, profile_of
@@ -91,8 +92,9 @@ def observe(
                     departures[name] = departure(reducer, got.data, ideal.data)
             local.begin(node)
             advance()
-    judgements = {node: local.judgement(node) for node in graph.nodes}
+    judgements = settled(graph, trace, {node: local.judgement(node) for node in graph.nodes})
     wrong = [node for node, judgement in judgements.items() if judgement.status == "wrong"]
+    wrong = [node for node in wrong if not isinstance(judgements[node], ByRegion)]  # Those have no bound to plot.
     seen = Observation(
         graph,
         sample,

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.findings import by_cause
-from nodewise.engine.report.schema import SNR_LIMIT_DB, Report
+from nodewise.engine.report.schema import SNR_LIMIT_DB, TRACE, Report
 from nodewise.engine.report.wording import counted, listed, title
+
+NARROW_FLOAT = "narrow float"  # The cause of the note that gives the size of that loss.
 
 
 def summarise(report: Report, diagnoses: Sequence[Diagnosis], functions_proven: int) -> str:
@@ -22,14 +24,17 @@ def summarise(report: Report, diagnoses: Sequence[Diagnosis], functions_proven: 
     if proven and report.against and report.verdict == "pass":
         lossy = any(found.kind == "quantization" for found in diagnoses)
         sentences.append(f"It computes what {report.against.name} does{', but for deliberate loss' * lossy}.")
+    sentences += [f"{found.headline}." for found in diagnoses if found.cause == NARROW_FLOAT]
     return " ".join([*sentences, *_distance(report)])
 
 
 def _faults(report: Report, faults: Sequence[Diagnosis]) -> Iterator[str]:
-    if wrong := [title(node) for node in report.nodes if node.status == "wrong"]:
+    told = [fault for fault in faults if fault.kind != "kernel" or len(fault.nodes) > 1]
+    in_regions = {name for fault in told if fault.kind == "kernel" for name in fault.nodes}
+    if wrong := [title(node) for node in report.nodes if node.status == "wrong" and node.name not in in_regions]:
         yield f"onnxruntime computes {listed(wrong)} wrongly."
-    for kind in dict.fromkeys(fault.kind for fault in faults if fault.kind != "kernel"):
-        first, *others = (fault for fault in faults if fault.kind == kind)
+    for kind in dict.fromkeys(fault.kind for fault in told):
+        first, *others = (fault for fault in told if fault.kind == kind)
         more = f" ({counted(len(others), 'more finding', 'more findings')} like it)" if others else ""
         yield f"{first.headline}{more}."
     if waived := sum(fault.waived for fault in faults):
@@ -44,6 +49,8 @@ def _nodes(report: Report, as_written: bool) -> Iterator[str]:
     if open_ended := statuses["ambiguous"] + statuses["random"]:
         yield f"{counted(open_ended, 'node has', 'nodes have')} more than one right answer."
     how = " as written" if as_written else ""
+    if report.environment.runtime and report.environment.runtime.name == TRACE:
+        how = " in the trace"
     if (right := statuses["ok"]) == len(report.nodes):
         how = how or ", as written and as deployed"
         yield f"Its one node is right{how}." if right == 1 else f"All {right} nodes are right{how}."

@@ -4,10 +4,9 @@ import contextlib
 import json
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,9 @@ import onnx
 from onnx import numpy_helper
 
 from nodewise.engine.arrays.device import Device
+from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.recorded.spread import measure_tolerances
+from nodewise.engine.checks.regions import Regions
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.formats.model import Model
@@ -23,19 +24,19 @@ from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.onnx_weights import gather_weights
 from nodewise.engine.formats.tensors import save_tensors
 from nodewise.engine.interpret.run import run_model
-from nodewise.engine.ir.graph import HostArray, Node
+from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Diagnosis, FaultCase
 from nodewise.engine.reproduce.placing import place
+from nodewise.engine.runtimes import drivers
 from nodewise.engine.runtimes.excerpt import declared, ever_larger, excerpt
-from nodewise.engine.runtimes.onnxruntime.session import CPU_PROVIDER, LEVELS
+from nodewise.engine.runtimes.hosted.launch import interpreter
 from nodewise.engine.runtimes.protocol import Crash, Runtime
 from nodewise.engine.runtimes.trace import Trace, Tracer
 
-SCRIPT = Path(__file__).with_name("script.py")
+SCRIPT, TRACED_DRIVER = (Path(__file__).with_name(name) for name in ("script.py", "traced_driver.py"))
 SCRIPT_NAME = "reproduce.py"
-AS_WRITTEN = Deployment(level="none", provider_options={"use_tf32": "0"}, memory_reuse=False)
 MAX_REPRODUCTIONS = 10
 SCRIPT_SECONDS = 600
 
@@ -56,9 +57,8 @@ class Bundle:
             values = self._values(fault.case)
             for nodes in (*ever_larger(graph, fault.case.feeds, fault.nodes), graph.nodes):
                 with tempfile.TemporaryDirectory(prefix="nodewise-") as draft:
-                    if self._draft(Path(draft), nodes, values, fault.nodes, fault.case) and _shows(
-                        Path(draft), fault.kind
-                    ):
+                    is_drafted = self._draft(Path(draft), nodes, values, fault.nodes, fault.case)
+                    if is_drafted and _shows(Path(draft), fault.kind, self.runtime.script(None).python):
                         written.append(place(Path(draft), folder / f"test_{number}_{fault.kind}"))
                         break
         return written
@@ -68,7 +68,9 @@ class Bundle:
         subject = self.subject
         with contextlib.suppress(Crash):
             trace = Tracer(subject.proto, subject.graph, self.device, self.runtime).trace(shown.feeds)
-            return (trace.rounded or trace).arrays
+            if not trace.arithmetic.compiles:
+                return (trace.rounded or trace).arrays
+            return {**_filled_in(subject.graph, trace), **trace.arrays}
         with contextlib.suppress(InputError, Unsupported):
             model = replace(subject.model, graph=subject.graph)
             return {**shown.feeds, **run_model(model, dict(shown.feeds), self.device, all_nodes=True)}
@@ -81,22 +83,26 @@ class Bundle:
         if part is None or not gather_weights(part.proto):
             return False
         proto, inputs, outputs = part.proto, part.inputs, part.outputs
-        right, tolerances = self._right_values(proto, inputs, outputs)
+        right, tolerances = self._right_values(proto, inputs, outputs, shown)
         if shown.right:
             right = {name: array for name, array in shown.right.items() if name in outputs}
         for value in proto.graph.output:
             if value.name in right:
                 value.CopyFrom(declared(value.name, right[value.name], [None] * right[value.name].ndim))
         _save(folder, proto, inputs, right, tolerances)
-        settings = self.deployment if shown.as_deployed else AS_WRITTEN
-        case = asdict(settings) | {"level": LEVELS[settings.level], "provider": self.runtime.provider}
-        case |= {"provider_options": {}} if self.runtime.provider == CPU_PROVIDER else {}
-        case |= {"nodes": list(blamed), "inputs": list(inputs), "outputs": outputs}
+        script = self.runtime.script(self.deployment if shown.as_deployed else None)
+        case = {"runtime": script.runtime, **script.settings, "nodes": list(blamed)}
+        case |= {"inputs": list(inputs), "outputs": outputs}
+        if not self.runtime.is_live:
+            traced = self.runtime.open_as_written(proto).run(shown.feeds)
+            case["traced"] = names = [name for name in right if name in traced]
+            save_tensors(folder / "traced.npz", {name: traced[name] for name in names})
+        shutil.copyfile(drivers().get(script.runtime, TRACED_DRIVER), folder / "driver.py")
         (folder / "case.json").write_text(json.dumps(case, indent=1), encoding="utf-8")
         return True
 
     def _right_values(
-        self, proto: onnx.ModelProto, inputs: dict[str, HostArray], outputs: list[str]
+        self, proto: onnx.ModelProto, inputs: dict[str, HostArray], outputs: list[str], shown: FaultCase
     ) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
         device = self.device
         try:
@@ -109,13 +115,26 @@ class Bundle:
         except (InputError, Unsupported):
             return {}, {}
         spreads = measure_tolerances(model.graph, inputs, Trace(device, {}, {}), outputs)
-        wide = np.dtype(np.float64)
+        runtime, wide = self.runtime, np.dtype(np.float64)
+        arithmetic = runtime.arithmetic(self.deployment) if shown.as_deployed else runtime.written_arithmetic
+        if arithmetic.narrow_unit:
+            regions = Regions(
+                model.graph, Trace(device, {**model.graph.constants, **inputs}, {}, arithmetic=arithmetic)
+            )
+            spreads = {name: spread for name in spreads if (spread := regions.tolerance(name)) is not None}
         return right, {
             # The right values are themselves rounded to the model's type.
             name: device.download(Tensor(spreads[name], wide)) + np.nan_to_num(2 * np.abs(np.spacing(array)), posinf=0)
             for name, array in right.items()
             if array.dtype.kind == "f" and name in spreads
         }
+
+
+def _filled_in(graph: Graph, trace: Trace) -> dict[str, Array]:
+    """The tensors that a trace lacks, computed from those that it has."""
+    hidden = replace(graph, nodes=tuple(n for n in graph.nodes if not all(name in trace.arrays for name in n.writes)))
+    steps = ideal_run(trace.device, hidden, trace.arrays, trace.tensor)
+    return {name: trace.device.download(tensor) for _, made in steps for name, tensor in made.items()}
 
 
 def _save(
@@ -139,7 +158,7 @@ def _save(
     shutil.copyfile(SCRIPT, folder / SCRIPT_NAME)
 
 
-def _shows(folder: Path, kind: str) -> bool:
-    command = [sys.executable, "-P", str(folder / SCRIPT_NAME)]
+def _shows(folder: Path, kind: str, python: str | None) -> bool:
+    command = [*interpreter(python), str(folder / SCRIPT_NAME)]
     printed = subprocess.run(command, capture_output=True, timeout=SCRIPT_SECONDS).stdout
     return printed.startswith(b"RAISES" if kind == "crash" else b"WRONG")

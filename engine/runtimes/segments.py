@@ -35,7 +35,7 @@ def guessed_bytes(session: Session, graph: Graph, sample: Mapping[str, HostValue
     outputs = {output.name: output for output in session.outputs}
     counts, total = {name: getattr(value, "size", 1) for name, value in sample.items()}, 0
     for node in graph.nodes:
-        for name in node.writes:
+        for name in filter(outputs.__contains__, node.writes):
             sizes = [named.get(size) if isinstance(size, str) else size for size in outputs[name].shape]
             known = [size for size in sizes if isinstance(size, int)]
             sure = 0 < len(known) == len(sizes)  # A scalar cannot be told from a tensor of unknown rank.

@@ -1,11 +1,11 @@
-"""onnxruntime runs the model as written, and hands over every tensor.
+"""The runtime runs the model as written, and hands over every tensor that it can.
 
 A trace that outgrows the memory budget is taken in segments of the graph, and kept in files.
 """
 
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -16,11 +16,12 @@ from onnx import helper
 from nodewise.engine.arrays.device import Device, HostValue, on_host
 from nodewise.engine.arrays.mapped import count_read, spilled
 from nodewise.engine.deployment import Deployment
+from nodewise.engine.formats.onnx_saving import exposing
 from nodewise.engine.formats.onnx_subgraphs import model_of_body, model_of_segment
 from nodewise.engine.ir.bodies import Body
 from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ir.values import Array, Tensor, is_numbers
-from nodewise.engine.runtimes.protocol import Crash, Runtime, Session
+from nodewise.engine.runtimes.protocol import Arithmetic, Crash, Runtime, Session
 from nodewise.engine.runtimes.segments import (
     HEAVY_BYTES,
     Segment,
@@ -42,6 +43,7 @@ class Trace:
     # A second run of a float16 model, in which each node read exactly the tensors that are shown. See _with_barriers.
     rounded: "Trace | None" = None
     segments: int = 1
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)  # If that compiles, tensors may be missing.
 
     def tensor(self, name: str) -> Tensor | None:
         return self.device.upload(self.arrays[name]) if name in self.arrays else None
@@ -91,8 +93,14 @@ class Tracer:
         self._ranked: set[str] = set()  # The tensors whose rank it infers.
         self._providers: dict[str, str | None] = {}
 
+    @property
+    def graph(self) -> Graph:
+        return self._graph
+
     def plan(self, sample: Mapping[str, HostArray]) -> list[Segment]:
         graph, weights, strict = self._graph, weight_bytes(self._graph), self._device.strict
+        if not self._runtime.is_live:
+            return [graph.nodes]
         room = room_for_a_trace(self._device) - 2 * weights
         if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample, strict) <= room:
             return [graph.nodes]
@@ -101,6 +109,8 @@ class Tracer:
     def trace(self, sample: Mapping[str, HostArray], segments: Sequence[Segment] = ()) -> Trace:
         segments = segments or self.plan(sample)
         plain = self._run(sample, segments, ())
+        if plain.arithmetic.compiles:  # No barrier holds there.
+            return plain
         narrow = {name for name in self._graph.producers if self._types[name] == "tensor(float16)"}
         return replace(plain, rounded=self._run(sample, segments, narrow)) if narrow else plain
 
@@ -110,6 +120,8 @@ class Tracer:
         """Run one of a node's bodies as a model. `sources` names the tensors of this model among its `values`."""
         if not body.graph.nodes:
             return Trace(self._device, {**body.graph.constants, **values}, {}), self
+        if not self._runtime.is_live:
+            raise Crash("A trace does not show the tensors inside a body.")
         if (node, body) not in self._inner:
             # Weights stay weights, since onnxruntime has other kernels for them.
             weights = {name: values[name] for name, source in sources.items() if self._is_weight(source)}
@@ -151,14 +163,13 @@ class Tracer:
                 pending.extendleft([nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]])
         if self._once:
             self._sessions.clear()
-        return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, count)
+        arithmetic = self._runtime.written_arithmetic
+        return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, count, arithmetic)
 
     def _whole(self, narrow: Collection[str]) -> Session:
         if bool(narrow) not in self._sessions:
-            graph, proto = self._graph, onnx.ModelProto()
-            proto.CopyFrom(self._proto)
-            proto.graph.output.extend(onnx.ValueInfoProto(name=n) for n in graph.producers if n not in graph.outputs)
-            self._sessions[bool(narrow)] = self._open(proto, graph.nodes, narrow)
+            proto = exposing(self._proto, self._graph.producers)
+            self._sessions[bool(narrow)] = self._open(proto, self._graph.nodes, narrow)
         return self._sessions[bool(narrow)]
 
     def _part(

@@ -38,8 +38,11 @@ def find_cure(
     for names in runtime.suspect_optimizers(model, deployment):
         if names and cures(deployment.disabling(names)):
             return deployment.disabling(_needed(lambda some: cures(deployment.disabling(some)), [], names))
-    unoptimised = replace(deployment, level="none")
-    return unoptimised if deployment.level != "none" and cures(unoptimised) else None
+    last = [replace(deployment, level="none")] if deployment.level != "none" else []
+    exact = replace(deployment, precision="float32")
+    if runtime.arithmetic(exact).narrow_unit < runtime.arithmetic(deployment).narrow_unit:
+        last.insert(0, exact)
+    return next(filter(cures, last), None)
 
 
 def passes_turned_off(deployment: Deployment, cure: Deployment | None) -> tuple[str, ...]:
@@ -54,6 +57,8 @@ def advice(deployment: Deployment, cure: Deployment | None) -> str:
     elif cure.session_config != deployment.session_config:
         entries = [f"{key}={value}" for key, value in EXACT_QUANTISATION.items()]
         call, flags = f"the session entry {entries[0]}", [f"--session-config {entry}" for entry in entries]
+    elif cure.precision != deployment.precision:
+        call, flags = f"{cure.precision} for its precision", [f"--precision {cure.precision}"]
     elif cure.memory_reuse != deployment.memory_reuse:
         call, flags = "enable_mem_reuse=False", ["--no-memory-reuse"]
     else:

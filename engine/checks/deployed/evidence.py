@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from nodewise.engine.checks.deployed.findings import CureSearch
+from nodewise.engine.checks.deployed.loss import loss_evidence
 from nodewise.engine.checks.deployed.run import Deployed, Outcome
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.models.subject import Subject
@@ -12,6 +13,7 @@ from nodewise.engine.pairs.doubts import REASONS
 from nodewise.engine.report.evidence import Claim, Evidence, OptimisedGraph, Requirement
 from nodewise.engine.report.schema import Limit
 from nodewise.engine.runtimes.known_good import setup_fault
+from nodewise.engine.runtimes.protocol import CPU_PROVIDER, Arithmetic
 
 
 @dataclass
@@ -56,3 +58,21 @@ class AsDeployed:
         if outcome.outputs_only:
             why = "onnxruntime cannot load its optimised graph again, so as deployed only the outputs were compared."
             yield Limit("fallback", [], why)
+        if (arithmetic := self.deployed.runtime.arithmetic(self.deployed.deployment)).compiles:
+            yield from loss_evidence(seen, outcome, arithmetic)
+        yield from self._fallbacks(seen, outcome, arithmetic)
+
+    def _fallbacks(self, seen: Observation, outcome: Outcome, arithmetic: Arithmetic) -> Iterator[Limit]:
+        runtime = self.deployed.runtime
+        yield from (Limit("fallback", [], why) for why in runtime.shortcomings)
+        if outcome.regions:
+            cause = (
+                "compiles this model" if arithmetic.compiles else f"{runtime.version} cannot save its optimised graph"
+            )
+            why = f"onnxruntime {cause}, so as deployed it was judged by regions, with some tensors exposed."
+            yield Limit("fallback", [], why)
+        # As deployed, a node that has been fused away is not told from one that has been compiled.
+        on_cpu = {name for run in (seen.trace, outcome) for name, ran in run.providers.items() if ran == CPU_PROVIDER}
+        if runtime.provider != CPU_PROVIDER and (nodes := [n.name for n in seen.graph.nodes if n.name in on_cpu]):
+            which = "Every node" if len(nodes) == len(seen.graph.nodes) else "These nodes"
+            yield Limit("fallback", nodes, f"{which} fell back from {runtime.provider} to the CPU.")

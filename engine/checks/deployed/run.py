@@ -5,13 +5,14 @@ import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
 
-import numpy as np
 import onnx
 
 from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.arrays.mapped import remove_when_unused, require_room, scratch_path
+from nodewise.engine.checks.deployed.compiled import Compiled
+from nodewise.engine.checks.deployed.outcome import Outcome as Outcome
+from nodewise.engine.checks.deployed.outcome import identical
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.folder import DiskFolder
 from nodewise.engine.formats.onnx_file import read_graph
@@ -23,32 +24,16 @@ from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import is_numbers
 from nodewise.engine.ops.traits import draws, is_product, only_copies
 from nodewise.engine.pairs.derived import Derived
-from nodewise.engine.pairs.doubts import Unproven, partly_open, unproven
-from nodewise.engine.pairs.faults import Fault, faults_of
+from nodewise.engine.pairs.doubts import partly_open, unproven
+from nodewise.engine.pairs.faults import faults_of
 from nodewise.engine.pairs.inlining import inlined
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.pins import match_pair
-from nodewise.engine.pairs.twins import same_values
 from nodewise.engine.runtimes.protocol import Arithmetic, Crash, Runtime, Saving, Session
 from nodewise.engine.runtimes.segments import HEAVY_BYTES, Segment, weight_bytes
 from nodewise.engine.runtimes.trace import Trace, Tracer
 
 Written = Callable[[], Trace]  # Gives the trace of the model as written, which may still be under way.
-
-
-@dataclass(frozen=True)
-class Outcome:
-    crash: Crash | None = None
-    faults: list[Fault] = field(default_factory=list)
-    unproven: list[Unproven] = field(default_factory=list)
-    partly_open: list[str] = field(default_factory=list)  # Tensors.
-    outputs_only: bool = False  # The outputs were compared with no inner tensor to go on from.
-    outputs: Mapping[str, HostArray] = field(default_factory=dict)  # What the user gets.
-    nodes: int = 0  # Of the optimised graph.
-
-    @property
-    def healthy(self) -> bool:
-        return self.crash is None and not self.faults
 
 
 def _unseeded(proto: onnx.ModelProto) -> list[onnx.NodeProto]:
@@ -95,6 +80,17 @@ class Deployed:
         graph = read_graph(proto, title)
         return graph, Tracer(proto, graph, self.device, self.runtime, self.deployment, self.once), owners
 
+    @cached_property
+    def _compiled(self) -> Compiled | None:
+        """None if the runtime shows the graph that it runs."""
+        arithmetic = self.runtime.arithmetic(self.deployment)
+        if not arithmetic.compiles:
+            with contextlib.suppress(Crash):  # It may be only the saving that fails.
+                if self._optimised:
+                    return None
+            arithmetic = Arithmetic(compiles=True, precision="tf32" if arithmetic.product_unit else "float32")
+        return Compiled(self.model, self.graph, self.device, self.runtime, self.deployment, arithmetic)
+
     def _outputs(self, fed: Mapping[str, HostArray], keep: bool) -> dict[str, HostValue]:
         """Random nodes draw as in the trace only if the two sessions have run equally often.
 
@@ -112,7 +108,12 @@ class Deployed:
 
     def run(self, feeds: Mapping[str, HostArray], wrong: frozenset[str] = frozenset()) -> Callable[[Written], Outcome]:
         """Run the model as the user would. The function that is returned does the rest of the check."""
+        if not self.runtime.is_live:  # A trace is of the one run that there was.
+            return lambda _: Outcome()
         try:
+            if compiled := self._compiled:
+                judge = compiled.run(feeds, wrong)
+                return lambda _: judge()
             optimised, tracer, _ = self._optimised
             wanted = {port.name for port in optimised.inputs}
             fed = {name: array for name, array in feeds.items() if name in wanted}
@@ -142,7 +143,7 @@ class Deployed:
             traced = tracer.trace(fed, segments) if segments else outputs_only
         providers |= traced.providers
         # The trace gives the deployed outputs bit for bit, as a rule. Where it does not, it is these that count.
-        doubted = [name for name, value in outputs.items() if not _identical(traced.on_host(name), value)]
+        doubted = [name for name, value in outputs.items() if not identical(traced.on_host(name), value)]
 
         arithmetic = self.runtime.arithmetic(self.deployment)
         unproved = [name for node in optimised.nodes if _may_differ(node, traced, arithmetic) for name in node.writes]
@@ -192,11 +193,3 @@ def _may_differ(node: Node, trace: Trace, arithmetic: Arithmetic) -> bool:
         return is_product(node)
     made = (trace.arrays[name] for name in node.writes if name in trace.arrays)
     return not (only_copies(node) or draws(node)) and any(is_numbers(a) and is_float(a.dtype) for a in made)
-
-
-def _identical(a: Any, b: Any) -> bool:
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return same_values(a, b)
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_identical, a, b))
-    return type(a) is type(b) and bool(a == b)

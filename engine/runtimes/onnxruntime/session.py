@@ -1,42 +1,40 @@
-"""One onnxruntime session, and what its errors mean."""
+"""One onnxruntime session, in this process or in a host, and what its errors mean."""
 
 import contextlib
 import copy
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx
-import onnxruntime
 
 from nodewise.engine.arrays.device import Device
-from nodewise.engine.deployment import Level
 from nodewise.engine.errors import Endless, InputError, Unsupported
 from nodewise.engine.formats.onnx_loops import GUARD, with_loop_limits
 from nodewise.engine.formats.onnx_weights import mapped_extent, mapped_files
 from nodewise.engine.ir.bodies import NOT_ENDED
+from nodewise.engine.ir.graph import Graph
 from nodewise.engine.ir.values import Array
-from nodewise.engine.runtimes.onnxruntime.io_binding import run_on_device, run_session
-from nodewise.engine.runtimes.protocol import Crash, Feeds, ValueInfo
+from nodewise.engine.runtimes.hosted.process import Host
+from nodewise.engine.runtimes.hosted.session import HostedSession, packed, unpacked
+from nodewise.engine.runtimes.onnxruntime import driver
+from nodewise.engine.runtimes.onnxruntime.io_binding import run_on_device
+from nodewise.engine.runtimes.protocol import CPU_PROVIDER, CUDA_PROVIDER, Crash, Feeds, ValueInfo
 
-CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+Settings = dict[str, Any]  # As the driver takes them.
+
 NODE_IN_MESSAGE = re.compile(
     r"Name:'(.+?)' Status|node with name '(.+?)'|Node \((.+?)\) Op|Node:(\S+)|in node \((.+?)\)"
 )
 NO_MEMORY = re.compile(
     r"Failed to allocate memory|out of memory|alloc(ation)?[_ ]failed|bad_alloc|Available memory of", re.IGNORECASE
 )
-INFORMATION, FATAL_ONLY = 1, 4
-LEVELS = {
-    "none": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "layout": "ORT_ENABLE_LAYOUT",
-    "all": "ORT_ENABLE_ALL",
-}
+PLACEMENT = re.compile(r"VerifyEachNodeIsAssignedToAnEp\] +(?:(All nodes|Node\(s\)) placed on \[(\w+)|\S+ \((.*)\))")
+VERBOSE, INFORMATION = 0, 1
 
 
 @contextlib.contextmanager
@@ -47,7 +45,7 @@ def crashes(provider: str) -> Iterator[None]:
     """
     try:
         yield
-    except (InputError, Unsupported, MemoryError, OSError):
+    except (InputError, Unsupported, MemoryError, OSError, ImportError):
         raise
     except Exception as error:
         message = str(error).strip()
@@ -55,90 +53,123 @@ def crashes(provider: str) -> Iterator[None]:
         if re.search(f"running Reshape node. Name:'[^']*{GUARD}", message):
             loop = "".join(re.findall(r"running Loop node. Name:'(.*?)' Status", message)[-1:])
             raise Endless(f'In onnxruntime, the Loop "{loop}" {NOT_ENDED}') from error
-        crash = Crash(message, named[named.lastindex or 0] if named else None, bool(NO_MEMORY.search(message)))
+        node, lacks_memory = named[named.lastindex or 0] if named else None, bool(NO_MEMORY.search(message))
+        crash = Crash(message, node, lacks_memory, getattr(error, "log", ""))
         raise MemoryError(crash) if crash.lacks_memory and provider != CPU_PROVIDER else crash from error
 
 
-def session_options(level: Level, config: Mapping[str, str]) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, LEVELS[level])
-    options.log_severity_level = FATAL_ONLY
-    # The engine is computing at the same time, and idle threads that spin would take its cores.
-    for key, value in {"session.intra_op.allow_spinning": "0", **config}.items():
-        options.add_session_config_entry(key, value)
-    return options
+def amended(settings: Settings, config: Mapping[str, str] | None = None, **session_options: object) -> Settings:
+    """With more session entries, and more attributes of SessionOptions."""
+    return settings | {
+        "session_config": {**settings["session_config"], **(config or {})},
+        "session_options": settings.get("session_options", {}) | session_options,
+    }
 
 
-def _serialised(proto: onnx.ModelProto, options: Any) -> bytes:
+def _serialised(proto: onnx.ModelProto, settings: Settings) -> tuple[bytes, Settings]:
     """onnxruntime takes the files of large weights only by their paths below one folder."""
     if files := mapped_files(proto):
         folder = os.path.commonpath([file.parent for file in files])
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        settings = amended(settings, {"session.model_external_initializers_file_folder_path": folder})
         proto = copy.deepcopy(proto)
         for location in (tensor.external_data[0] for tensor in filter(mapped_extent, proto.graph.initializer)):
             location.value = Path(location.value).relative_to(folder).as_posix()
-    return bytes(proto.SerializeToString())
-
-
-@cache
-def _load_cuda_libraries() -> None:
-    onnxruntime.preload_dlls()
+    return bytes(proto.SerializeToString()), settings
 
 
 def _cuda_remedy() -> str:
-    if CUDA_PROVIDER not in onnxruntime.get_available_providers():
+    if CUDA_PROVIDER not in driver.providers():
         return "This build has none: uninstall it, and install onnxruntime-gpu[cuda,cudnn] in its place."
     return "Install the gpu extra, which brings the CUDA and cuDNN that it needs, or choose the device cpu."
 
 
 class OnnxSession:
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        options: Any,
-        provider: str,
-        provider_options: Mapping[str, str],
-        disabled: Sequence[str] = (),
-    ) -> None:
-        onnxruntime.set_default_logger_severity(FATAL_ONLY)
-        providers: list[Any] = [CPU_PROVIDER]
-        if provider != CPU_PROVIDER:
-            _load_cuda_libraries()
-            providers.insert(0, (provider, dict(provider_options)))
-        self._provider = provider
-        settings = {"providers": providers, "enable_fallback": 0, "disabled_optimizers": list(disabled)}
-        with crashes(provider):
-            limited = with_loop_limits(data := _serialised(model, options))
-            if limited is not data and options.optimized_model_filepath:  # The graph is saved without the limits.
-                onnxruntime.InferenceSession(data, options, **settings)
-                options.optimized_model_filepath = ""
-            self._session = onnxruntime.InferenceSession(limited, options, **settings)
-        if provider not in self._session.get_providers():  # onnxruntime itself only warns, and uses the CPU.
-            raise InputError("no_gpu", f"onnxruntime cannot load its CUDA provider. {_cuda_remedy()}")
+    """In this process, on the CPU or the CUDA provider."""
+
+    def __init__(self, model: onnx.ModelProto, settings: Settings, limited: bool = True) -> None:
+        self._provider = settings["provider"]
+        try:
+            with crashes(self._provider):
+                data, settings = _serialised(model, settings)
+                self._driven = driver.Session(with_loop_limits(data) if limited else data, settings)
+        except ImportError as error:
+            raise InputError("no_gpu", f"onnxruntime cannot load its CUDA provider. {_cuda_remedy()}") from error
+
+    @staticmethod
+    def log_of(model: onnx.ModelProto, settings: Settings) -> str:
+        """onnxruntime writes its log straight to the standard error descriptor."""
+        with tempfile.TemporaryFile() as log:
+            standard_error = os.dup(2)
+            os.dup2(log.fileno(), 2)
+            try:
+                with contextlib.suppress(Crash):  # The log up to a crash is still of use.
+                    OnnxSession(model, settings)
+            finally:
+                os.dup2(standard_error, 2)
+                os.close(standard_error)
+            log.seek(0)
+            return log.read().decode(errors="replace")
 
     @cached_property
     def inputs(self) -> list[ValueInfo]:
-        values = (*self._session.get_inputs(), *self._session.get_overridable_initializers())
-        return [ValueInfo(value.name, value.type, value.shape) for value in values]
+        return [ValueInfo(*port) for port in self._driven.describe()["inputs"]]
 
     @cached_property
     def outputs(self) -> list[ValueInfo]:
-        return [ValueInfo(value.name, value.type, value.shape) for value in self._session.get_outputs()]
+        return [ValueInfo(*port) for port in self._driven.describe()["outputs"]]
 
     @cached_property
     def _assigned(self) -> dict[str, str]:
-        parts = self._session.get_provider_graph_assignment_info()
+        parts = self._driven.session.get_provider_graph_assignment_info()
         return {node.name: part.ep_name for part in parts for node in part.get_nodes()}
 
     def provider_of(self, node: str) -> str | None:
         # A node that onnxruntime turned into a weight, or expanded into a function's body, is assigned to nobody.
-        return self._assigned.get(node, CPU_PROVIDER if self._provider == CPU_PROVIDER else None)
+        return CPU_PROVIDER if self._provider == CPU_PROVIDER else self._assigned.get(node)
+
+    def shows(self, graph: Graph) -> set[str]:
+        return set()
 
     def run(self, feeds: Feeds, device: Device | None = None) -> dict[str, Array]:
         with crashes(self._provider):
-            if device and (device.buffers == "cuda") == (self._provider == CUDA_PROVIDER):
-                return run_on_device(self._session, feeds, device)
-            return run_session(self._session, feeds)
+            beside = device and (device.buffers == "cuda") == (self._provider == CUDA_PROVIDER)
+            if device and beside and (results := run_on_device(self._driven.session, feeds, device)) is not None:
+                return results
+            return unpacked(self._driven.run(packed(feeds)))
 
     def profile(self) -> str:
-        return Path(self._session.end_profiling()).read_text(errors="replace")
+        return self._driven.profile()
+
+
+class HostedOnnxSession(HostedSession):
+    """Where each node runs is read from the log, in which every version tells it."""
+
+    def __init__(self, host: Host, model: onnx.ModelProto, settings: Settings, limited: bool = True) -> None:
+        if settings["provider"] != CPU_PROVIDER:
+            settings = amended(settings, log_severity_level=VERBOSE)
+        with crashes(settings["provider"]):
+            super().__init__(host, model, settings, with_loop_limits if limited else bytes)
+        self._placed: dict[str, str] = {}
+        provider = self._others = self._provider  # A compiled node has another name than those that it stands for.
+        for scope, named, node in PLACEMENT.findall(self.log):
+            provider = named or provider
+            if scope == "All nodes":
+                self._others = provider
+            elif not scope:
+                self._placed[node] = provider
+
+    def provider_of(self, node: str) -> str | None:
+        return self._placed.get(node, self._others)
+
+    def shows(self, graph: Graph) -> set[str]:
+        """The tensors that pass from one provider to another."""
+        crossing = ((name, node) for node in graph.nodes for name in node.reads if name in graph.producers)
+        placed = self.provider_of
+        return {name for name, node in crossing if placed(node.name) != placed(graph.producers[name].name)}
+
+    def call(self, method: str, *arguments: object) -> Any:
+        with crashes(self._provider):
+            return super().call(method, *arguments)
+
+    def profile(self) -> str:
+        return str(self.call("profile"))

@@ -1,0 +1,292 @@
+"""Judging a trace that lacks tensors, or comes from a runtime that compiles.
+
+Each tensor that is there is recomputed from the nearest ones before it that are there too. The nodes between are a
+region, and its tolerance is measured as for two graphs (engine/pairs/agreement.py).
+"""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+
+import ml_dtypes
+import numpy as np
+
+from nodewise.engine.compare.comparison import AGREEMENT, Comparison, compare
+from nodewise.engine.compare.judgement import Judgement
+from nodewise.engine.compare.reducer import reducer_for
+from nodewise.engine.interpret.choices import left_open, open_elements
+from nodewise.engine.interpret.evaluate import has_body
+from nodewise.engine.interpret.perturb import Keep, finite, smoothed
+from nodewise.engine.interpret.wiring import Wiring
+from nodewise.engine.ir.graph import Graph, Node
+from nodewise.engine.ir.precision import is_float, precision_of
+from nodewise.engine.ir.values import Array, Tensor, holds_numbers
+from nodewise.engine.ops.registry import tensor_of
+from nodewise.engine.ops.traits import is_product, is_quantised
+from nodewise.engine.pairs import thresholds
+from nodewise.engine.pairs.agreement import agreement, snr_db
+from nodewise.engine.pairs.doubts import REASONS
+from nodewise.engine.pairs.pair import Doubt
+from nodewise.engine.pairs.replay import EXACT, Loss, Replay
+from nodewise.engine.runtimes.trace import Trace
+
+HALVES = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+# How many nodes back a fused kernel is supposed to begin. A layer normalisation, written out, is 9 deep.
+FUSION_DEPTHS = (1, 3, 9)
+# In a narrow float, a longer region's tolerance could hide a fault. But a fault is as far from the longer region's
+# result as from the node's own, whereas a fused kernel is nearer to it, since it has skipped a rounding.
+FUSED_GAIN_DB = 0.5
+FEW_SUSPECTS = 16
+# A region clears its nodes of another's fault if it agrees ten times as well, and so would have shown that fault.
+CLEARING_DB = 20.0
+
+
+@dataclass(frozen=True)
+class ByRegion(Judgement):
+    """Of a node that was not judged from its own inputs. A wrong one stands for all the `suspects`."""
+
+    suspects: tuple[Node, ...] = ()
+    tensor: str = ""
+    detail: str = ""
+    doubt: Doubt | None = None
+
+
+@dataclass(frozen=True)
+class Held:
+    """What came of holding one tensor to its region."""
+
+    name: str
+    nodes: Sequence[Node]
+    comparison: Comparison = AGREEMENT
+    doubt: Doubt | None = None
+    snr_db: float = 0.0
+
+    @property
+    def passed(self) -> bool:
+        return not (self.doubt or self.comparison.failed)
+
+
+@dataclass
+class Regions:
+    graph: Graph
+    trace: Trace
+    _wrong: set[Node] = field(default_factory=set)
+
+    @cached_property
+    def _feeds(self) -> dict[str, Array]:
+        given = (port.name for port in self.graph.inputs if port.name in self.trace.arrays)
+        return {name: self.trace.on_host(name) for name in given}
+
+    @cached_property
+    def _wiring(self) -> Wiring:
+        return Wiring(self.graph, self._feeds)
+
+    def _is_shown(self, name: str) -> bool:
+        return name in self.graph.producers and name in self.trace.arrays
+
+    def _replay(self, skipped: Container[str] = ()) -> Replay:
+        def is_cut(name: str) -> bool:
+            return self._is_shown(name) and name not in skipped
+
+        return Replay(self.trace.device, self._wiring, self._feeds, is_cut, self.trace.tensor)
+
+    @cached_property
+    def _between_shown(self) -> Replay:
+        return self._replay()
+
+    def _loss(self, nodes: Sequence[Node]) -> Loss:
+        """A runtime may hand over a rounded copy of a half-precision tensor, and go on from the unrounded one."""
+        arithmetic, arrays = self.trace.arithmetic, self.trace.arrays
+        read = {getattr(arrays.get(name), "dtype", None) for node in nodes for name in node.reads}
+        halves = [dtype for name, dtype in HALVES.items() if name == arithmetic.precision or dtype in read]
+        if narrow := max(map(precision_of, halves), key=lambda precision: precision.unit, default=None):
+            return Loss(narrow.unit, 2 * narrow.floor)
+        return Loss(arithmetic.narrow_unit) if any(map(is_product, nodes)) else EXACT
+
+    def tolerance(self, name: str) -> Array | None:
+        """For each element of a float tensor, how far the arithmetic alone can move it."""
+        replay, xp = self._between_shown, self.trace.device.xp
+        if (want := replay.value(name)) is None or not (holds_numbers(want.data) and is_float(want.dtype)):
+            return None
+        loss, sizes = self._loss(replay.region(name)), abs(finite(xp, want.data))
+        spread = sizes * loss.unit + loss.floor
+        with np.errstate(all="ignore"):
+            for other in replay.pushed_values(name, loss):
+                spread = xp.maximum(spread, finite(xp, abs(other - want.data)))
+        return thresholds.MARGIN * smoothed(xp, spread, sizes)
+
+    def held(self, name: str, replay: Replay | None = None) -> Held:
+        replay, device = replay or self._between_shown, self.trace.device
+        nodes, want, got = replay.region(name), replay.value(name), self.trace.tensor(name)
+        if want is None or got is None:
+            return Held(name, nodes, doubt="unsupported")
+        if not (holds_numbers(want.data) and holds_numbers(got.data)) or got.data.shape != want.data.shape:
+            return Held(name, nodes, compare(device.xp, got.data, want.data))
+        # A quantised kernel may round differently on its way, and so land on the next step.
+        steps = int(is_quantised(nodes[-1]) and want.dtype.itemsize <= 2)
+        loss, values = self._loss(nodes), self._within_range(got.data, want)
+        agrees = partial(agreement, device, replay, name, want=want, loss=loss, steps=steps)
+        comparison = agrees(values)
+        if comparison.failed and any(map(replay.is_open, nodes)):
+            if (is_open := self._open_elements(replay, name, want)).all():
+                return Held(name, nodes, doubt="open")
+            comparison = agrees(values := device.xp.where(is_open, want.data, values))
+        doubt = None if comparison.failed else self._doubt(replay, name, values, want, loss)
+        return Held(name, nodes, comparison, doubt, snr_db(device, values, want.data))
+
+    def _within_range(self, got: Array, want: Tensor) -> Array:
+        """What outgrows the narrow float, as a mask of -3e38 does, is rightly infinite or the largest there is."""
+        if (half := HALVES.get(self.trace.arithmetic.precision)) is None or not is_float(want.dtype):
+            return got
+        xp, narrow = self.trace.device.xp, precision_of(half)
+        limit, right = narrow.largest * (1 - 2 * narrow.unit), want.data
+        beyond = ((right >= limit) & (got >= limit)) | ((right <= -limit) & (got <= -limit))
+        return xp.where(beyond, right, got) if beyond.any() else got
+
+    def _open_elements(self, replay: Replay, name: str, want: Tensor) -> Array:
+        xp, region = self.trace.device.xp, replay.as_region(name)
+
+        def run(keep: Keep) -> dict[str, Array]:
+            found = region.run(keep, lambda node, _: tensor_of if has_body(node) else keep)
+            return {} if found is None else {name: found}
+
+        found = open_elements(xp, run, partial(left_open, xp)).get(name)
+        return found if found is not None and found.shape == want.data.shape else xp.ones(want.data.shape, dtype=bool)
+
+    def _doubt(self, replay: Replay, name: str, got: Array, want: Tensor, loss: Loss) -> Doubt | None:
+        """An agreement is no evidence if there was no number to compare, or if zeros would have agreed too."""
+        device, right = self.trace.device, want.data
+        if not is_float(want.dtype) or not right.size:
+            return None
+        if (right != right).all():
+            return "not_finite" if len(replay.region(name)) > 1 else None
+        gap = reducer_for(device.xp).gap(got, right)()
+        if gap.noise <= gap.signal * 10 ** (-thresholds.CONCLUSIVE_DB / 10):
+            return None
+        inputs = (tensor.data for tensor in replay.as_region(name).inputs() if is_float(tensor.dtype))
+        largest = max((abs(finite(device.xp, x)).max().item() for x in inputs if x.size), default=0.0)
+        rounding = max(precision_of(want.dtype).unit, loss.unit) * largest + loss.floor
+        if gap.signal < gap.noise and gap.max_abs <= thresholds.CANCELLED_UNITS * rounding:  # It has cancelled.
+            return None
+        zeros = device.xp.where(device.xp.isfinite(right), 0.0, right)
+        return None if agreement(device, replay, name, zeros, want, loss, 0).failed else "tolerance"
+
+    def _as_fused(self, failed: Held) -> Held:
+        """A runtime that compiles may compute a tensor from earlier ones, beside the copies that it was asked for."""
+        producers, skipped, edge = self.graph.producers, set[str](), failed.nodes
+        for depth in range(1, FUSION_DEPTHS[-1] + 1):
+            reads = {name for node in edge for name in node.reads if self._is_shown(name)} - skipped
+            reads = {name for name in reads if producers[name] not in self._wrong}
+            skipped |= reads
+            edge = [node for name in reads for node in self._between_shown.region(name)]
+            if reads and (depth in FUSION_DEPTHS or not any(map(self._is_shown, _read_by(edge)))):
+                longer = self.held(failed.name, self._replay(skipped))
+                is_nearer = longer.snr_db >= failed.snr_db + FUSED_GAIN_DB
+                if longer.passed and (is_nearer or not self._loss(longer.nodes)):
+                    return replace(longer, nodes=failed.nodes)
+        return failed
+
+    def settled(self, local: Mapping[Node, Judgement]) -> dict[Node, Judgement]:
+        """`local` judges each node from its own inputs. Where that is not the last word, a region's is."""
+        found, regions = dict(local), list[Held]()
+        for node, judgement in local.items():
+            is_whole = all(name in self.trace.arrays for name in (*node.reads, *node.writes))
+            if is_whole and judgement.status != "wrong":
+                continue
+            held = [self.held(name) for name in node.writes if self._is_shown(name)]
+            held = [self._as_fused(one) if one.comparison.failed else one for one in held]
+            if any(one.comparison.failed for one in held) or (is_whole and any(one.doubt for one in held)):
+                self._wrong.add(node)
+            if not is_whole:
+                regions += held
+            elif node not in self._wrong:
+                found[node] = Judgement("ok", error=held[0].comparison.error if held[0].comparison.error.at else None)
+            elif self._loss([node]) and (failed := next((one for one in held if one.comparison.failed), None)):
+                found[node] = _wrong(failed, [node])  # With the tolerance that really applied.
+            elif self.trace.arithmetic.narrow_unit and all(one.doubt in (None, "tolerance") for one in held):
+                found[node] = ByRegion("unchecked", _unproven(held[0].name, "tolerance"), doubt="tolerance")
+        hidden = [node for node in local if not all(name in self.trace.arrays for name in (*node.reads, *node.writes))]
+        return found | dict.fromkeys(hidden, UNSEEN) | {n: j for n, j in self._rows(regions) if n in local}
+
+    def _rows(self, regions: Sequence[Held]) -> Iterator[tuple[Node, Judgement]]:
+        """A node may lie in several regions. A later judgement of it stands in place of an earlier."""
+        passed = [held for held in regions if held.passed]
+        for held in regions:
+            if held.doubt:
+                why = _unproven(held.name, held.doubt)
+                yield from ((n, ByRegion("unchecked", why, tensor=held.name, doubt=held.doubt)) for n in held.nodes)
+        yield from ((node, ByRegion("ok")) for held in passed for node in self._acting(held))
+        failed = [held for held in regions if held.comparison.failed]
+        for held in failed:
+            why = f'It lies before "{held.name}", which is wrong, and the trace does not show its own result.'
+            why = why if len(self._suspects(held)) > 1 else f'It leads only to "{held.name}", which is wrong.'
+            own = set(self._suspects(held))
+            yield from ((node, ByRegion("unchecked", why)) for node in held.nodes if node in own)
+            yield from ((node, ByRegion("ok")) for node in held.nodes if node.op == "Constant" and node not in own)
+        for held, suspects in self._causes(failed, passed):
+            yield suspects[-1], _wrong(held, suspects)
+
+    def _acting(self, held: Held) -> list[Node]:
+        """The region without the nodes of which only a shape is read, unless nothing else is read of them at all."""
+        wiring = self._wiring
+        by_value = set(wiring.before(held.name, lambda name: self._is_shown(name) or name in wiring.sizes))
+        return [n for n in held.nodes if n in by_value or not wiring.carries_values(n) or n not in self._valued]
+
+    @cached_property
+    def _valued(self) -> set[Node]:
+        """The nodes whose values reach an output."""
+        sizes = self._wiring.sizes
+        return {node for name in self.graph.outputs for node in self._wiring.before(name, sizes.__contains__)}
+
+    def _suspects(self, held: Held) -> list[Node]:
+        """Shapes are computed exactly, so if the values alone are wrong, the cause is among those that make values."""
+        if held.name in self._wiring.sizes or not held.comparison.error.at:
+            nodes = list(held.nodes)
+        else:
+            nodes = self._wiring.before(held.name, lambda name: self._is_shown(name) or name in self._wiring.sizes)
+        return [node for node in nodes if node.op != "Constant"] or nodes
+
+    def _causes(self, failed: Sequence[Held], passed: Sequence[Held]) -> list[tuple[Held, list[Node]]]:
+        """One fault in a hidden node shows in every region that holds the node, so those are taken together."""
+        causes: list[tuple[Held, list[Node]]] = []
+
+        def uncleared(held: Held, nodes: Sequence[Node]) -> list[Node]:
+            better = (other for other in passed if other.snr_db >= held.snr_db + CLEARING_DB)
+            cleared = {node for other in better for node in self._acting(other)}
+            return [node for node in nodes if node not in cleared]
+
+        for held in failed:
+            own = self._suspects(held)
+            for place, (first, suspects) in enumerate(causes):
+                if uncleared(held, shared := [node for node in suspects if node in own]):
+                    causes[place] = first, shared
+                    break
+            else:
+                causes.append((held, own))
+        # Another region may read only a part of a tensor, so it clears nodes only where there are too many to name.
+        return [
+            (held, nodes if len(nodes) <= FEW_SUSPECTS else uncleared(held, nodes) or nodes) for held, nodes in causes
+        ]
+
+
+UNSEEN = ByRegion("unchecked", "The trace holds neither its result nor any tensor that is computed from it.")
+
+
+def _read_by(nodes: Sequence[Node]) -> Iterator[str]:
+    return (name for node in nodes for name in node.reads)
+
+
+def _unproven(name: str, doubt: Doubt) -> str:
+    return f'The trace shows it only through "{name}", and {REASONS[doubt]}.'
+
+
+def _wrong(held: Held, suspects: Sequence[Node]) -> ByRegion:
+    detail = held.comparison.detail
+    more = f" The cause is this node or one of the {len(suspects) - 1} before it." * (len(suspects) > 1)
+    reason = f'In "{held.name}", {detail}.{more}'
+    return ByRegion("wrong", reason, held.comparison.error, suspects=tuple(suspects), tensor=held.name, detail=detail)
+
+
+def settled(graph: Graph, trace: Trace, local: dict[Node, Judgement]) -> dict[Node, Judgement]:
+    """The local judgements stand as they are, unless the runtime compiles."""
+    return Regions(graph, trace).settled(local) if trace.arithmetic.compiles else local

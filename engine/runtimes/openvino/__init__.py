@@ -1,0 +1,1 @@
+"""OpenVINO. It always runs in a host, so no process of ours imports it."""
