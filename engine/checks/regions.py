@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from nodewise.engine.compare.comparison import AGREEMENT, Comparison, compare
-from nodewise.engine.compare.judgement import Judgement
+from nodewise.engine.compare.judgement import Judgement, judge
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.interpret.choices import left_open, open_elements
 from nodewise.engine.interpret.evaluate import has_body
@@ -21,13 +21,14 @@ from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Graph, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
+from nodewise.engine.ops.bounds import ARITHMETIC
 from nodewise.engine.ops.registry import tensor_of
-from nodewise.engine.ops.traits import is_product, is_quantised
+from nodewise.engine.ops.traits import draws, is_product, is_quantised, operator_of
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import agreement, snr_db
 from nodewise.engine.pairs.doubts import REASONS
 from nodewise.engine.pairs.pair import Doubt
-from nodewise.engine.pairs.replay import EXACT, Loss, Replay
+from nodewise.engine.pairs.replay import Loss, Replay
 from nodewise.engine.runtimes.trace import Trace
 
 HALVES = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
@@ -99,9 +100,19 @@ class Regions:
         arithmetic, arrays = self.trace.arithmetic, self.trace.arrays
         read = {getattr(arrays.get(name), "dtype", None) for node in nodes for name in node.reads}
         halves = [dtype for name, dtype in HALVES.items() if name == arithmetic.precision or dtype in read]
-        if narrow := max(map(precision_of, halves), key=lambda precision: precision.unit, default=None):
-            return Loss(narrow.unit, 2 * narrow.floor)
-        return Loss(arithmetic.narrow_unit) if any(map(is_product, nodes)) else EXACT
+        narrow = max(map(precision_of, halves), key=lambda precision: precision.unit, default=None)
+        unit = narrow.unit if narrow else arithmetic.narrow_unit * any(map(is_product, nodes))
+        return Loss(unit, (2 * narrow.floor if narrow else 0.0) + sum(map(self._offset_rounding, nodes)))
+
+    def _offset_rounding(self, node: Node) -> float:
+        """A compiler turns (x - zero) * scale into x * scale - zero * scale, which rounds at the size of its terms."""
+        if operator_of(node) != "DequantizeLinear" or len(node.reads) < 3:
+            return 0.0
+        scale, zero = map(self._between_shown.operand, node.inputs[1:])
+        if not (scale and zero and scale.data.size and zero.data.size):
+            return 0.0
+        offset = abs(finite(self.trace.device.xp, scale.data)).max().item() * abs(zero.data.astype(float)).max().item()
+        return float(2 * ARITHMETIC * precision_of(np.dtype(np.float32)).unit * offset)
 
     def tolerance(self, name: str) -> Array | None:
         """For each element of a float tensor, how far the arithmetic alone can move it."""
@@ -116,12 +127,13 @@ class Regions:
         return thresholds.MARGIN * smoothed(xp, spread, sizes)
 
     def held(self, name: str, replay: Replay | None = None) -> Held:
-        replay, device = replay or self._between_shown, self.trace.device
+        replay, device, xp = replay or self._between_shown, self.trace.device, self.trace.device.xp
         nodes, want, got = replay.region(name), replay.value(name), self.trace.tensor(name)
         if want is None or got is None:
             return Held(name, nodes, doubt="unsupported")
         if not (holds_numbers(want.data) and holds_numbers(got.data)) or got.data.shape != want.data.shape:
-            return Held(name, nodes, compare(device.xp, got.data, want.data))
+            is_drawn = any(map(draws, nodes[:-1]))  # A draw may decide a length.
+            return Held(name, nodes, doubt="open") if is_drawn else Held(name, nodes, compare(xp, got.data, want.data))
         # A quantised kernel may round differently on its way, and so land on the next step.
         steps = int(is_quantised(nodes[-1]) and want.dtype.itemsize <= 2)
         loss, values = self._loss(nodes), self._within_range(got.data, want)
@@ -130,7 +142,7 @@ class Regions:
         if comparison.failed and any(map(replay.is_open, nodes)):
             if (is_open := self._open_elements(replay, name, want)).all():
                 return Held(name, nodes, doubt="open")
-            comparison = agrees(values := device.xp.where(is_open, want.data, values))
+            comparison = agrees(values := xp.where(is_open, want.data, values))
         doubt = None if comparison.failed else self._doubt(replay, name, values, want, loss)
         return Held(name, nodes, comparison, doubt, snr_db(device, values, want.data))
 
@@ -139,7 +151,7 @@ class Regions:
         if (half := HALVES.get(self.trace.arithmetic.precision)) is None or not is_float(want.dtype):
             return got
         xp, narrow = self.trace.device.xp, precision_of(half)
-        limit, right = narrow.largest * (1 - 2 * narrow.unit), want.data
+        limit, right = np.float64(narrow.largest * (1 - 2 * narrow.unit)), want.data
         beyond = ((right >= limit) & (got >= limit)) | ((right <= -limit) & (got <= -limit))
         return xp.where(beyond, right, got) if beyond.any() else got
 
@@ -182,16 +194,20 @@ class Regions:
             if reads and (depth in FUSION_DEPTHS or not any(map(self._is_shown, _read_by(edge)))):
                 longer = self.held(failed.name, self._replay(skipped))
                 is_nearer = longer.snr_db >= failed.snr_db + FUSED_GAIN_DB
-                if longer.passed and (is_nearer or not self._loss(longer.nodes)):
+                if longer.passed and (is_nearer or not self._loss(longer.nodes).unit):
                     return replace(longer, nodes=failed.nodes)
         return failed
 
     def settled(self, local: Mapping[Node, Judgement]) -> dict[Node, Judgement]:
         """`local` judges each node from its own inputs. Where that is not the last word, a region's is."""
-        found, regions = dict(local), list[Held]()
+        found, regions, draws_seen = dict(local), list[Held](), dict[Node, Judgement]()
         for node, judgement in local.items():
             is_whole = all(name in self.trace.arrays for name in (*node.reads, *node.writes))
             if is_whole and judgement.status != "wrong":
+                continue
+            if not is_whole and (drawn := self._as_a_draw(node)):
+                draws_seen[node] = drawn
+                regions += [Held(name, self._between_shown.region(name)) for name in node.writes]
                 continue
             held = [self.held(name) for name in node.writes if self._is_shown(name)]
             held = [self._as_fused(one) if one.comparison.failed else one for one in held]
@@ -206,7 +222,14 @@ class Regions:
             elif self.trace.arithmetic.narrow_unit and all(one.doubt in (None, "tolerance") for one in held):
                 found[node] = ByRegion("unchecked", _unproven(held[0].name, "tolerance"), doubt="tolerance")
         hidden = [node for node in local if not all(name in self.trace.arrays for name in (*node.reads, *node.writes))]
-        return found | dict.fromkeys(hidden, UNSEEN) | {n: j for n, j in self._rows(regions) if n in local}
+        rows = dict.fromkeys(hidden, UNSEEN) | dict(self._rows(regions)) | draws_seen
+        return {node: rows.get(node, judgement) for node, judgement in found.items()}
+
+    def _as_a_draw(self, node: Node) -> Judgement | None:
+        """A draw that is shown is checked to be a possible one, though its inputs are not."""
+        results = self._between_shown.results(node) if draws(node) and all(map(self._is_shown, node.writes)) else []
+        found = judge(self.trace.device, node, list(map(self.trace.tensor, node.outputs)), results)
+        return found if found.status == "random" else None
 
     def _rows(self, regions: Sequence[Held]) -> Iterator[tuple[Node, Judgement]]:
         """A node may lie in several regions. A later judgement of it stands in place of an earlier."""
@@ -215,22 +238,25 @@ class Regions:
             if held.doubt:
                 why = _unproven(held.name, held.doubt)
                 yield from ((n, ByRegion("unchecked", why, tensor=held.name, doubt=held.doubt)) for n in held.nodes)
-        yield from ((node, ByRegion("ok")) for held in passed for node in self._acting(held))
+        cleared = {node for held in passed for node in self._acting(held)}
+        yield from ((node, ByRegion("ok")) for node in cleared)
         failed = [held for held in regions if held.comparison.failed]
         for held in failed:
-            why = f'It lies before "{held.name}", which is wrong, and the trace does not show its own result.'
-            why = why if len(self._suspects(held)) > 1 else f'It leads only to "{held.name}", which is wrong.'
-            own = set(self._suspects(held))
-            yield from ((node, ByRegion("unchecked", why)) for node in held.nodes if node in own)
-            yield from ((node, ByRegion("ok")) for node in held.nodes if node.op == "Constant" and node not in own)
+            row = ByRegion("unchecked", f'The trace shows it only through "{held.name}", which is wrong.')
+            yield from ((node, row) for node in held.nodes if node not in cleared)
         for held, suspects in self._causes(failed, passed):
+            row = ByRegion("unchecked", f'It may be why "{held.name}" is wrong. The trace does not show its result.')
+            yield from ((node, row) for node in suspects)
             yield suspects[-1], _wrong(held, suspects)
 
     def _acting(self, held: Held) -> list[Node]:
         """The region without the nodes of which only a shape is read, unless nothing else is read of them at all."""
         wiring = self._wiring
-        by_value = set(wiring.before(held.name, lambda name: self._is_shown(name) or name in wiring.sizes))
+        by_value = () if held.name in wiring.sizes else set(self._by_value(held.name))
         return [n for n in held.nodes if n in by_value or not wiring.carries_values(n) or n not in self._valued]
+
+    def _by_value(self, name: str) -> list[Node]:
+        return self._wiring.before(name, lambda read: self._is_shown(read) or read in self._wiring.sizes)
 
     @cached_property
     def _valued(self) -> set[Node]:
@@ -240,11 +266,12 @@ class Regions:
 
     def _suspects(self, held: Held) -> list[Node]:
         """Shapes are computed exactly, so if the values alone are wrong, the cause is among those that make values."""
-        if held.name in self._wiring.sizes or not held.comparison.error.at:
-            nodes = list(held.nodes)
-        else:
-            nodes = self._wiring.before(held.name, lambda name: self._is_shown(name) or name in self._wiring.sizes)
+        is_shape = held.name in self._wiring.sizes or held.comparison.error.at == [] != self._shape(held.name)
+        nodes = list(held.nodes) if is_shape else self._by_value(held.name)
         return [node for node in nodes if node.op != "Constant"] or nodes
+
+    def _shape(self, name: str) -> list[int]:
+        return list(getattr(self.trace.arrays[name], "shape", ()))
 
     def _causes(self, failed: Sequence[Held], passed: Sequence[Held]) -> list[tuple[Held, list[Node]]]:
         """One fault in a hidden node shows in every region that holds the node, so those are taken together."""

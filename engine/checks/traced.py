@@ -128,8 +128,8 @@ def _tensors(model: Model, recording: Recording, trial: Trial, types: Mapping[st
             problem = f'{recording.file} holds another "{name}" than the inputs do, so it was made from other inputs.'
             raise InputError("wrong_options", problem)
     has_doubles = any(found.dtype == np.float64 for found in types.values() if found.dtype is not None)
-    made = (name for name in own if name in model.graph.producers)
-    return {name: _in_own_type(own[name], types.get(name), has_doubles) for name in made}
+    made = model.graph.producers
+    return {name: _in_own_type(own[name], types.get(name), has_doubles) for name in own if name in made}
 
 
 def _is_copy(dumped: Array, given: Array) -> bool:

@@ -12,7 +12,7 @@ from nodewise.engine.interpret.wiring import Wiring
 def save_exposed(model: Model, every: int, path: Path, weights: Path) -> int:
     """Gives the count of the new outputs. The file for `weights` is written only if they do not fit into the model.
 
-    Weights and sizes stay hidden, since runtimes fold them away. So do sequences, which few can hand over.
+    Weights stay hidden, however they are computed. So do sequences, which few runtimes can hand over.
     """
     if model.proto is None:
         raise InputError("wrong_options", f"{model.name} is a CNTK model. Convert it first, with nodewise convert.")
@@ -20,7 +20,8 @@ def save_exposed(model: Model, every: int, path: Path, weights: Path) -> int:
         raise InputError("unwritable", f"{model.name} keeps its own weights in {weights}. Choose another name.")
     graph, types = model.graph, inferred_types(model.proto)
     wiring = Wiring(graph, (port.name for port in graph.inputs if port.name not in graph.constants))
-    nodes = list(filter(wiring.carries_values, graph.nodes))[every - 1 :: every]
+    varying = [node for node in graph.nodes if not wiring.varying.isdisjoint(node.writes)]
+    nodes = list(filter(wiring.carries_values, varying))[every - 1 :: every] if every > 1 else varying
     names = [name for node in nodes for name in node.writes if name not in types or types[name].dtype is not None]
     proto = exposing(model.proto, names)
     for value in (added := proto.graph.output[len(model.proto.graph.output) :]):

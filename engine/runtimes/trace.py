@@ -32,6 +32,7 @@ from nodewise.engine.runtimes.segments import (
 )
 
 SPILLED_BYTES = 1 << 12  # Smaller tensors stay in memory.
+INT32_ENDS = (-(2**31), 2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,26 @@ def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.Mode
                 node.output[index] = before = f"{name} (before rounding)"
                 proto.graph.node.append(helper.make_node("Identity", [before], [name], name=before))
     return proto
+
+
+def _constants(graph: Graph) -> dict[str, Array]:
+    """What the Constant nodes hold, but for those that make an output."""
+    inner = (name for name in graph.producers if name not in graph.outputs)
+    return {name: value for name in inner if isinstance(value := graph.stored(name), np.ndarray)}
+
+
+def _as_compiled(graph: Graph, traced: Mapping[str, Array]) -> dict[str, Array]:
+    """To a compiler a Constant is a weight, which it need not hand over.
+
+    Many hold int64 in 32 bits, and cut the "to the end" of a Slice down to that. An inner tensor with such a value is
+    left out, so that the nodes which read it are judged from its right value.
+    """
+
+    def is_cut_down(value: Array) -> bool:
+        return is_numbers(value) and value.dtype == np.int64 and bool(np.isin(on_host(value), INT32_ENDS).any())
+
+    kept = {name: value for name, value in traced.items() if name in graph.outputs or not is_cut_down(value)}
+    return _constants(graph) | kept
 
 
 class Tracer:
@@ -164,12 +185,15 @@ class Tracer:
         if self._once:
             self._sessions.clear()
         arithmetic = self._runtime.written_arithmetic
+        traced = _as_compiled(self._graph, traced) if arithmetic.compiles else traced
         return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, count, arithmetic)
 
     def _whole(self, narrow: Collection[str]) -> Session:
         if bool(narrow) not in self._sessions:
-            proto = exposing(self._proto, self._graph.producers)
-            self._sessions[bool(narrow)] = self._open(proto, self._graph.nodes, narrow)
+            graph = self._graph
+            weights = _constants(graph) if self._runtime.written_arithmetic.compiles else {}
+            proto = exposing(self._proto, (name for name in graph.producers if name not in weights))
+            self._sessions[bool(narrow)] = self._open(proto, graph.nodes, narrow)
         return self._sessions[bool(narrow)]
 
     def _part(

@@ -54,9 +54,12 @@ def _assert_close(got, want, case, name):
             np.testing.assert_array_equal(storable(got), storable(want), err_msg=name)
 
 
+def assert_outputs(results, model, outputs, case):
+    for name, want in zip(model.graph.outputs, map(_value, outputs), strict=True):
+        _assert_close(results[name], want, case, name)
+
+
 def run_case(case, device):
     model = model_of(case.model)
     for inputs, outputs in case.data_sets:
-        results = run_model(model, sample_of(model, inputs), device)
-        for name, want in zip(model.graph.outputs, map(_value, outputs), strict=True):
-            _assert_close(results[name], want, case, name)
+        assert_outputs(run_model(model, sample_of(model, inputs), device), model, outputs, case)

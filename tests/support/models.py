@@ -47,16 +47,16 @@ def write_case(folder, proto, **inputs):
     return folder / "model.onnx", folder / "inputs.npz"
 
 
-def outcome_of(model, *inputs, expected=None, against=None, device=CPU, runtime=None, **options):
+def outcome_of(model, *inputs, expected=None, against=None, trace=None, device=CPU, runtime=None, **options):
     """The fields of the budget and of the deployment are given among the options."""
     budget, deployment = (
         kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
         for kind in (Budget, Deployment)
     )
-    expected, against = (Source.local(path) if path else None for path in (expected, against))
+    expected, against, trace = (Source.local(path) if path else None for path in (expected, against, trace))
     chosen = Options(budget=budget, deployment=deployment, **options)
     return check(
-        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against),
+        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against, trace=trace),
         device=device,
         runtime=runtime,
     )

@@ -4,8 +4,10 @@ Exposing every tensor would change what it compiles. So it runs with only those 
 parts anyway, and is judged by the regions between them. What the user gets comes from a run with none exposed.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnx
 
@@ -52,24 +54,35 @@ class Compiled:
         outputs = self._session(frozenset()).run(feeds)
         return lambda: self._judge(feeds, outputs, wrong)
 
-    def _exposures(self, feeds: Feeds) -> Iterator[frozenset[str]]:
-        """What it shows, and then more if that leaves long regions. A draw has to be seen, to go on from it."""
-        graph, wiring = self.graph, Wiring(self.graph, feeds)
+    @cached_property
+    def _wiring(self) -> Wiring:
+        return Wiring(self.graph, (port.name for port in self.graph.inputs))
+
+    @cached_property
+    def _exposable(self) -> frozenset[str]:
         containers = {name for name, found in inferred_types(self.model).items() if found.dtype is None}
-        usable = wiring.varying.intersection(graph.producers) - wiring.sizes - containers - set(graph.outputs)
-        apart = (node for node in graph.nodes if draws(node) or bodies_of(node))
-        drawn = {name for node in apart for name in (*node.reads, *node.writes)}
-        yield (shown := frozenset((self._session(frozenset()).shows(graph) | drawn) & usable))
-        cuts, behind, is_needed = set(shown), dict[str, set[Node]](), False
-        for node in filter(wiring.carries_values, graph.nodes):
+        values = (name for node in filter(self._wiring.carries_values, self.graph.nodes) for name in node.writes)
+        return frozenset(values) - containers - set(self.graph.outputs)
+
+    @cached_property
+    def _shown(self) -> frozenset[str]:
+        """A draw has to be seen as well, to go on from it. So has a body's result, which is slow to compute."""
+        apart = (node for node in self.graph.nodes if draws(node) or bodies_of(node))
+        around = {name for node in apart for name in (*node.reads, *node.writes)}
+        return self._exposable & (self._session(frozenset()).shows(self.graph) | around)
+
+    @cached_property
+    def _cuts(self) -> frozenset[str]:
+        """More tensors to expose, if those that it shows leave a long region."""
+        cuts, behind, is_needed = set(self._shown), dict[str, set[Node]](), False
+        for node in filter(self._wiring.carries_values, self.graph.nodes):
             region = {node}.union(*(behind.get(name, ()) for name in node.reads if name not in cuts))
             behind |= dict.fromkeys(node.writes, region)
-            is_fork = any(len(wiring.readers.get(name, ())) > 1 for name in node.writes)
+            is_fork = any(len(self._wiring.readers.get(name, ())) > 1 for name in node.writes)
             if len(region) >= LONGEST_REGION // (1 + is_fork) and not cuts.issuperset(node.writes):
-                cuts.update(usable.intersection(node.writes))
+                cuts.update(self._exposable.intersection(node.writes))
                 is_needed |= len(region) >= LONGEST_REGION
-        if is_needed or len(cuts) > 2 * len(shown):
-            yield frozenset(cuts)
+        return frozenset(cuts if is_needed or len(cuts) > 2 * len(self._shown) else self._shown)
 
     def _trace(self, feeds: Feeds, results: Mapping[str, HostValue]) -> Trace:
         return Trace(self.device, {**self.graph.constants, **feeds, **results}, {}, arithmetic=self.arithmetic)
@@ -85,27 +98,35 @@ class Compiled:
             elif found.status == "wrong":
                 faults.append(Fault(tensor, tensor, nodes, [COMPILED], region.detail, [], []))
             elif region.doubt:
-                unproven[tensor] = Unproven(tensor, region.doubt, (node.name,), ())
+                earlier = unproven[tensor].original if tensor in unproven else ()
+                unproven[tensor] = Unproven(tensor, region.doubt, (*earlier, node.name), ())
         return faults, list(unproven.values())
 
     def _judge(self, feeds: Feeds, outputs: dict[str, HostValue], wrong: frozenset[str]) -> Outcome:
-        faults, unproven, exposed, shown = list[Fault](), list[Unproven](), frozenset[str](), None
-        for more in self._exposures(feeds):
-            try:
-                results = self._session(more).run(feeds) if more else outputs
-            except Crash:  # It cannot hand over one of them.
-                continue
-            narrower, unproven = self._judged(self._trace(feeds, results), wrong)
-            faults, exposed, shown = narrower or faults, more, shown or results
-        if not faults and not (shown and all(identical(shown.get(name), value) for name, value in outputs.items())):
+        """Ever shorter regions. A fault that goes when more is exposed is one of fusion, and stands as it was found."""
+        faults, unproven, runs = list[Fault](), list[Unproven](), dict[frozenset[str], Mapping[str, HostValue]]()
+
+        def judge_with(exposed: frozenset[str]) -> None:
+            nonlocal faults, unproven
+            with contextlib.suppress(Crash):  # It cannot hand over one of them.
+                if exposed not in runs:
+                    runs[exposed] = self._session(exposed).run(feeds) if exposed else outputs
+                    narrower, unproven = self._judged(self._trace(feeds, runs[exposed]), wrong)
+                    faults = narrower or faults
+
+        judge_with(self._shown)
+        judge_with(self._cuts)
+        vague = {node for place in unproven if place.doubt != "wrong" for node in place.original}
+        more = {name for node in self.graph.nodes if node.name in vague or not runs for name in node.writes}
+        judge_with(self._cuts | (self._exposable & more))
+        shown = next(iter(runs.values()), {})
+        if not faults and not all(identical(shown.get(name), value) for name, value in outputs.items()):
             # Exposing has changed something. If the whole model's tolerance is too wide, the regions carry the proof.
             faults, doubts = self._judged(self._trace(feeds, outputs), wrong)
-            unproven = unproven if shown else doubts
+            unproven = unproven if runs else doubts
         placed = self._session(frozenset()).provider_of
-        outcome = Outcome(None, faults, unproven, outputs=outputs, regions=len(exposed) + len(outputs))
-        return replace(
-            outcome, providers={node.name: placed(node.name) for node in self.graph.nodes}, shown=shown or {}
-        )
+        providers = {node.name: placed(node.name) for node in self.graph.nodes}
+        return Outcome(None, faults, unproven, outputs=outputs, by_regions=True, providers=providers, shown=shown)
 
 
 def _clause(reason: str | None) -> str:

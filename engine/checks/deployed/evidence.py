@@ -65,7 +65,7 @@ class AsDeployed:
     def _fallbacks(self, seen: Observation, outcome: Outcome, arithmetic: Arithmetic) -> Iterator[Limit]:
         runtime = self.deployed.runtime
         yield from (Limit("fallback", [], why) for why in runtime.shortcomings)
-        if outcome.regions:
+        if outcome.by_regions:
             cause = (
                 "compiles this model" if arithmetic.compiles else f"{runtime.version} cannot save its optimised graph"
             )

@@ -13,6 +13,8 @@ from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirem
 from nodewise.engine.report.summary import NARROW_FLOAT
 from nodewise.engine.runtimes.protocol import Arithmetic
 
+UNHARMED_DB = 100.0  # One rounding to a narrow float leaves 66 dB at most, so this output has met none.
+
 
 def departures_of(seen: Observation, outputs: Mapping[str, HostValue]) -> dict[str, Departure]:
     """From the float64 run, for the outputs that hold floats and follow from the inputs alone."""
@@ -48,7 +50,7 @@ def loss_evidence(seen: Observation, outcome: Outcome, arithmetic: Arithmetic) -
         name = min(delivered, key=lambda output: delivered[output].drift.snr_db)
         which = f'its worst output, "{name}",' if len(delivered) > 1 else f'"{name}"'
         agrees = f"agrees with the float64 run to {delivered[name].drift.snr_db:.1f} dB"
-        headline = f"onnxruntime computes in {arithmetic.precision}, so {which} {agrees}"
+        headline = f"onnxruntime computes in {arithmetic.precision}, and {which} {agrees}"
         explanation = "That loss is deliberate. To hold it to a limit, set a budget."
-        if not delivered[name].lost:
+        if not delivered[name].lost and delivered[name].drift.snr_db < UNHARMED_DB:
             yield Diagnosis("quantization", "note", (), headline, explanation, cause=NARROW_FLOAT)

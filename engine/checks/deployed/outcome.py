@@ -23,8 +23,8 @@ class Outcome:
     outputs_only: bool = False  # The outputs were compared with no inner tensor to go on from.
     outputs: Mapping[str, HostArray] = field(default_factory=dict)  # What the user gets.
     nodes: int = 0  # Of the optimised graph.
-    # With no graph to go by: how many regions were judged, where each node ran, and the run with tensors exposed.
-    regions: int = 0
+    # With no graph to go by, it is judged by regions. It then tells where each node ran, and has the exposed run.
+    by_regions: bool = False
     providers: Mapping[str, str | None] = field(default_factory=dict)
     shown: Mapping[str, HostValue] = field(default_factory=dict)
 

@@ -1,0 +1,1 @@
+"""The long runs on other runtimes, for `make soak`."""
