@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nodewise.engine.deployment import Target
 from nodewise.engine.report.health import Result
 from nodewise.engine.request import DeviceChoice
 from nodewise.workers.child import Child, ChildDied
@@ -14,6 +15,7 @@ AFRESH = "Install nodewise in a fresh environment, and see that the driver and t
 @dataclass(frozen=True)
 class Examination:
     device: DeviceChoice
+    target: Target | None = None  # With none, the onnxruntime that nodewise imports.
 
 
 def results_of(examination: Examination) -> Iterator[Result]:

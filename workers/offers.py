@@ -54,7 +54,7 @@ class Offer:
         return [Installed(self.runtime, self.version), *self.others]
 
     def __str__(self) -> str:
-        return f"{' and '.join(map(str, self.installed))} on {self.device}"
+        return ", ".join(f"{installed} on {self.device}" for installed in self.installed)
 
     @property
     def meets(self) -> list[Need]:

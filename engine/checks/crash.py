@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.plan import Plan, Trial
+from nodewise.engine.deployment import DEFAULT_RUNTIME
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.feeds.generated.axes import axes_at_fault
 from nodewise.engine.feeds.generated.dry_run import dry_run
@@ -35,7 +36,7 @@ class CrashCheck:
         self._seen.add(str(crash))
         subject, feeds = self.subject, self.subject.feeds(trial.sample)
         named = [node for node in subject.graph.nodes if node.name == crash.node]
-        if why := setup_fault(self.runtime.open_as_written, named):
+        if why := self._setup_fault(named):
             yield Claim(Requirement("kernel", "installation"), why)
             return
         try:
@@ -49,7 +50,7 @@ class CrashCheck:
                 return
         node = locate_crash(subject.proto, subject.graph, feeds, crash, self.runtime.open_as_written)
         headline = f"onnxruntime cannot run {title(node) if node else 'the model'}"
-        if node and not named and (why := setup_fault(self.runtime.open_as_written, [node])):
+        if node and not named and (why := self._setup_fault([node])):
             yield Claim(Requirement("kernel", "installation"), why)
         elif self.plan.is_generated and not self._is_whatever_the_inputs(node, trial, device):
             why = f"{headline} on the generated inputs, which may not suit it. {WHAT_TO_GIVE} It says: {crash}"
@@ -57,6 +58,10 @@ class CrashCheck:
         else:
             nodes = (node.name,) if node else ()
             yield Diagnosis("crash", "error", nodes, headline, f"It says: {crash}", case=FaultCase(feeds))
+
+    def _setup_fault(self, suspects: list[Node]) -> str | None:
+        """Only onnxruntime has a kernel that depends on the system's locales."""
+        return setup_fault(self.runtime.open_as_written, suspects if self.runtime.name == DEFAULT_RUNTIME else ())
 
     def _model_faults(self, error: InputError, trial: Trial, device: Device) -> list[Diagnosis]:
         """The engine cannot run it either. An original or a recording shows that the inputs are valid all the same."""

@@ -4,6 +4,7 @@ Each tensor that is there is recomputed from the nearest ones before it that are
 region, and its tolerance is measured as for two graphs (engine/pairs/agreement.py).
 """
 
+import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -37,6 +38,7 @@ FUSION_DEPTHS = (1, 3, 9)
 # In a narrow float, a longer region's tolerance could hide a fault. But a fault is as far from the longer region's
 # result as from the node's own, whereas a fused kernel is nearer to it, since it has skipped a rounding.
 FUSED_GAIN_DB = 0.5
+LARGEST_GROUP = 1024  # A larger size stands for a whole row, in which one value rarely holds all the power.
 FEW_SUSPECTS = 16
 # A region clears its nodes of another's fault if it agrees ten times as well, and so would have shown that fault.
 CLEARING_DB = 20.0
@@ -102,7 +104,15 @@ class Regions:
         halves = [dtype for name, dtype in HALVES.items() if name == arithmetic.precision or dtype in read]
         narrow = max(map(precision_of, halves), key=lambda precision: precision.unit, default=None)
         unit = narrow.unit if narrow else arithmetic.narrow_unit * any(map(is_product, nodes))
+        unit = max(unit, self._quantising_unit(nodes))
         return Loss(unit, (2 * narrow.floor if narrow else 0.0) + sum(map(self._offset_rounding, nodes)))
+
+    def _quantising_unit(self, nodes: Sequence[Node]) -> float:
+        """A step is 1/127 of a group's largest value, which is at most sqrt(group) times their root mean square."""
+        group = min(self.trace.arithmetic.quantised_group, LARGEST_GROUP)
+        if not (group and has_compressed_product(self.graph, nodes)):
+            return 0.0
+        return math.sqrt(group * thresholds.ROUNDING_POWER) / 127
 
     def _offset_rounding(self, node: Node) -> float:
         """A compiler turns (x - zero) * scale into x * scale - zero * scale, which rounds at the size of its terms."""
@@ -217,8 +227,10 @@ class Regions:
                 regions += held
             elif node not in self._wrong:
                 found[node] = Judgement("ok", error=held[0].comparison.error if held[0].comparison.error.at else None)
-            elif self._loss([node]) and (failed := next((one for one in held if one.comparison.failed), None)):
-                found[node] = _wrong(failed, [node])  # With the tolerance that really applied.
+            elif failed := next((one for one in held if one.comparison.failed), None):
+                found[node] = (
+                    _wrong(failed, [node]) if self._loss([node]).unit else judgement
+                )  # By the bound that applied.
             elif self.trace.arithmetic.narrow_unit and all(one.doubt in (None, "tolerance") for one in held):
                 found[node] = ByRegion("unchecked", _unproven(held[0].name, "tolerance"), doubt="tolerance")
         hidden = [node for node in local if not all(name in self.trace.arrays for name in (*node.reads, *node.writes))]
@@ -297,6 +309,15 @@ class Regions:
 
 
 UNSEEN = ByRegion("unchecked", "The trace holds neither its result nor any tensor that is computed from it.")
+
+
+def has_compressed_product(graph: Graph, nodes: Sequence[Node]) -> bool:
+    """Whether there is a matrix product among them, and a matrix of weights in 8 bits or fewer."""
+    weights = (graph.stored(name) for name in _read_by(nodes))
+    is_compressed = any(
+        isinstance(w, np.ndarray) and w.ndim > 1 and w.itemsize == 1 and w.dtype != bool for w in weights
+    )
+    return is_compressed and any(is_product(node) and "Conv" not in node.op for node in nodes)
 
 
 def _read_by(nodes: Sequence[Node]) -> Iterator[str]:

@@ -13,10 +13,12 @@ import onnx
 
 from nodewise.engine import __version__
 from nodewise.engine.arrays.device import CPU, Device, choose_device
+from nodewise.engine.deployment import DEFAULT_RUNTIME, Deployment, Target
 from nodewise.engine.doctor.exercises import NETWORK, Exercises
 from nodewise.engine.errors import NodewiseError, explained
 from nodewise.engine.report.health import Distrust, Result
 from nodewise.engine.request import DeviceChoice
+from nodewise.engine.runtimes.choosing import runtime_for
 from nodewise.engine.runtimes.known_good import FAMILIES
 from nodewise.engine.runtimes.onnxruntime.installation import builds
 from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
@@ -88,10 +90,11 @@ def exercised(device: Device, runtime: Runtime) -> Iterator[Result]:
     for dtype in ("float32", "float16"):
         yield from (_outcome(family.name, partial(exercises.passes, family, dtype)) for family in (*FAMILIES, NETWORK))
     yield _outcome("a planted fault", exercises.names_a_planted_fault)
-    yield _outcome("the locale", exercises.has_the_locale)
+    if runtime.name == DEFAULT_RUNTIME:
+        yield _outcome("the locale", exercises.has_the_locale)
 
 
-def examine(choice: DeviceChoice) -> Iterator[Result]:
+def examine(choice: DeviceChoice, target: Target | None = None) -> Iterator[Result]:
     runtimes = ", ".join(" ".join(build) for build in builds().items()) or f"onnxruntime {OnnxRuntime().version}"
     versions = f"nodewise {__version__}, {runtimes}, onnx {onnx.__version__}, Python {platform.python_version()}"
     yield Result("versions", "ok", versions)
@@ -104,8 +107,16 @@ def examine(choice: DeviceChoice) -> Iterator[Result]:
         yield Result("device", "limited", f"Checks run on the CPU. {device.fallback}")
     else:
         yield Result("device", "ok", device.description)
+    runtime: Runtime = OnnxRuntime.beside(device)
+    if target and target != Target():
+        try:
+            runtime = runtime_for(target, Deployment(), device)
+        except NodewiseError as error:
+            yield Result("runtime", "failed", str(error))
+            return
+        yield Result("runtime", "ok", f"{runtime.title} {runtime.version} on {runtime.provider}")
     is_sound = True
-    for result in exercised(device, runtime := OnnxRuntime.beside(device)):
+    for result in exercised(device, runtime):
         is_sound &= result.status != "failed"
         yield result
     if not is_sound:  # The next check is to look again.

@@ -4,6 +4,7 @@ import copy
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -18,7 +19,6 @@ from nodewise.engine.report.health import Result
 from nodewise.engine.report.schema import Report
 from nodewise.engine.request import Options, Request, Source
 from nodewise.engine.runtimes.known_good import FAMILIES, IMAGE, Case, Family, locale_case
-from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
 from nodewise.engine.runtimes.protocol import Crash, Runtime, Session
 
 NETWORK = Family(
@@ -36,16 +36,21 @@ ON_A_GPU = (
     "See that the GPU has free memory, that it has compute capability 7.5 or more, and that this onnxruntime has code "
     "for it. Install the gpu extra in a fresh environment, for the CUDA and cuDNN that belong to it."
 )
-ON_THE_CPU = "Install nodewise in a fresh environment. If that does not help, try another version of onnxruntime."
+ON_THE_CPU = "Install nodewise in a fresh environment. If that does not help, try another version of the runtime."
 
 
 @dataclass(frozen=True)
-class _WithPlantedFault(OnnxRuntime):
+class _WithPlantedFault:
+    sound: Runtime
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.sound, name)
+
     def open_as_written(self, model: onnx.ModelProto, deployment: Deployment | None = None) -> Session:
         model = copy.deepcopy(model)
         for node in (node for node in model.graph.node if node.op_type == "LeakyRelu"):
             node.attribute[0].f = PLANTED_SLOPE
-        return super().open_as_written(model, deployment)
+        return self.sound.open_as_written(model, deployment)
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Exercises:
             self.runtime.open_as_written(proto).run(feeds)
             report = self._report(case, self.runtime)
         except (Crash, MemoryError) as error:
-            return self._failed(name, f"onnxruntime cannot run a known-good model of {family.name}: {error}.")
+            return self._failed(name, f"{self.runtime.title} cannot run a known-good model of {family.name}: {error}.")
         if report.verdict != "pass":
             errors = (finding.message for finding in report.findings if finding.severity == "error")
             return self._failed(
@@ -80,7 +85,7 @@ class Exercises:
         return Result(name, "ok", f"The worst error is {worst:.2f} of its bound.")
 
     def names_a_planted_fault(self) -> Result:
-        name, runtime = "a planted fault", _WithPlantedFault(self.runtime.provider)
+        name, runtime = "a planted fault", _WithPlantedFault(self.runtime)
         report = self._report(NETWORK.case(), runtime)
         if [node.name for node in report.nodes if node.status == "wrong"] != [PLANTED]:
             return self._failed(name, f"A wrong LeakyRelu was not named alone. {report.summary}")

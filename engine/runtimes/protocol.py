@@ -38,6 +38,8 @@ class Arithmetic:
     # It has no graph to show. It may keep tensors to itself, and compute one from earlier ones than its node's inputs.
     compiles: bool = False
     precision: FloatFormat = "float32"  # The narrowest in which one that compiles may compute a float32 model.
+    # It quantises the inputs of matrix products with compressed weights to 8 bits, in groups of this many. Or 0.
+    quantised_group: int = 0
 
     @property
     def narrow_unit(self) -> float:

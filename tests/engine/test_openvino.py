@@ -32,6 +32,7 @@ FAULTS = {
         None,
     ),
     "float64": ("Mul (x, x)", np.array([0.1]), {}, 0.1 * 0.1),
+    "repeats that are no constant": ("Tile (w, x)", np.array([2, 2, 2, 2]), {"w": noise(2, 3, 4, 5)}, None),
     "infinity": ("Cast <to = 11> (x)", F32([np.inf]), {}, np.inf),
 }
 NORMALISED = """(float[2, 8, 32] x) => (y) {
@@ -88,6 +89,16 @@ def test_a_model_that_it_fuses_passes_and_a_narrow_float_is_loss_with_a_size(ope
     assert tight.verdict == ("pass" if used == "float32" else "fail")
 
 
+def test_quantising_the_input_of_compressed_weights_is_deliberate_too(openvino, tmp_path):
+    codes = np.random.default_rng(0).integers(0, 255, (256, 128), np.uint8)
+    weights = {"codes": codes, "scale": np.full(128, 0.01, F32), "zero": np.full(128, 128, np.uint8)}
+    proto = parse(
+        "(float[4, 256] x) => (y) { w = DequantizeLinear (codes, scale, zero)  y = MatMul (x, w) }", **weights
+    )
+    report = report_on(*write_case(tmp_path, proto, x=noise(4, 256)), runtime=openvino, precision="float32")
+    assert (report.verdict, {finding.kind for finding in report.findings} <= {"quantization"}) == ("pass", True)
+
+
 def test_its_loss_is_no_difference_from_an_original(openvino, normalised):
     assert report_on(*normalised, against=normalised[0], runtime=openvino).verdict == "pass"
 
@@ -104,12 +115,15 @@ def test_its_loss_is_no_difference_from_an_original(openvino, normalised):
         # It cannot hand over a sequence.
         """items = SequenceConstruct (x, x)  one = Constant <value_int = 1> ()  a = SequenceAt (items, one)
         y = Tanh (a)""",
+        "a = Dropout (x)  y = Identity (a)",
+        """low = Constant <value = float {-inf}> ()  zero = Constant <value = float {0}> ()  hidden = Less (x, zero)
+        masked = Where (hidden, low, x)  y = Softmax (masked)""",
         "a = RandomNormalLike (x)  b = Mul (a, x)  y = Exp (b)",
         """zero = Constant <value = float {0}> ()  total = ReduceSum <keepdims = 0> (x)  up = Greater (total, zero)
         y = If (up) <then_branch = t () => (float[4, 16] a) { a = Exp (x) },
                      else_branch = e () => (float[4, 16] b) { b = Neg (x) }>""",
     ],
-    ids=["slice", "dequantise", "sequence", "draw", "branch"],
+    ids=["slice", "dequantise", "sequence", "copy", "mask", "draw", "branch"],
 )
 def test_what_it_does_otherwise_and_rightly_passes(openvino, tmp_path, body):
     case = write_case(tmp_path, parse(f"(float[4, 16] x) => (y) {{ {body} }}"), x=noise(4, 16))

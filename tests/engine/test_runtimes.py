@@ -146,8 +146,8 @@ class Compiling(FaultyRuntime):
         session.shows = lambda graph: HostedOnnxSession.shows(session, graph)
         return session
 
-    def _open(self, model, settings, limited=True):
-        return super()._open(model, settings | {"provider": CPU_PROVIDER}, limited)
+    def _settings(self, deployment):
+        return super()._settings(deployment) | {"provider": CPU_PROVIDER}
 
 
 @pytest.fixture(scope="module")

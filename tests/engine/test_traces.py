@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
+from safetensors.numpy import save_file
 
 from nodewise.engine.errors import InputError
 from nodewise.engine.formats.tensors import save_tensors
@@ -101,9 +102,21 @@ def test_tf32_excuses_products_alone(blocks):
     assert list(map(blamed, reports)) == [[], [("kernel", ["n14"])]]
 
 
-def test_a_trace_in_float16_states_its_precision_itself(blocks):
-    report = blocks.report({n: y.astype(np.float16) for n, y in blocks.dumped(rounded_to=HALVES["float16"]).items()})
-    assert (report.verdict, "as float16, so that was taken" in report.remarks[0]) == ("pass", True)
+@pytest.mark.parametrize("precision", HALVES)
+def test_a_trace_in_a_narrow_type_states_its_precision_itself(blocks, tmp_path, precision):
+    dtype, rounded = (
+        onnx.helper.tensor_dtype_to_np_dtype(HALVES[precision]),
+        blocks.dumped(rounded_to=HALVES[precision]),
+    )
+    save_file({name: values.astype(dtype) for name, values in rounded.items()}, tmp_path / "trace")
+    report = report_on(*blocks.files, trace=tmp_path / "trace")
+    assert (report.verdict, f"as {precision}, so that was taken" in report.remarks[0]) == ("pass", True)
+
+
+def test_regions_are_judged_on_cupy_too(blocks, cupy_device):
+    whole = blocks.dumped("n14", rounded_to=HALVES["float16"], error=0.1)
+    report = blocks.report({n: whole[n] for n in ("t12", "t15", "t38")}, device=cupy_device, precision="float16")
+    assert blamed(report) == [("kernel", ["n13", "n14", "n15"])]
 
 
 def test_types_that_a_runtime_or_json_has_changed_are_no_fault_but_a_changed_value_is(tmp_path):

@@ -1,6 +1,7 @@
 """From `expose`, through a runtime that nodewise cannot run, to a verdict."""
 
 import json
+import os
 
 import numpy as np
 import onnx
@@ -10,12 +11,14 @@ from safetensors.numpy import load_file, save_file
 from tests.support.command import nodewise
 from tests.support.models import TINY, TINY_INPUTS
 from tests.support.service import need_program
-from tests.support.traces import from_the_web
+from tests.support.traces import NODE_PACKAGES, from_the_web
 
 
 @pytest.fixture(scope="module")
 def web_trace(tmp_path_factory):
     need_program("node")
+    if not NODE_PACKAGES.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("onnxruntime-web is not installed")
     folder = tmp_path_factory.mktemp("web")
     assert "with 5 inner tensors" in nodewise("expose", TINY, folder / "exposed.onnx").stdout
     onnx.checker.check_model(folder / "exposed.onnx", full_check=True)

@@ -1,6 +1,7 @@
 """Workers say what they offer, and each job goes to one that fits."""
 
 import json
+import sys
 from datetime import timedelta
 
 import onnxruntime
@@ -8,7 +9,7 @@ import pytest
 
 from nodewise.workers import broker
 from nodewise.workers.jobs import Order, Upload
-from nodewise.workers.offers import Need, Offer
+from nodewise.workers.offers import Installed, Interpreters, Need, Offer
 from nodewise.workers.options import JobOptions
 from nodewise.workers.settings import Settings
 from nodewise.workers.store.roster import refusal
@@ -89,6 +90,7 @@ def test_jobs_wait_for_the_first_worker_and_then_go_to_one_that_fits(tmp_path, m
             assert [(job["error_code"], job["verdict"]) for job in ends] == [("no_gpu", None), (None, "pass")]
             (first,) = workers()
             offered = {"device": "cpu", "runtime": "onnxruntime", "version": onnxruntime.__version__, "trouble": ""}
+            assert [other["runtime"] for other in first["offer"].pop("others")] == ["openvino"]
             assert first["offer"] == offered
             assert asking(runtime_version=onnxruntime.__version__).json()["verdict"] == "pass"
             refused = asking(runtime_version="9.9")
@@ -107,3 +109,11 @@ def test_jobs_wait_for_the_first_worker_and_then_go_to_one_that_fits(tmp_path, m
 def test_a_local_check_holds_to_the_version_too():
     right, wrong = (nodewise("check", TINY, "--runtime-version", v) for v in (onnxruntime.__version__, "9.9"))
     assert (right.returncode, wrong.returncode, onnxruntime.__version__ in wrong.stderr) == (0, 2, True)
+
+
+def test_a_listed_interpreter_is_offered_by_version_and_one_with_no_runtime_is_not(caplog):
+    found = Interpreters.found(Offer(version="9.9.1"), ["/no/such/python", sys.executable])
+    assert found.pythons[Installed("onnxruntime", onnxruntime.__version__)] == sys.executable
+    assert "/no/such/python is no Python interpreter" in caplog.text
+    jobs = [{}, {"runtime_version": "9"}, {"runtime_version": onnxruntime.__version__}, {"runtime": "openvino"}]
+    assert [found.python_for(JobOptions(**job).need) for job in jobs] == [None, None, sys.executable, None]

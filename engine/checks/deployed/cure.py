@@ -33,12 +33,17 @@ def find_cure(
     model: ModelProto, runtime: Runtime, deployment: Deployment, cures: Cures, settings: Sequence[Deployment]
 ) -> Deployment | None:
     """`settings` are tried first, since they give up less speed than a pass that is turned off."""
-    if cure := next(filter(cures, settings), None):
+
+    def changing(others: Sequence[Deployment]) -> list[Deployment]:
+        """Not every runtime has every setting."""
+        return [other for other in others if runtime.script(other) != runtime.script(deployment)]
+
+    if cure := next(filter(cures, changing(settings)), None):
         return cure
     for names in runtime.suspect_optimizers(model, deployment):
         if names and cures(deployment.disabling(names)):
             return deployment.disabling(_needed(lambda some: cures(deployment.disabling(some)), [], names))
-    last = [replace(deployment, level="none")] if deployment.level != "none" else []
+    last = changing([replace(deployment, level="none")])
     exact = replace(deployment, precision="float32")
     if runtime.arithmetic(exact).narrow_unit < runtime.arithmetic(deployment).narrow_unit:
         last.insert(0, exact)

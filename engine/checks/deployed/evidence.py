@@ -11,6 +11,7 @@ from nodewise.engine.checks.observe import Observation
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.pairs.doubts import REASONS
 from nodewise.engine.report.evidence import Claim, Evidence, OptimisedGraph, Requirement
+from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Limit
 from nodewise.engine.runtimes.known_good import setup_fault
 from nodewise.engine.runtimes.protocol import CPU_PROVIDER, Arithmetic
@@ -65,6 +66,8 @@ class AsDeployed:
     def _fallbacks(self, seen: Observation, outcome: Outcome, arithmetic: Arithmetic) -> Iterator[Limit]:
         runtime = self.deployed.runtime
         yield from (Limit("fallback", [], why) for why in runtime.shortcomings)
+        if not runtime.is_live and seen.wrong and not (self.deployed.deployment.precision or arithmetic.narrow_unit):
+            remark("The trace was held to the model's types. If it was computed in a narrower float, give --precision.")
         if outcome.by_regions:
             cause = (
                 "compiles this model" if arithmetic.compiles else f"{runtime.version} cannot save its optimised graph"

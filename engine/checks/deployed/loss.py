@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from nodewise.engine.arrays.device import HostValue
 from nodewise.engine.checks.deployed.outcome import Outcome
 from nodewise.engine.checks.observe import Observation
+from nodewise.engine.checks.regions import has_compressed_product
 from nodewise.engine.compare.comparison import Departure, departure
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.ir.precision import is_float
@@ -46,11 +47,17 @@ def loss_evidence(seen: Observation, outcome: Outcome, arithmetic: Arithmetic) -
             if snr_db < min(exposed_db - thresholds.UNEXPLAINED_DB, thresholds.CLOSE_DB):
                 why = f"As deployed, {figure}, but to {exposed_db:.1f} dB in the run whose regions were judged."
                 yield Claim(Requirement("deployed", name, maker), why)
-    if arithmetic.narrow_unit and delivered:
-        name = min(delivered, key=lambda output: delivered[output].drift.snr_db)
-        which = f'its worst output, "{name}",' if len(delivered) > 1 else f'"{name}"'
-        agrees = f"agrees with the float64 run to {delivered[name].drift.snr_db:.1f} dB"
-        headline = f"onnxruntime computes in {arithmetic.precision}, and {which} {agrees}"
+    # An output that is no worse than as written has lost nothing by the arithmetic. A trace has no other run.
+    written = {name: found.drift.snr_db for name, found in seen.departures.items() if outcome.outputs}
+    figures = {name: found.drift.snr_db for name, found in delivered.items() if not found.lost}
+    harmed = [name for name in figures if figures[name] < min(written.get(name, UNHARMED_DB), UNHARMED_DB)]
+    ways = [f"computes in {arithmetic.precision}"] if arithmetic.narrow_unit else []
+    if not ways and arithmetic.quantised_group and has_compressed_product(seen.graph, seen.graph.nodes):
+        ways = ["quantises the inputs of products with compressed weights"]
+    if ways and harmed:
+        name = min(harmed, key=figures.__getitem__)
+        which = f'its worst output, "{name}",' if len(figures) > 1 else f'"{name}"'
+        agrees = f"agrees with the float64 run to {figures[name]:.1f} dB"
+        headline = f"onnxruntime {ways[0]}, and {which} {agrees}"
         explanation = "That loss is deliberate. To hold it to a limit, set a budget."
-        if not delivered[name].lost and delivered[name].drift.snr_db < UNHARMED_DB:
-            yield Diagnosis("quantization", "note", (), headline, explanation, cause=NARROW_FLOAT)
+        yield Diagnosis("quantization", "note", (), headline, explanation, cause=NARROW_FLOAT)

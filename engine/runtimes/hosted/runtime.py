@@ -71,7 +71,8 @@ class HostedRuntime:
         return HostedSession(self.host, model, self.settings(deployment))
 
     def open_as_deployed(self, model: onnx.ModelProto, deployment: Deployment, saving: Saving | None = None) -> Session:
-        return self.open_as_written(model, deployment)
+        """With no optimiser, it is also to compute in the model's own types."""
+        return self.open_as_written(model, None if deployment.level == "none" else deployment)
 
     def output_sizes(self, model: onnx.ModelProto, feeds: Feeds) -> dict[str, int]:
         """As far as shape inference tells."""

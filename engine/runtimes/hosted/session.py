@@ -13,6 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 from nodewise.engine.arrays.device import Device, HostValue
+from nodewise.engine.errors import Unsupported
 from nodewise.engine.formats.onnx_saving import with_weights_in
 from nodewise.engine.ir.graph import Graph
 from nodewise.engine.ir.values import Array
@@ -64,7 +65,9 @@ class HostedSession:
         folder = Path(tempfile.mkdtemp(prefix="nodewise-"))
         self._host, self._number, self._provider = host, next(_numbers), settings["provider"]
         weakref.finalize(self, _close, host, self._number, folder)
-        names = {"inputs": [v.name for v in model.graph.input], "outputs": [v.name for v in model.graph.output]}
+        self._stored = {tensor.name for tensor in model.graph.initializer}
+        inputs = [value.name for value in model.graph.input if value.name not in self._stored]
+        names = {"inputs": inputs, "outputs": [value.name for value in model.graph.output]}
         self._opening = str(path := folder / "model.onnx"), {**settings, **names}
         path.write_bytes(amend(with_weights_in(model, folder / "weights").SerializeToString()))
         self.facts, self.log = host.call(self._number, self._opening, "open")
@@ -83,4 +86,6 @@ class HostedSession:
 
     def run(self, feeds: Feeds, device: Device | None = None) -> dict[str, Array]:
         taken = {port.name for port in self.inputs}
+        if ignored := sorted(self._stored.intersection(feeds) - taken):
+            raise Unsupported(f'{self._host.runtime} keeps the default of "{ignored[0]}". Leave that input out.')
         return unpacked(self.call("run", packed({name: value for name, value in feeds.items() if name in taken})))

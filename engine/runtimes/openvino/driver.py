@@ -22,6 +22,7 @@ PLAIN = {"f16": "float16", "f32": "float", "f64": "double", "boolean": "bool", "
 PLAIN.update({f"{kind[0]}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)})
 NARROW = {"bf16": "bfloat16", "f8e4m3": "float8e4m3fn", "f8e5m2": "float8e5m2", "f8e8m0": "float8e8m0"}
 NARROW.update({"f4e2m1": "float4e2m1", "i4": "int4", "u4": "uint4", "u2": "uint2"})
+GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 WHERE_IN_ITS_SOURCE = re.compile(r"(Exception from|Check '.*?' failed at) \S+:\d+:\s*")
 
 
@@ -56,13 +57,18 @@ def _taken(tensor: Any) -> Any:
     return tensor.str_data.astype(object) if element == "string" else tensor.data.copy()
 
 
+def _input_names(model: Any, names: list[str]) -> list[str]:
+    """OpenVINO drops an input that nothing reads. One that is only passed on may take the name of its copy."""
+    known = [next((name for name in names if name in port.get_names()), None) for port in model.inputs]
+    others = iter([name for name in names if name not in known])
+    return [name or next(others) for name in known]
+
+
 class Session:
     def __init__(self, path: str, settings: dict[str, Any]) -> None:
         try:
             model = CORE.read_model(path)
-            # OpenVINO gives a tensor several names, and drops an input that nothing reads.
-            self.inputs = [next(n for n in settings["inputs"] if n in port.get_names()) for port in model.inputs]
-            self.outputs = settings["outputs"]
+            self.inputs, self.outputs = _input_names(model, settings["inputs"]), settings["outputs"]
             self.compiled = CORE.compile_model(model, settings["provider"], settings["provider_options"])
         except RuntimeError as error:
             raise _told(error) from None
@@ -75,6 +81,7 @@ class Session:
             "outputs": [_described(name, compiled.output(n)) for n, name in enumerate(self.outputs)],
             "kernels": [layer["originalLayersNames"].astype(str).split(",") for layer in layers],
             "precision": compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(),
+            "group": int(compiled.get_property(GROUP)) if GROUP in compiled.get_property("SUPPORTED_PROPERTIES") else 0,
         }
 
     def run(self, feeds: dict[str, Any]) -> dict[str, Any]:

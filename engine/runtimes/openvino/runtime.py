@@ -22,7 +22,7 @@ EXACT = {HINT: "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
 @dataclass(frozen=True)
 class OpenVino(HostedRuntime):
     title = "OpenVINO"
-    _precisions: dict[str, FloatFormat] = field(default_factory=dict, compare=False)
+    _asked: dict[str, Arithmetic] = field(default_factory=dict, compare=False)
 
     @classmethod
     def chosen(cls, target: Target, deployment: Deployment, device: object = None) -> Self:
@@ -46,10 +46,11 @@ class OpenVino(HostedRuntime):
 
     def arithmetic(self, deployment: Deployment) -> Arithmetic:
         """The precision depends on the processor, even if one is asked for. So a compiled model is asked."""
-        if (key := repr(settings := self.settings(deployment))) not in self._precisions:
-            hint = HostedSession(self.host, FAMILIES[0].case()[0], settings).facts["precision"]
-            self._precisions[key] = next((name for name in HINTS if HINTS[name] == hint), "float32")
-        return Arithmetic(compiles=True, precision=self._precisions[key])
+        if (key := repr(settings := self.settings(deployment))) not in self._asked:
+            facts = HostedSession(self.host, FAMILIES[0].case()[0], settings).facts
+            precision = next((name for name in HINTS if HINTS[name] == facts["precision"]), "float32")
+            self._asked[key] = Arithmetic(compiles=True, precision=precision, quantised_group=facts["group"])
+        return self._asked[key]
 
     def open_as_written(self, model: onnx.ModelProto, deployment: Deployment | None = None) -> Session:
         """It has sequences inside a model only. Those that were exposed stay hidden."""
