@@ -91,7 +91,9 @@ def users_files(tmp_path):
 @pytest.mark.parametrize("title", GUIDES)
 def test_every_command_of_a_guide_passes_on_healthy_models(users_files, title):
     # Nothing is downloaded, so the candidate runtime is the installed one.
-    script = re.sub(r"(?m)^pip .*", "", "".join(blocks(GUIDES[title], "sh")))
-    done = shell(script.replace("PYTHONPATH=candidate", 'PYTHONPATH="candidate:$PYTHONPATH"'), users_files)
+    script = re.sub(r"(?m)^.*pip install .*", "", "".join(blocks(GUIDES[title], "sh")))
+    done = shell(
+        re.sub(r"--runtime-python \w+", f"--runtime-python {shlex.quote(sys.executable)}", script), users_files
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert len(re.findall(r"(?m)^PASS \S+: ", done.stdout)) == script.count("nodewise check") > 0

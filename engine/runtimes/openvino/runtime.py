@@ -48,7 +48,7 @@ class OpenVino(HostedRuntime):
         """The precision depends on the processor, even if one is asked for. So a compiled model is asked."""
         if (key := repr(settings := self.settings(deployment))) not in self._asked:
             facts = HostedSession(self.host, FAMILIES[0].case()[0], settings).facts
-            precision = next((name for name in HINTS if HINTS[name] == facts["precision"]), "float32")
+            precision: FloatFormat = next((name for name in HINTS if HINTS[name] == facts["precision"]), "float32")
             self._asked[key] = Arithmetic(compiles=True, precision=precision, quantised_group=facts["group"])
         return self._asked[key]
 
