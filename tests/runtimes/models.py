@@ -64,7 +64,10 @@ def planted(model, inputs, count, folder):
     for seed in range(count):
         node = nodes[np.random.default_rng(seed).integers(len(nodes))]
         whole = dumped(proto, feeds, [node.name])
-        for title, tensors, most in (("all", whole, 1), ("a quarter", thinned(whole, graph.outputs, seed), MOST_NAMED)):
+        fourth = {name: whole[name] for name in (*list(graph.producers)[seed % 4 :: 4], *graph.outputs)}
+        # Chance leaves gaps of any length, and within one nothing tells the nodes apart.
+        parts = ("all", whole, 1), ("every fourth", fourth, MOST_NAMED)
+        for title, tensors, most in (*parts, ("a random quarter", thinned(whole, graph.outputs, seed), len(nodes))):
             save_tensors(trace, tensors)
             named = {name for _, names in blamed(report_on(model, inputs, trace=trace)) for name in names}
             found = "among them" if node.name in named else "NOT among them"
