@@ -6,6 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 from nodewise.engine.report.schema import (
     CodeSource,
+    Difference,
+    Drift,
+    Generation,
     Kind,
     Limit,
     LocalError,
@@ -13,10 +16,11 @@ from nodewise.engine.report.schema import (
     NodeReport,
     OutputReport,
     RecordedReport,
+    RegionLoss,
     Status,
 )
 
-Stage = Literal["kernel", "conversion", "deployed", "original", "recorded", "budget"]
+Stage = Literal["kernel", "conversion", "deployed", "original", "recorded", "budget", "decoding"]
 MILDEST_FIRST: tuple[Status, ...] = ("ok", "random", "ambiguous", "unchecked", "wrong")
 
 
@@ -67,6 +71,17 @@ class Diagnosis:
     waived: bool = False
     shown_at: tuple[str, ...] = ()  # Nodes that only show the fault. A waiver may name them too.
     source: CodeSource | None = None  # If it is not that of the first node.
+    step: int | None = None  # Of decoding. 0 is the prefill.
+    cure: dict[str, Any] | None = None
+    difference: Difference | None = None
+
+
+@dataclass(frozen=True)
+class FromOriginal:
+    """How far a node's result is from its partner, when each model has run from the inputs on."""
+
+    node: str
+    drift: Drift
 
 
 @dataclass(frozen=True)
@@ -74,4 +89,5 @@ class OptimisedGraph:
     nodes: int
 
 
-Evidence: TypeAlias = Claim | Diagnosis | Limit | NodeReport | OutputReport | RecordedReport | Name | OptimisedGraph
+Row: TypeAlias = NodeReport | OutputReport | RecordedReport | Name | RegionLoss | FromOriginal
+Evidence: TypeAlias = Claim | Diagnosis | Limit | Row | OptimisedGraph | Generation

@@ -13,7 +13,7 @@ function nameInAddress() {
   try {
     return location.hash.startsWith("#node:") ? decodeURIComponent(location.hash.slice("#node:".length)) : null;
   } catch {
-    return null; // A link that was cut short in the middle of a character.
+    return location.hash.slice("#node:".length); // A link that was cut short in the middle of a character.
   }
 }
 
@@ -22,7 +22,7 @@ function explore(data) {
   const byName = new Map(nodes.map((node) => [node.name, node]));
   const addressed = () => byName.get(nameInAddress());
   const choose = (node) => {
-    history.replaceState(null, "", linkTo(node));
+    history.replaceState(null, "", location.href.split("#")[0] + linkTo(node));
     show(node);
   };
   wire(data);
@@ -32,22 +32,40 @@ function explore(data) {
     if (inGraph) graph.show(node);
     plot.show(node);
     showPanel(node, data);
-    for (const row of tableRows["node-table"]) markCurrent(row, Number(row.firstChild.textContent) === node.place + 1);
+    const table = tables["node-table"];
+    table.mark(table.rows.find((row) => Number(row.firstChild.textContent) === node.place + 1));
+  }
+
+  function showNone(name) {
+    graph.chosen = null;
+    graph.markChosen();
+    plot.show(null);
+    tables["node-table"].mark(null);
+    showUnknown(name);
   }
 
   function follow() {
-    if (!addressed()) return;
-    show(addressed());
+    if (nameInAddress() === null) return;
+    if (addressed()) show(addressed());
+    else showNone(nameInAddress());
     byId("panel").focus({ preventScroll: true });
     byId("panel-head").scrollIntoView({ block: "nearest" });
   }
 
   addEventListener("hashchange", follow);
-  document.addEventListener("click", (event) => event.target.closest("a")?.hash === location.hash && follow());
+  document.addEventListener("click", (event) => {
+    const target = event.target.closest("a")?.getAttribute("href");
+    if (!target?.startsWith("#") || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    if (target === location.hash) follow();
+    if (location.protocol !== "about:") return;
+    event.preventDefault(); // In a notebook's frame, such a link would load the notebook.
+    location.hash = target;
+  });
   const first = addressed() ?? nodes[data.culprit];
   // With nobody to blame, the graph opens at its top, and the panel on the node that comes nearest to its bound.
   if (!first) graph.enter(graph.root);
   show(first ?? worstOf(nodes, MEASURES.local), !!first);
+  follow();
 }
 
 const data = JSON.parse(byId("data").textContent);

@@ -12,7 +12,7 @@ from nodewise.engine.check import check
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
-from nodewise.engine.request import Budget, Options, Request, Source
+from nodewise.engine.request import COMPANIONS, Budget, Decoding, Options, Request, Source
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -27,6 +27,14 @@ FAULTY_SUM = """(int64[2, 3] x) => (int64[2] y) {
     [after] y = Neg (total)
 }"""
 FAULTY_SUM_INPUT = np.array([[2**60 + 1, 3, 5], [1, 2, 3]])
+# onnxruntime makes y / x of (1 / x) * y, which for integers is something else.
+FAULTY_FUSION = """(int32[3] x) => (int32[3] y) <int32 one = {1}> {
+    [square] squares = Mul (x, x)
+    [divide] inverse = Div (one, x)
+    [multiply] product = Mul (inverse, squares)
+    [after] y = Neg (product)
+}"""
+FAULTY_FUSION_INPUT = np.array([1, 4, 10], "int32")
 
 
 def parse(text, opset=18, **initializers):
@@ -47,16 +55,16 @@ def write_case(folder, proto, **inputs):
     return folder / "model.onnx", folder / "inputs.npz"
 
 
-def outcome_of(model, *inputs, expected=None, against=None, trace=None, device=CPU, runtime=None, **options):
-    """The fields of the budget and of the deployment are given among the options."""
-    budget, deployment = (
+def outcome_of(model, *inputs, device=CPU, runtime=None, **options):
+    """The companion files, and the fields of the budget, the deployment and decoding, are given among the options."""
+    budget, deployment, decoding = (
         kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
-        for kind in (Budget, Deployment)
+        for kind in (Budget, Deployment, Decoding)
     )
-    expected, against, trace = (Source.local(path) if path else None for path in (expected, against, trace))
-    chosen = Options(budget=budget, deployment=deployment, **options)
+    companions = {role: Source.local(path) for role in COMPANIONS if (path := options.pop(role, None))}
+    chosen = Options(budget=budget, deployment=deployment, decoding=decoding, **options)
     return check(
-        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against, trace=trace),
+        Request(Source.local(model), tuple(map(Source.local, inputs)), options=chosen, **companions),
         device=device,
         runtime=runtime,
     )
