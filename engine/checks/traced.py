@@ -84,6 +84,8 @@ def require_traceable(request: Request, model: Model) -> None:
         problem = "A trace shows what a runtime does, and an original what the model means. Check each by itself."
     elif options.target != Target() or replace(options.deployment, precision=None) != Deployment():
         problem = f"{file} is judged in place of a runtime, so no option for one applies. Only its precision does."
+    elif options.decoding:
+        problem = f"{file} holds the runs that it was made from, so no more steps can be decoded."
     elif not request.inputs and any(port.name not in model.graph.constants for port in model.graph.inputs):
         problem = f"Give the inputs from which {file} was made. If it holds them too, give it twice."
     else:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from nodewise.engine.deployment import DEFAULT_RUNTIME
-from nodewise.engine.report.schema import Report
+from nodewise.engine.report.schema import Finding, Report
 
 
 def with_runtime_named(report: Report, title: str) -> Report:
@@ -24,10 +24,14 @@ def with_runtime_named(report: Report, title: str) -> Report:
     def named(text: str) -> str:
         return pattern.sub(word, text)
 
+    def named_finding(finding: Finding) -> Finding:
+        places = [replace(p, headline=named(p.headline), explanation=named(p.explanation)) for p in finding.places]
+        return replace(finding, message=named(finding.message), places=places)
+
     return replace(
         report,
         summary=named(report.summary),
-        findings=[replace(finding, message=named(finding.message)) for finding in report.findings],
+        findings=list(map(named_finding, report.findings)),
         coverage=[replace(limit, message=named(limit.message)) for limit in report.coverage],
         nodes=[replace(node, reason=named(node.reason)) if node.reason else node for node in report.nodes],
     )

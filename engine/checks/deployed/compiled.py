@@ -20,8 +20,10 @@ from nodewise.engine.formats.onnx_saving import exposing, inferred_types
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ops.traits import bodies_of, draws
+from nodewise.engine.pairs.differences import MOST_STEPS
 from nodewise.engine.pairs.doubts import Unproven
 from nodewise.engine.pairs.faults import Fault
+from nodewise.engine.report.schema import UNBOUNDED, Difference, Step
 from nodewise.engine.runtimes.protocol import Arithmetic, Crash, Runtime, Session
 from nodewise.engine.runtimes.trace import Trace
 
@@ -96,7 +98,9 @@ class Compiled:
             if found.status == "wrong" and any(suspect.name in wrong for suspect in nodes):
                 unproven[tensor] = Unproven(tensor, "wrong", (nodes[-1].name,), ())
             elif found.status == "wrong":
-                faults.append(Fault(tensor, tensor, nodes, [COMPILED], region.detail, [], []))
+                steps = [Step(suspect.name, suspect.op) for suspect in nodes[-MOST_STEPS:]]
+                difference = Difference(tensor, steps, [], found.error.max_abs if found.error else UNBOUNDED, [], [])
+                faults.append(Fault(tensor, tensor, nodes, [COMPILED], region.detail, [], [], difference))
             elif region.doubt:
                 earlier = unproven[tensor].original if tensor in unproven else ()
                 unproven[tensor] = Unproven(tensor, region.doubt, (*earlier, node.name), ())
