@@ -8,7 +8,7 @@ import numpy as np
 
 from nodewise.engine.checks.description import node_row, types_of
 from nodewise.engine.checks.observe import Observation
-from nodewise.engine.checks.regions import ByRegion
+from nodewise.engine.checks.regions.blame import ByRegion
 from nodewise.engine.ir.graph import Node, Sample
 from nodewise.engine.ops.traits import CODES, is_product, operator_of
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement

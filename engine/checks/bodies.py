@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from nodewise.engine.arrays.device import CPU
-from nodewise.engine.checks.regions import settled
+from nodewise.engine.checks.regions.blame import settled
 from nodewise.engine.compare.judgement import Judgement, gravest, judge
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate

@@ -5,7 +5,7 @@ import threading
 
 from nodewise.engine.checks.bodies import check_by_replay
 from nodewise.engine.checks.fast_path import FastJudgement, fast_check
-from nodewise.engine.checks.regions import UNSEEN
+from nodewise.engine.checks.regions.blame import UNSEEN
 from nodewise.engine.compare.judgement import Judgement, judge_as_run
 from nodewise.engine.compare.reducer import Reducer
 from nodewise.engine.errors import Unsupported

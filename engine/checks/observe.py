@@ -12,7 +12,7 @@ from nodewise.engine.arrays.blocks import prefer_short_loops
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.drift import ideal_run, running_ahead
 from nodewise.engine.checks.kernels import LocalCheck
-from nodewise.engine.checks.regions import ByRegion, settled
+from nodewise.engine.checks.regions.blame import ByRegion, settled
 from nodewise.engine.compare.comparison import Departure, departure
 from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.compare.profile import MAX_PROFILES, profile_of

@@ -8,7 +8,7 @@ import onnx
 
 from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.checks.plan import Plan, Trial
-from nodewise.engine.checks.regions import HALVES
+from nodewise.engine.checks.regions.holding import HALVES
 from nodewise.engine.deployment import Deployment, FloatFormat, Target
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.batches import rows_in

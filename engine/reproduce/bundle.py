@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.recorded.spread import measure_tolerances
-from nodewise.engine.checks.regions import Regions
+from nodewise.engine.checks.regions.holding import Regions
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.errors import InputError, Unsupported
 from nodewise.engine.formats.model import Model

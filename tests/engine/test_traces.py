@@ -139,6 +139,13 @@ def test_a_hidden_draw_or_a_tolerance_wider_than_the_values_proves_nothing(tmp_p
     assert wild.report({"y": np.sin(noise(64, seed=1))}, precision="bfloat16").verdict != "pass"
 
 
+def test_an_open_element_may_not_hold_just_any_value(tmp_path):
+    text = "(float[4] x) => (v, i) { k = Constant <value_ints = [2]> ()  [top] v, i = TopK <sorted = 0> (x, k) }"
+    case, right = case_of(tmp_path, text, x=np.float32([1, 4, 2, 3])), {"v": np.float32([3, 4]), "i": np.array([3, 1])}
+    assert case.report(right).verdict == "pass"
+    assert blamed(case.report({"v": np.float32([3, 2]), "i": np.array([3, 2])})) == [("kernel", ["top"])]
+
+
 def test_each_sample_is_held_to_its_own_tensors(blocks, tmp_path):
     samples = [{name: y.tolist() for name, y in blocks.dumped(*wrong).items()} for wrong in ((), ("n5",))]
     (tmp_path / "trace.json").write_text(json.dumps(samples))

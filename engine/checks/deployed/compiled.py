@@ -14,7 +14,7 @@ import onnx
 from nodewise.engine.arrays.device import Device, HostValue
 from nodewise.engine.checks.deployed.outcome import Outcome, identical
 from nodewise.engine.checks.kernels import check_node
-from nodewise.engine.checks.regions import ByRegion, Regions
+from nodewise.engine.checks.regions.blame import ByRegion, settled
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.onnx_saving import exposing, inferred_types
 from nodewise.engine.interpret.wiring import Wiring
@@ -92,7 +92,7 @@ class Compiled:
     def _judged(self, trace: Trace, wrong: Collection[str]) -> tuple[list[Fault], list[Unproven]]:
         needed, faults, unproven = self.graph.upstream(self.graph.outputs), [], dict[str, Unproven]()
         local = {node: check_node(node, trace) for node in needed}
-        for node, found in Regions(self.graph, trace).settled(local).items():
+        for node, found in settled(self.graph, trace, local).items():
             region = found if isinstance(found, ByRegion) else ByRegion(found.status, detail=_clause(found.reason))
             tensor, nodes = region.tensor or node.writes[0], list(region.suspects or [node])
             if found.status == "wrong" and any(suspect.name in wrong for suspect in nodes):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from nodewise.engine.arrays.device import HostValue
 from nodewise.engine.checks.deployed.outcome import Outcome
 from nodewise.engine.checks.observe import Observation
-from nodewise.engine.checks.regions import has_compressed_product
+from nodewise.engine.checks.regions.holding import has_compressed_product
 from nodewise.engine.compare.comparison import Departure, departure
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.ir.precision import is_float

@@ -1,19 +1,14 @@
-"""Judging a trace that lacks tensors, or comes from a runtime that compiles.
-
-Each tensor that is there is recomputed from the nearest ones before it that are there too. The nodes between are a
-region, and its tolerance is measured as for two graphs (engine/pairs/agreement.py).
-"""
+"""Holding one tensor to its region, with the rounding that the runtime is allowed."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import ml_dtypes
 import numpy as np
 
 from nodewise.engine.compare.comparison import AGREEMENT, Comparison, compare
-from nodewise.engine.compare.judgement import Judgement, judge
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.interpret.choices import left_open, open_elements
 from nodewise.engine.interpret.evaluate import has_body
@@ -27,7 +22,6 @@ from nodewise.engine.ops.registry import tensor_of
 from nodewise.engine.ops.traits import draws, is_product, is_quantised, operator_of
 from nodewise.engine.pairs import thresholds
 from nodewise.engine.pairs.agreement import agreement, snr_db
-from nodewise.engine.pairs.doubts import REASONS
 from nodewise.engine.pairs.pair import Doubt
 from nodewise.engine.pairs.replay import Loss, Replay
 from nodewise.engine.runtimes.trace import Trace
@@ -39,19 +33,6 @@ FUSION_DEPTHS = (1, 3, 9)
 # result as from the node's own, whereas a fused kernel is nearer to it, since it has skipped a rounding.
 FUSED_GAIN_DB = 0.5
 LARGEST_GROUP = 1024  # A larger size stands for a whole row, in which one value rarely holds all the power.
-FEW_SUSPECTS = 16
-# A region clears its nodes of another's fault if it agrees ten times as well, and so would have shown that fault.
-CLEARING_DB = 20.0
-
-
-@dataclass(frozen=True)
-class ByRegion(Judgement):
-    """Of a node that was not judged from its own inputs. A wrong one stands for all the `suspects`."""
-
-    suspects: tuple[Node, ...] = ()
-    tensor: str = ""
-    detail: str = ""
-    doubt: Doubt | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +54,6 @@ class Held:
 class Regions:
     graph: Graph
     trace: Trace
-    _wrong: set[Node] = field(default_factory=set)
 
     @cached_property
     def _feeds(self) -> dict[str, Array]:
@@ -81,23 +61,23 @@ class Regions:
         return {name: self.trace.on_host(name) for name in given}
 
     @cached_property
-    def _wiring(self) -> Wiring:
+    def wiring(self) -> Wiring:
         return Wiring(self.graph, self._feeds)
 
-    def _is_shown(self, name: str) -> bool:
+    def is_shown(self, name: str) -> bool:
         return name in self.graph.producers and name in self.trace.arrays
 
     def _replay(self, skipped: Container[str] = ()) -> Replay:
         def is_cut(name: str) -> bool:
-            return self._is_shown(name) and name not in skipped
+            return self.is_shown(name) and name not in skipped
 
-        return Replay(self.trace.device, self._wiring, self._feeds, is_cut, self.trace.tensor)
+        return Replay(self.trace.device, self.wiring, self._feeds, is_cut, self.trace.tensor)
 
     @cached_property
-    def _between_shown(self) -> Replay:
+    def between_shown(self) -> Replay:
         return self._replay()
 
-    def _loss(self, nodes: Sequence[Node]) -> Loss:
+    def loss(self, nodes: Sequence[Node]) -> Loss:
         """A runtime may hand over a rounded copy of a half-precision tensor, and go on from the unrounded one."""
         arithmetic, arrays = self.trace.arithmetic, self.trace.arrays
         read = {getattr(arrays.get(name), "dtype", None) for node in nodes for name in node.reads}
@@ -118,7 +98,7 @@ class Regions:
         """A compiler turns (x - zero) * scale into x * scale - zero * scale, which rounds at the size of its terms."""
         if operator_of(node) != "DequantizeLinear" or len(node.reads) < 3:
             return 0.0
-        scale, zero = map(self._between_shown.operand, node.inputs[1:])
+        scale, zero = map(self.between_shown.operand, node.inputs[1:])
         if not (scale and zero and scale.data.size and zero.data.size):
             return 0.0
         offset = abs(finite(self.trace.device.xp, scale.data)).max().item() * abs(zero.data.astype(float)).max().item()
@@ -126,10 +106,10 @@ class Regions:
 
     def tolerance(self, name: str) -> Array | None:
         """For each element of a float tensor, how far the arithmetic alone can move it."""
-        replay, xp = self._between_shown, self.trace.device.xp
+        replay, xp = self.between_shown, self.trace.device.xp
         if (want := replay.value(name)) is None or not (holds_numbers(want.data) and is_float(want.dtype)):
             return None
-        loss, sizes = self._loss(replay.region(name)), abs(finite(xp, want.data))
+        loss, sizes = self.loss(replay.region(name)), abs(finite(xp, want.data))
         spread = sizes * loss.unit + loss.floor
         with np.errstate(all="ignore"):
             for other in replay.pushed_values(name, loss):
@@ -137,7 +117,7 @@ class Regions:
         return thresholds.MARGIN * smoothed(xp, spread, sizes)
 
     def held(self, name: str, replay: Replay | None = None) -> Held:
-        replay, device, xp = replay or self._between_shown, self.trace.device, self.trace.device.xp
+        replay, device, xp = replay or self.between_shown, self.trace.device, self.trace.device.xp
         nodes, want, got = replay.region(name), replay.value(name), self.trace.tensor(name)
         if want is None or got is None:
             return Held(name, nodes, doubt="unsupported")
@@ -146,7 +126,7 @@ class Regions:
             return Held(name, nodes, doubt="open") if is_drawn else Held(name, nodes, compare(xp, got.data, want.data))
         # A quantised kernel may round differently on its way, and so land on the next step.
         steps = int(is_quantised(nodes[-1]) and want.dtype.itemsize <= 2)
-        loss, values = self._loss(nodes), self._within_range(got.data, want)
+        loss, values = self.loss(nodes), self._within_range(got.data, want)
         agrees = partial(agreement, device, replay, name, want=want, loss=loss, steps=steps)
         comparison = agrees(values)
         if comparison.failed and any(map(replay.is_open, nodes)):
@@ -193,122 +173,20 @@ class Regions:
         zeros = device.xp.where(device.xp.isfinite(right), 0.0, right)
         return None if agreement(device, replay, name, zeros, want, loss, 0).failed else "tolerance"
 
-    def _as_fused(self, failed: Held) -> Held:
+    def as_fused(self, failed: Held, wrong: Container[Node]) -> Held:
         """A runtime that compiles may compute a tensor from earlier ones, beside the copies that it was asked for."""
         producers, skipped, edge = self.graph.producers, set[str](), failed.nodes
         for depth in range(1, FUSION_DEPTHS[-1] + 1):
-            reads = {name for node in edge for name in node.reads if self._is_shown(name)} - skipped
-            reads = {name for name in reads if producers[name] not in self._wrong}
+            reads = {name for node in edge for name in node.reads if self.is_shown(name)} - skipped
+            reads = {name for name in reads if producers[name] not in wrong}
             skipped |= reads
-            edge = [node for name in reads for node in self._between_shown.region(name)]
-            if reads and (depth in FUSION_DEPTHS or not any(map(self._is_shown, _read_by(edge)))):
+            edge = [node for name in reads for node in self.between_shown.region(name)]
+            if reads and (depth in FUSION_DEPTHS or not any(map(self.is_shown, _read_by(edge)))):
                 longer = self.held(failed.name, self._replay(skipped))
                 is_nearer = longer.snr_db >= failed.snr_db + FUSED_GAIN_DB
-                if longer.passed and (is_nearer or not self._loss(longer.nodes).unit):
+                if longer.passed and (is_nearer or not self.loss(longer.nodes).unit):
                     return replace(longer, nodes=failed.nodes)
         return failed
-
-    def settled(self, local: Mapping[Node, Judgement]) -> dict[Node, Judgement]:
-        """`local` judges each node from its own inputs. Where that is not the last word, a region's is."""
-        found, regions, draws_seen = dict(local), list[Held](), dict[Node, Judgement]()
-        for node, judgement in local.items():
-            is_whole = all(name in self.trace.arrays for name in (*node.reads, *node.writes))
-            if is_whole and judgement.status != "wrong":
-                continue
-            if not is_whole and (drawn := self._as_a_draw(node)):
-                draws_seen[node] = drawn
-                regions += [Held(name, self._between_shown.region(name)) for name in node.writes]
-                continue
-            held = [self.held(name) for name in node.writes if self._is_shown(name)]
-            held = [self._as_fused(one) if one.comparison.failed else one for one in held]
-            if any(one.comparison.failed for one in held) or (is_whole and any(one.doubt for one in held)):
-                self._wrong.add(node)
-            if not is_whole:
-                regions += held
-            elif node not in self._wrong:
-                found[node] = Judgement("ok", error=held[0].comparison.error if held[0].comparison.error.at else None)
-            elif failed := next((one for one in held if one.comparison.failed), None):
-                found[node] = (
-                    _wrong(failed, [node]) if self._loss([node]).unit else judgement
-                )  # By the bound that applied.
-            elif self.trace.arithmetic.narrow_unit and all(one.doubt in (None, "tolerance") for one in held):
-                found[node] = ByRegion("unchecked", _unproven(held[0].name, "tolerance"), doubt="tolerance")
-        hidden = [node for node in local if not all(name in self.trace.arrays for name in (*node.reads, *node.writes))]
-        rows = dict.fromkeys(hidden, UNSEEN) | dict(self._rows(regions)) | draws_seen
-        return {node: rows.get(node, judgement) for node, judgement in found.items()}
-
-    def _as_a_draw(self, node: Node) -> Judgement | None:
-        """A draw that is shown is checked to be a possible one, though its inputs are not."""
-        results = self._between_shown.results(node) if draws(node) and all(map(self._is_shown, node.writes)) else []
-        found = judge(self.trace.device, node, list(map(self.trace.tensor, node.outputs)), results)
-        return found if found.status == "random" else None
-
-    def _rows(self, regions: Sequence[Held]) -> Iterator[tuple[Node, Judgement]]:
-        """A node may lie in several regions. A later judgement of it stands in place of an earlier."""
-        passed = [held for held in regions if held.passed]
-        for held in regions:
-            if held.doubt:
-                why = _unproven(held.name, held.doubt)
-                yield from ((n, ByRegion("unchecked", why, tensor=held.name, doubt=held.doubt)) for n in held.nodes)
-        cleared = {node for held in passed for node in self._acting(held)}
-        yield from ((node, ByRegion("ok")) for node in cleared)
-        failed = [held for held in regions if held.comparison.failed]
-        for held in failed:
-            row = ByRegion("unchecked", f'The trace shows it only through "{held.name}", which is wrong.')
-            yield from ((node, row) for node in held.nodes if node not in cleared)
-        for held, suspects in self._causes(failed, passed):
-            row = ByRegion("unchecked", f'It may be why "{held.name}" is wrong. The trace does not show its result.')
-            yield from ((node, row) for node in suspects)
-            yield suspects[-1], _wrong(held, suspects)
-
-    def _acting(self, held: Held) -> list[Node]:
-        """The region without the nodes of which only a shape is read, unless nothing else is read of them at all."""
-        wiring = self._wiring
-        by_value = () if held.name in wiring.sizes else set(self._by_value(held.name))
-        return [n for n in held.nodes if n in by_value or not wiring.carries_values(n) or n not in self._valued]
-
-    def _by_value(self, name: str) -> list[Node]:
-        return self._wiring.before(name, lambda read: self._is_shown(read) or read in self._wiring.sizes)
-
-    @cached_property
-    def _valued(self) -> set[Node]:
-        """The nodes whose values reach an output."""
-        sizes = self._wiring.sizes
-        return {node for name in self.graph.outputs for node in self._wiring.before(name, sizes.__contains__)}
-
-    def _suspects(self, held: Held) -> list[Node]:
-        """Shapes are computed exactly, so if the values alone are wrong, the cause is among those that make values."""
-        is_shape = held.name in self._wiring.sizes or held.comparison.error.at == [] != self._shape(held.name)
-        nodes = list(held.nodes) if is_shape else self._by_value(held.name)
-        return [node for node in nodes if node.op != "Constant"] or nodes
-
-    def _shape(self, name: str) -> list[int]:
-        return list(getattr(self.trace.arrays[name], "shape", ()))
-
-    def _causes(self, failed: Sequence[Held], passed: Sequence[Held]) -> list[tuple[Held, list[Node]]]:
-        """One fault in a hidden node shows in every region that holds the node, so those are taken together."""
-        causes: list[tuple[Held, list[Node]]] = []
-
-        def uncleared(held: Held, nodes: Sequence[Node]) -> list[Node]:
-            better = (other for other in passed if other.snr_db >= held.snr_db + CLEARING_DB)
-            cleared = {node for other in better for node in self._acting(other)}
-            return [node for node in nodes if node not in cleared]
-
-        for held in failed:
-            own = self._suspects(held)
-            for place, (first, suspects) in enumerate(causes):
-                if uncleared(held, shared := [node for node in suspects if node in own]):
-                    causes[place] = first, shared
-                    break
-            else:
-                causes.append((held, own))
-        # Another region may read only a part of a tensor, so it clears nodes only where there are too many to name.
-        return [
-            (held, nodes if len(nodes) <= FEW_SUSPECTS else uncleared(held, nodes) or nodes) for held, nodes in causes
-        ]
-
-
-UNSEEN = ByRegion("unchecked", "The trace holds neither its result nor any tensor that is computed from it.")
 
 
 def has_compressed_product(graph: Graph, nodes: Sequence[Node]) -> bool:
@@ -322,19 +200,3 @@ def has_compressed_product(graph: Graph, nodes: Sequence[Node]) -> bool:
 
 def _read_by(nodes: Sequence[Node]) -> Iterator[str]:
     return (name for node in nodes for name in node.reads)
-
-
-def _unproven(name: str, doubt: Doubt) -> str:
-    return f'The trace shows it only through "{name}", and {REASONS[doubt]}.'
-
-
-def _wrong(held: Held, suspects: Sequence[Node]) -> ByRegion:
-    detail = held.comparison.detail
-    more = f" The cause is this node or one of the {len(suspects) - 1} before it." * (len(suspects) > 1)
-    reason = f'In "{held.name}", {detail}.{more}'
-    return ByRegion("wrong", reason, held.comparison.error, suspects=tuple(suspects), tensor=held.name, detail=detail)
-
-
-def settled(graph: Graph, trace: Trace, local: dict[Node, Judgement]) -> dict[Node, Judgement]:
-    """The local judgements stand as they are, unless the runtime compiles."""
-    return Regions(graph, trace).settled(local) if trace.arithmetic.compiles else local
