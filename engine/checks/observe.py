@@ -94,7 +94,8 @@ def observe(
             advance()
     judgements = settled(graph, trace, {node: local.judgement(node) for node in graph.nodes})
     wrong = [node for node, judgement in judgements.items() if judgement.status == "wrong"]
-    wrong = [node for node in wrong if not isinstance(judgements[node], ByRegion)]  # Those have no bound to plot.
+    # A region has no bound to plot.
+    wrong = [n for n in wrong if not isinstance(judgements[n], ByRegion) and trace.arrays.keys() >= set(n.reads)]
     seen = Observation(
         graph,
         sample,

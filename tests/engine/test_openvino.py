@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 from nodewise.engine.deployment import Deployment, Target
 from nodewise.engine.errors import InputError
 from nodewise.engine.runtimes import drivers
 from nodewise.engine.runtimes.choosing import runtime_for
+from tests.support.decoders import decoder
 from tests.support.models import CPU, TINY, TINY_INPUTS, blamed, noise, outcome_of, parse, report_on, write_case
 
 OPENVINO = Target("openvino")
@@ -161,3 +163,9 @@ print([name for name, module in sys.modules.items() if module and ("telemetry" i
 def test_settings_that_it_lacks_are_refused(options, words):
     with pytest.raises(InputError, match=words):
         report_on(TINY, TINY_INPUTS, target=OPENVINO, **options)
+
+
+def test_a_decoder_runs_through_its_cache(openvino, tmp_path):
+    onnx.save(decoder(), tmp_path / "model.onnx")
+    report = report_on(tmp_path / "model.onnx", runtime=openvino, steps=1)
+    assert (report.verdict, report.generation.steps) == ("pass", 1)

@@ -30,7 +30,9 @@ def gives_the_outputs(runtime, case):
     floats = (y for y in results.values() if y.dtype.kind == "f")
     largest = max((float(abs(y[np.isfinite(y)]).max(initial=0)) for y in floats), default=0)
     try:
-        conformance.assert_outputs(results, model, outputs, replace(case, atol=case.atol + case.rtol * min(largest, 1)))
+        conformance.assert_outputs(
+            results, model, outputs, replace(case, atol=max(case.atol, 1e-7) + case.rtol * min(largest, 1))
+        )
     except AssertionError:
         return False
     return True

@@ -33,7 +33,7 @@ UNSEEN = ByRegion("unchecked", "The trace holds neither its result nor any tenso
 class _Judging(Regions):
     def settled(self, local: Mapping[Node, Judgement]) -> dict[Node, Judgement]:
         """`local` judges each node from its own inputs. Where that is not the last word, a region's is."""
-        found, regions, draws_seen = dict(local), list[Held](), dict[Node, Judgement]()
+        found, regions, by_own_rules = dict(local), list[Held](), dict[Node, Judgement]()
         wrong: set[Node] = set()
         for node, judgement in local.items():
             is_whole = all(name in self.trace.arrays for name in (*node.reads, *node.writes))
@@ -42,9 +42,9 @@ class _Judging(Regions):
             if is_whole and not self.loss([node]).unit and self.between_shown.is_open(node):
                 wrong.add(node)  # The local check knows which answers are allowed, where a region excuses any.
                 continue
-            if not is_whole and (drawn := self._as_a_draw(node)):
-                draws_seen[node] = drawn
-                regions += [Held(name, self.between_shown.region(name)) for name in node.writes]
+            if not is_whole and (own := self._with_open_answers(node)):
+                by_own_rules[node] = own
+                regions += [Held(name, self.between_shown.region(name)) for name in node.writes[:1]]
                 continue
             held = [self.held(name) for name in node.writes if self.is_shown(name)]
             held = [self.as_fused(one, wrong) if one.comparison.failed else one for one in held]
@@ -60,14 +60,22 @@ class _Judging(Regions):
             elif self.trace.arithmetic.narrow_unit and all(one.doubt in (None, "tolerance") for one in held):
                 found[node] = ByRegion("unchecked", _unproven(held[0].name, "tolerance"), doubt="tolerance")
         hidden = [node for node in local if not all(name in self.trace.arrays for name in (*node.reads, *node.writes))]
-        rows = dict.fromkeys(hidden, UNSEEN) | dict(self._rows(regions)) | draws_seen
+        rows = dict.fromkeys(hidden, UNSEEN) | dict(self._rows(regions)) | by_own_rules
         return {node: rows.get(node, judgement) for node, judgement in found.items()}
 
-    def _as_a_draw(self, node: Node) -> Judgement | None:
-        """A draw that is shown is checked to be a possible one, though its inputs are not."""
-        results = self.between_shown.results(node) if draws(node) and all(map(self.is_shown, node.writes)) else []
-        found = judge(self.trace.device, node, list(map(self.trace.tensor, node.outputs)), results)
-        return found if found.status == "random" else None
+    def _with_open_answers(self, node: Node) -> Judgement | None:
+        """A node that draws, or that has several right answers, by its own rules. Its inputs may be computed.
+
+        That is fair to a draw in any case, and otherwise if no rounding is hidden: only weights and sizes are.
+        """
+        if not all(map(self.is_shown, node.writes)) or not node.writes:
+            return None
+        makers = filter(None, (self.graph.producers.get(n) for n in node.reads if n not in self.trace.arrays))
+        is_fair = draws(node) or not (self.loss([node]) or any(map(self.wiring.carries_values, makers)))
+        if not (is_fair and self.between_shown.value(node.writes[0]) and self.between_shown.is_open(node)):
+            return None
+        outputs = list(map(self.trace.tensor, node.outputs))
+        return judge(self.trace.device, node, outputs, self.between_shown.results(node))
 
     def _rows(self, regions: Sequence[Held]) -> Iterator[tuple[Node, Judgement]]:
         """A node may lie in several regions. A later judgement of it stands in place of an earlier."""
