@@ -18,15 +18,17 @@ export ORT_DISABLE_TELEMETRY := 1
 serve: .venv/.serve$(GPU)
 	exec $(BIN)/nodewise serve $(ARGS)
 
-test: lint
+test: lint build/node
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
-soak: .venv/.dev$(GPU)
+soak: .venv/.dev$(GPU) build/node
 	$(BIN)/python -m tests.soak $(ARGS)
 	$(BIN)/python -m tests.mutation $(MUTATION_ARGS)
 	$(install) ".[soak]"
 	$(BIN)/python -m tests.published
 	$(BIN)/python -m tests.exports
+	$(BIN)/python -m tests.runtimes.conformance
+	$(if $(MODELS),$(BIN)/python -m tests.runtimes.models $(MODELS))
 
 benchmark: .venv/.benchmark$(GPU)
 	$(BIN)/python -m tests.benchmark $(ARGS)
@@ -52,6 +54,10 @@ constraints: .venv/.dev$(GPU)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip compile pyproject.toml --universal --all-extras --python-version 3.11 --upgrade \
 		--no-annotate --no-header --quiet --output-file constraints.txt
+
+# Without npm, the test of onnxruntime-web is skipped.
+build/node:
+	! command -v npm >/dev/null || npm install --silent --ignore-scripts --prefix $@ onnxruntime-web@1.31.1
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Set PYTHON to Python 3.11 or newer.")'

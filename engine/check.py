@@ -12,7 +12,8 @@ from nodewise.engine.arrays.device import Device, choose_device
 from nodewise.engine.checks.death import explain_death
 from nodewise.engine.checks.decoding.choosing import plan_of
 from nodewise.engine.checks.description import node_row, with_sources
-from nodewise.engine.checks.plan import Plan, Trial
+from nodewise.engine.checks.plan import Plan, Trial, make_plan
+from nodewise.engine.checks.traced import read_trace, require_traceable
 from nodewise.engine.checks.verification import Verification
 from nodewise.engine.compare.judgement import Judgement
 from nodewise.engine.errors import Unsupported
@@ -27,6 +28,7 @@ from nodewise.engine.report.evidence import Diagnosis
 from nodewise.engine.report.findings import by_cause
 from nodewise.engine.report.health import Distrust
 from nodewise.engine.report.ledger import NOT_REACHED, Ledger
+from nodewise.engine.report.naming import with_runtime_named
 from nodewise.engine.report.remarks import collected_remarks, remark
 from nodewise.engine.report.schema import (
     DeploymentReport,
@@ -37,12 +39,13 @@ from nodewise.engine.report.schema import (
     NodeReport,
     OutputReport,
     Report,
+    RuntimeReport,
 )
 from nodewise.engine.report.wording import listed
 from nodewise.engine.reproduce.bundle import Bundle
 from nodewise.engine.request import STEPS, Options, Request
-from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
-from nodewise.engine.runtimes.protocol import Runtime
+from nodewise.engine.runtimes.choosing import runtime_for
+from nodewise.engine.runtimes.protocol import CPU_PROVIDER, Runtime
 
 Progress = Callable[[int, int], None]  # Nodes checked, and nodes in all.
 
@@ -69,14 +72,18 @@ def check(
     """
     options = request.options
     device = (device or choose_device(options.device)).within(options.memory)
-    runtime = runtime or OnnxRuntime.beside(device)
     model = with_outputs(load_model(request.model), options.outputs)
     with collected_remarks() as remarks, model.unchanged():
         remark(*model.graph.remarks)
-        plan = plan_of(runtime.accepted(model), request, device, None if after_death else runtime)
+        if request.trace:
+            require_traceable(request, model)
+            runtime = read_trace(request, plan := make_plan(model, request, device))
+        else:
+            runtime = runtime or runtime_for(options.target, options.deployment, device)
+            plan = plan_of(runtime.accepted(model), request, device, None if after_death else runtime)
         with plan.feeding.original.unchanged() if plan.feeding else contextlib.nullcontext():
             outcome = _carry_out(plan, options, device, runtime, progress, after_death, distrusted)
-    return replace(outcome, report=replace(outcome.report, remarks=remarks))
+    return replace(outcome, report=replace(with_runtime_named(outcome.report, runtime.title), remarks=remarks))
 
 
 def _carry_out(
@@ -88,7 +95,11 @@ def _carry_out(
     after_death: str | None,
     distrusted: Sequence[Distrust],
 ) -> Outcome:
-    environment = Environment(device.engine, runtime.provider, runtime.version, __version__)
+    judged, onnxruntime = (
+        RuntimeReport(runtime.name, runtime.version),
+        runtime.version * (runtime.name == "onnxruntime"),
+    )
+    environment = Environment(device.engine, runtime.provider, onnxruntime, __version__, judged)
     blank = Report(verdict="incomplete", summary="", model=_described(plan.model), environment=environment)
     try:
         subject = Subject.of(plan.model, options.opset)
@@ -104,7 +115,7 @@ def _carry_out(
         ledger.require(0, verification.requirements(plan.trials[0]))
     else:
         _run_trials(verification, plan.trials, len(subject.graph.nodes), ledger, progress)
-    ledger.enter(0, [*plan.evidence, *verification.coverage.limits(), *_off_the_gpu(device, options)])
+    ledger.enter(0, [*plan.evidence, *verification.coverage.limits(), *_off_the_gpu(device, runtime, options)])
     if after_death:
         samples = (trial.sample for trial in plan.trials)
         ledger.enter(0, [explain_death(subject, samples, runtime, options.deployment, after_death)])
@@ -137,10 +148,10 @@ def _run_trials(
                 run(trial)
 
 
-def _off_the_gpu(device: Device, options: Options) -> Iterator[Limit]:
+def _off_the_gpu(device: Device, runtime: Runtime, options: Options) -> Iterator[Limit]:
     if device.fallback:
         yield Limit("fallback", [], f"The check ran on the CPU. {device.fallback}")
-    if device.buffers == "cpu" and (ignored := list(options.deployment.provider_options)):
+    if runtime.provider == CPU_PROVIDER and (ignored := list(options.deployment.provider_options)):
         yield Limit("fallback", [], f"The check ran on the CPU, so it says nothing of CUDA with {listed(ignored)}.")
 
 

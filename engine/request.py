@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from nodewise.engine.deployment import Deployment
+from nodewise.engine.deployment import Deployment, Target
 from nodewise.engine.errors import InputError
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
@@ -13,8 +13,8 @@ DeviceChoice = Literal["auto", "cpu", "cuda"]
 OPSET, OPSETS = 18, range(13, 29)
 STEPS = 16  # Of decoding, after the prefill.
 # The files that may come with a model and its inputs, one of each. A request, a job and a form have a field for each.
-COMPANIONS = ("against", "expected", "tokenizer", "baseline")
-TENSOR_FILES = ("inputs", "expected")  # These may be given as NAME=FILE.
+COMPANIONS = ("against", "expected", "tokenizer", "baseline", "trace")
+TENSOR_FILES = ("inputs", "expected", "trace")  # These may be given as NAME=FILE.
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,7 @@ class Options:
     waive: tuple[str, ...] = ()  # Node names, and kinds of finding.
     memory: int | None = None  # Bytes. With none, a share of what the machine or its GPU has.
     decoding: Decoding = field(default_factory=Decoding)
+    target: Target = field(default_factory=Target)
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Request:
     against: Source | None = None
     tokenizer: Source | None = None
     baseline: Source | None = None  # An earlier report. workers/task.py holds the finished report to it.
+    trace: Source | None = None
 
     @property
     def companions(self) -> dict[str, Source]:

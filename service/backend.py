@@ -44,6 +44,7 @@ class JobForm:
     expected: Annotated[Given | None, File(description="Tensors recorded elsewhere.")] = None
     tokenizer: Annotated[Given | None, File(description="The model's tokenizer.json, for a prompt.")] = None
     baseline: Annotated[Given | None, File(description="An earlier report. Only what is new or worse fails.")] = None
+    trace: Annotated[Given | None, File(description="Tensors that another runtime computed, to be judged.")] = None
     options: Annotated[str, Form(description="A JSON object of the options of `nodewise check`.")] = ""
     label: Annotated[str, Form(max_length=MAX_LABEL)] = ""
     series: Annotated[str, Form(max_length=MAX_LABEL, description="The model's line of versions.")] = ""

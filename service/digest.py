@@ -124,4 +124,4 @@ def recorded_lines(report: Report) -> list[str]:
 
 def environment_line(report: Report) -> str:
     environment = report.environment
-    return f"engine {environment.engine}, onnxruntime {environment.onnxruntime} on {environment.provider}"
+    return f"engine {environment.engine}, {environment.judged}"

@@ -43,4 +43,5 @@ def settings(deployment: Deployment | None) -> str:
     words = [f"optimisation level {deployment.level}"]
     words += [f"without {name}" for name in deployment.disabled_optimizers]
     words += [f"{key}={value}" for key, value in (deployment.session_config | deployment.provider_options).items()]
+    words += [f"in {deployment.precision}"] if deployment.precision else []
     return ", ".join(words + ([] if deployment.memory_reuse else ["no memory reuse"]))

@@ -26,6 +26,7 @@ ROLE_WORDS = {
     "inputs": ("Inputs", "Tensor files, such as an .npz keyed by input name. With none, inputs are generated."),
     "against": ("Original", "The model that this one was exported, optimised or quantised from."),
     "expected": ("Recorded tensors", "What another runtime gave for these inputs."),
+    "trace": ("Trace", "The tensors that your runtime dumped, to be judged in place of ours."),
     "baseline": ("Baseline", "An earlier report, as JSON. Only what is new or worse then fails."),
 }
 BUDGET = ("min_snr", "top_k", "rtol", "atol")

@@ -87,7 +87,7 @@ def _offer() -> Offer:
 def _examine(examination: Examination, send: Send) -> None:
     from nodewise.engine.doctor.examination import examine
 
-    for result in examine(examination.device):
+    for result in examine(examination.device, examination.target):
         send("result", result)
     send("examined", None)
 

@@ -27,6 +27,7 @@ class Order(BaseModel):
     expected: Upload | None = None
     tokenizer: Upload | None = None
     baseline: Upload | None = None
+    trace: Upload | None = None
     options: JobOptions = JobOptions()
     label: str | None = None
     series: str | None = None

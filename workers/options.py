@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from nodewise.engine.deployment import Deployment, Level
+from nodewise.engine.deployment import DEFAULT_RUNTIME, Deployment, FloatFormat, Level, Target
 from nodewise.engine.request import OPSET, OPSETS, STEPS, Budget, Decoding, DeviceChoice, Options
+from nodewise.engine.runtimes import drivers
 from nodewise.workers.offers import Need
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ SESSION_KEYS = re.compile(
 )
 PROVIDER_KEYS = re.compile(
     r"use_tf32|cudnn_conv\w+|prefer_nhwc|fuse_conv_bias|sdpa_kernel|enable_skip_layer_norm_strict_mode"
+    r"|(trt|migraphx)_(fp|bf)16_enable|trt_(builder_optimization_level|layer_norm_fp32_fallback|min_subgraph_size)"
+    r"|device_type|precision|(INFERENCE_PRECISION|EXECUTION_MODE|PERFORMANCE)_HINT|DYNAMIC_QUANTIZATION_GROUP_SIZE"
 )
 LEVEL_SPELLINGS = {
     "disable": "none",
@@ -50,7 +53,7 @@ class Valid:
     """Stands for pydantic's BeforeValidator, AfterValidator and Field."""
 
     def __init__(
-        self, before: Callable[[Any], Any] | None = None, after: Callable[[Any], Any] | None = None, **limits: Any
+        self, before: Callable[[Any], Any] | None = None, after: Callable[..., Any] | None = None, **limits: Any
     ) -> None:
         self.before, self.after, self.limits = before, after, limits
 
@@ -78,9 +81,9 @@ def _plain_level(given: object) -> str:
 
 
 def _only(keys: re.Pattern[str]) -> Valid:
-    def vet(entries: Entries) -> Entries:
-        if other := [key for key in entries if not keys.fullmatch(key)]:
-            raise ValueError(f"{other[0]} is not among the entries that nodewise passes to onnxruntime")
+    def vet(entries: Entries, info: Any) -> Entries:
+        if (other := [key for key in entries if not keys.fullmatch(key)]) and info.field_name != info.context:
+            raise ValueError(f"{other[0]} is not among the entries that nodewise passes to the runtime")
         return entries
 
     return Valid(after=vet)
@@ -98,6 +101,13 @@ def _a_version(text: str) -> str:
     return text
 
 
+def _a_runtime(name: str) -> str:
+    if name.lower() not in drivers():
+        raise ValueError(f"it must be one of {', '.join(drivers())}")
+    return name.lower()
+
+
+Provider = Annotated[str, Valid(pattern=r"^[A-Za-z0-9_.:,]{1,64}$")]
 Version = Annotated[str, Valid(after=_a_version)]
 Tolerance = Annotated[float, Valid(ge=0, allow_inf_nan=False)]
 Decibels = Annotated[float, Valid(allow_inf_nan=False)]
@@ -127,7 +137,7 @@ class JobOptions:
     session_config: Annotated[Entries, _only(SESSION_KEYS), Flag("A session entry that you set.", "K=V")] = field(
         default_factory=dict
     )
-    provider_option: Annotated[Entries, _only(PROVIDER_KEYS), Flag("A CUDA option that you set.", "K=V")] = field(
+    provider_option: Annotated[Entries, _only(PROVIDER_KEYS), Flag("A provider option that you set.", "K=V")] = field(
         default_factory=dict
     )
     memory_reuse: Annotated[bool, Flag("Your session's enable_mem_reuse.")] = True
@@ -149,15 +159,20 @@ class JobOptions:
     ] = OPSET
     memory: Annotated[Memory | None, Flag("A budget for tensors, such as 2GB.", "SIZE", str | None)] = None
     device: Annotated[DeviceChoice, Flag("Where to compute. cuda never falls back to the CPU.")] = "auto"
-    runtime_version: Annotated[Version | None, Flag("The version of onnxruntime to insist on.", "1.32", str | None)] = (
+    runtime_version: Annotated[Version | None, Flag("The version of the runtime to insist on.", "1.32", str | None)] = (
         None
     )
+    runtime: Annotated[str, Valid(after=_a_runtime), Flag("onnxruntime or openvino.", "NAME")] = DEFAULT_RUNTIME
+    provider: Annotated[Provider | None, Flag("The runtime's provider or device.", "NAME", str | None)] = None
+    precision: Annotated[FloatFormat | None, Flag("What the runtime computes float32 in.")] = None
 
     @property
     def need(self) -> Need:
-        return Need(self.device == "cuda", self.runtime_version)
+        on_nvidia = (self.provider or "").lower().startswith(("cuda", "tensorrt", "nvtensorrt"))
+        return Need.of(self.device == "cuda" or on_nvidia, self.runtime, self.runtime_version)
 
-    def for_engine(self) -> Options:
+    def for_engine(self, python: str | None = None) -> Options:
+        """`python` has the runtime installed. It is never a job's to say."""
         return Options(
             device=self.device,
             budget=Budget(self.rtol, self.atol, self.min_snr, self.top_k, self.budget_for, self.max_kl),
@@ -167,6 +182,7 @@ class JobOptions:
                 self.session_config,
                 self.provider_option,
                 self.memory_reuse,
+                self.precision,
             ),
             shapes=self.shape,
             seed=self.seed,
@@ -175,7 +191,13 @@ class JobOptions:
             waive=self.waive,
             memory=self.memory and int(self.memory),
             decoding=Decoding(self.prompt, self.steps, self.state),
+            target=Target(self.runtime, self.provider, python),
         )
+
+
+def unlisted(given: dict[str, Any]) -> str | None:
+    """As a caller's context, this lets a named provider have any option. A server holds to its list."""
+    return "provider_option" if given.get("provider") or given.get("runtime") not in (None, DEFAULT_RUNTIME) else None
 
 
 def first_problem(error: "ValidationError") -> tuple[str, str]:

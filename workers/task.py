@@ -34,7 +34,7 @@ class Task:
 class Errand:
     """Work on a model that gives no verdict: a function of the engine, which returns plain data."""
 
-    function: Literal["run:run", "convert:convert", "sampling:inputs_and_samples"]
+    function: Literal["run:run", "convert:convert", "sampling:inputs_and_samples", "models.exposing:expose"]
     request: Request
     arguments: tuple[object, ...]
 
@@ -67,7 +67,7 @@ def offer_of(child: Child) -> Offer:
             child.send(Offer)
             match child.receive(OFFER_SECONDS):
                 case {"offer": fields}:
-                    return Offer(**fields)
+                    return replace(Offer(**fields), others=())
                 case {"error": ["installation", message, _]}:
                     return Offer(trouble=message)
         child.stop()

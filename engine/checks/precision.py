@@ -54,7 +54,8 @@ def _lost(seen: Observation, name: str) -> int:
 def _full_db(seen: Observation, name: str) -> float:
     """The agreement that one rounding to the tensor's type leaves. Integers count as exact as float32 can be."""
     dtype = getattr(seen.trace.arrays.get(name), "dtype", None)
-    return -20 * math.log10(precision_of(dtype if dtype is not None and is_float(dtype) else np.dtype("float32")).unit)
+    unit = precision_of(dtype if dtype is not None and is_float(dtype) else np.dtype("float32")).unit
+    return -20 * math.log10(max(unit, seen.trace.arithmetic.narrow_unit))
 
 
 def _snr_db(seen: Observation, name: str) -> float:

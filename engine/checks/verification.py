@@ -16,6 +16,7 @@ from nodewise.engine.checks.coverage import Coverage
 from nodewise.engine.checks.crash import CrashCheck
 from nodewise.engine.checks.decoding.steps import deployed_db, judgements_of, traces_of
 from nodewise.engine.checks.deployed.evidence import AsDeployed
+from nodewise.engine.checks.deployed.loss import departures_of
 from nodewise.engine.checks.deployed.outputs import deployed_outputs
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
 from nodewise.engine.checks.description import node_row, types_of
@@ -126,6 +127,9 @@ class Verification:
     def together(self, trials: Sequence[Trial], doubted: list[Trial]) -> Iterator[Evidence]:
         """For later steps. Adds to `doubted` those that show something new, and so need a check of their own."""
         graph, samples = self._subject.graph, [trial.sample for trial in trials]
+        if self._runtime.written_arithmetic.compiles:  # Its nodes may need their regions, which a stack does not have.
+            doubted += trials
+            return
         try:
             traces = traces_of(self._tracer, graph, samples)
         except Crash:
@@ -191,4 +195,5 @@ class Verification:
 def _delivered(seen: Observation, outcome: Outcome) -> Observation:
     """With the outputs that the user really gets, unless they were drawn otherwise than in the trace."""
     same_draw = {name: y for name, y in outcome.outputs.items() if not seen.first_upstream(name, "random")}
-    return replace(seen, trace=replace(seen.trace, arrays={**seen.trace.arrays, **same_draw}))
+    departures = seen.departures | departures_of(seen, same_draw) if outcome.by_regions else seen.departures
+    return replace(seen, trace=replace(seen.trace, arrays={**seen.trace.arrays, **same_draw}), departures=departures)

@@ -121,6 +121,6 @@ def _array(name: str, stored: Stored, dtype: DType | None, options: Options) -> 
             return convert(array, dtype, typed=stored.typed)
         except ValueError as error:
             raise InputError("wrong_type", f"{where} cannot be compared with that output: {error}.") from error
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and not is_float(array.dtype):
         raise InputError("wrong_type", f"{where} holds no numbers. Strings are compared only for a string output.")
     return array

@@ -17,6 +17,7 @@ Kind = Literal[
 # JSON has no infinity, and readers sort and compare these figures, so they stop at a limit and stay numbers.
 UNBOUNDED = 1e300
 SNR_LIMIT_DB = 400.0
+TRACE = "trace"  # The runtime's name, where a file of tensors was judged in its place.
 
 
 @dataclass(frozen=True)
@@ -255,11 +256,26 @@ class ModelReport:
 
 
 @dataclass(frozen=True)
+class RuntimeReport:
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".strip()
+
+
+@dataclass(frozen=True)
 class Environment:
     engine: str
     provider: str
-    onnxruntime: str
+    onnxruntime: str  # Its version, or nothing if another runtime was judged.
     nodewise: str
+    runtime: RuntimeReport | None = None
+
+    @property
+    def judged(self) -> str:
+        runtime = self.runtime or RuntimeReport("onnxruntime", self.onnxruntime)
+        return "a trace" if runtime.name == TRACE else f"{runtime} on {self.provider}"
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias, get_origin, get_type_hints
 
 from nodewise.engine.errors import InputError
 from nodewise.engine.request import Source
-from nodewise.workers.options import JobOptions, first_problem
+from nodewise.workers.options import JobOptions, first_problem, unlisted
 
 FilePath: TypeAlias = str | PathLike[str]
 PROTOBUF_BYTES = 2**31 - 2**20  # A message that is larger cannot be written.
@@ -66,7 +66,7 @@ def options_of(given: Mapping[str, Any]) -> JobOptions:
     repeatable = {name for name, kind in types.items() if get_origin(kind) is tuple}
     values = {name: (v,) if name in repeatable and isinstance(v, str) else v for name, v in given.items()}
     try:
-        return TypeAdapter(JobOptions).validate_python(values)
+        return TypeAdapter(JobOptions).validate_python(values, context=unlisted(values))
     except ValidationError as error:
         name, problem = first_problem(error)
         raise InputError("wrong_options", f"{name}: {problem}.") from None

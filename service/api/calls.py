@@ -23,10 +23,11 @@ class Call:
     inputs: tuple[Source, ...]
     options: JobOptions
     companions: dict[str, Source] = field(default_factory=dict)
+    runtime_python: str | None = None
 
     @property
     def request(self) -> Request:
-        return Request(self.model, self.inputs, options=self.options.for_engine(), **self.companions)
+        return Request(self.model, self.inputs, options=self.options.for_engine(self.runtime_python), **self.companions)
 
     @property
     def sources(self) -> list[Source]:
@@ -70,6 +71,8 @@ def check(child: Child, call: Call, where: Destination, bundle: Path | None, sho
         raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
     call = _with_tokenizer(call)
     if where.server is not None:
+        if call.runtime_python:
+            raise InputError("wrong_options", "A server has its own interpreters. Pick one with --runtime-version.")
         from nodewise.service.api.remote import check_on_server
 
         about = {"label": where.label, "series": where.series, "webhook_url": where.webhook_url}

@@ -47,7 +47,8 @@ def call_of(child: Child, files: Files, model: ModelLike, inputs: Inputs, agains
     if isinstance(earlier := given.get("baseline"), Report):
         given["baseline"] = files.new("baseline.json").path
         earlier.save(given["baseline"])
-    call = calls.Call(files.model("model", model), (), options_of(keywords))
+    python = keywords.pop("runtime_python", None)
+    call = calls.Call(files.model("model", model), (), options_of(keywords), runtime_python=python and str(python))
     companions = {
         role: files.tensors(role, value) if role in TENSOR_FILES else file_source(value)
         for role, value in given.items()

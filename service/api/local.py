@@ -9,8 +9,8 @@ from nodewise.engine.request import Request
 from nodewise.service.api.checked import Checked, Form, reproduction_lines
 from nodewise.service.terminal import Show, stage_at
 from nodewise.workers.child import Child
-from nodewise.workers.offers import Need, unmet
-from nodewise.workers.task import Status, Task, offer_of, run_task
+from nodewise.workers.offers import require_version
+from nodewise.workers.task import Status, Task, run_task
 
 STAGES = {"finding_crash": "Finding the node at which onnxruntime dies", "reproducing": "Writing reproductions"}
 
@@ -31,7 +31,8 @@ def check_here(child: Child, request: Request, version: str | None, bundle: Path
     def watch(status: Status) -> None:
         show(STAGES.get(status.stage) or stage_at(status.done, status.total), status.done, status.total)
 
-    if version and (need := Need(version=version)) not in (offer := offer_of(child)).meets:
-        raise unmet(need, [offer])
+    if version:
+        require_version(version, request.options.target)
     result = run_task(child, Task(request, bundle), watch)
-    return Checked(result.report, partial(rendered, result.report), reproduction_lines(result.reproductions))
+    pointers = reproduction_lines(result.reproductions, request.options.target.python)
+    return Checked(result.report, partial(rendered, result.report), pointers)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -39,6 +40,8 @@ def check(
     expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
     tokenizer: Annotated[Path | None, Option(metavar="FILE", help="By default, tokenizer.json beside MODEL.")] = None,
     baseline: Annotated[Path | None, Option(metavar="REPORT", help="Fail only on what is new or worse.")] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Judge these tensors in place of a runtime.")] = None,
+    runtime_python: Annotated[str | None, Option(metavar="PATH", help="The Python that has the runtime.")] = None,
     flags: Flags,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -57,7 +60,10 @@ def check(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    call = call_of(model, inputs, flags, against=against, expected=expected, tokenizer=tokenizer, baseline=baseline)
+    call = call_of(
+        model, inputs, flags, against=against, expected=expected, tokenizer=tokenizer, baseline=baseline, trace=trace
+    )
+    call = replace(call, runtime_python=runtime_python)
     calls.require_writable(files.values(), call.sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

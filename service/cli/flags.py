@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_origin, get_type_hints
 from typer import Option
 
 from nodewise.engine.errors import InputError
-from nodewise.workers.options import Flag, JobOptions, first_problem
+from nodewise.workers.options import Flag, JobOptions, first_problem, unlisted
 
 Command = Callable[..., None]
 Flags = dict[str, Any]  # As the parser gives them, by the field's name.
@@ -75,7 +75,7 @@ def job_options(flags: Flags) -> JobOptions:
         if value is not None
     }
     try:
-        return TypeAdapter(JobOptions).validate_python(given)
+        return TypeAdapter(JobOptions).validate_python(given, context=unlisted(given))
     except ValidationError as error:
         name, problem = first_problem(error)
         raise InputError("wrong_options", f"{_spelt(name)}: {problem}.") from None

@@ -56,6 +56,7 @@ class HookMessage(BaseModel):
     expected: Remote | None = None
     tokenizer: Remote | None = None
     baseline: Remote | None = None
+    trace: Remote | None = None
     options: JobOptions = JobOptions()
     label: str | None = Field(default=None, max_length=MAX_LABEL)
     series: str = Field(default="", max_length=MAX_LABEL)

@@ -26,7 +26,7 @@ def _runner(runtime: Runtime | None, deployment: Deployment, device: Device, mod
     """With no runtime, or one that refuses the model, the engine runs it. The trials then find out why."""
     if runtime and (proto := runtime.accepted(model).proto):
         try:
-            session = runtime.open_as_deployed(proto, deployment if is_tested else Deployment())
+            session = runtime.open_as_deployed(proto, deployment if is_tested else Deployment(precision="float32"))
             return lambda sample: session.run(sample)
         except Crash:
             pass
