@@ -26,6 +26,7 @@ ROLE_WORDS = {
     "inputs": ("Inputs", "Tensors, such as an .npz keyed by input name, or images. With none, inputs are generated."),
     "against": ("Original", "The model that this one was exported, optimised or quantised from."),
     "expected": ("Recorded tensors", "What another runtime gave for these inputs."),
+    "trace": ("Trace", "The tensors that your runtime dumped, to be judged in place of ours."),
     "baseline": ("Baseline", "An earlier report, as JSON. Only what is new or worse then fails."),
     "gradients": ("Gradients", "What a backward pass gave for these inputs, keyed NAME.grad."),
     "output_gradients": ("Output gradients", "The outputs' weights in that backward pass."),

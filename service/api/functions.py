@@ -52,7 +52,8 @@ def call_of(child: Child, files: Files, model: ModelLike, inputs: Inputs, agains
         raise InputError("wrong_options", "gradients=True needs a module as `against`, and no `output_gradients`.")
     if isinstance(given.get("gradients"), bool):
         del given["gradients"]
-    call = calls.Call(files.model("model", model), (), options_of(keywords))
+    python = keywords.pop("runtime_python", None)
+    call = calls.Call(files.model("model", model), (), options_of(keywords), runtime_python=python and str(python))
     companions = {
         role: files.tensors(role, value) if role in TENSOR_FILES else file_source(value)
         for role, value in given.items()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,8 @@ def check(
     baseline: Annotated[Path | None, Option(metavar="REPORT", help="Fail only on what is new or worse.")] = None,
     gradients: Annotated[Path | None, Option(metavar="FILE", help="Recorded gradients, as NAME.grad.")] = None,
     output_gradients: Annotated[Path | None, Option(metavar="FILE", help="The outputs' weights in those.")] = None,
+    trace: Annotated[Path | None, Option(metavar="FILE", help="Judge these tensors in place of a runtime.")] = None,
+    runtime_python: Annotated[str | None, Option(metavar="PATH", help="The Python that has the runtime.")] = None,
     flags: Flags,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -59,8 +62,9 @@ def check(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients}
+    recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients, "trace": trace}
     call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
+    call = replace(call, runtime_python=runtime_python)
     calls.require_writable(files.values(), call.sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

@@ -110,7 +110,7 @@ def test_a_faithful_export_passes_at_another_batch_size_too(healthy, form):
     report = nodewise.check(healthy[form], (X,), against=Net())
     assert (report.verdict, report.findings, report.against.format) == ("pass", [], "pytorch")
     assert all(output.against.snr_db > 100 for output in report.outputs)
-    assert any("batch at 4" in remark for remark in report.remarks)
+    assert any("batch at 7" in remark for remark in report.remarks)
     assert {name.source: bool(name.target) for name in report.names}["blocks.1.relu (call 2)"]
 
 
@@ -318,7 +318,7 @@ def attend(module, x, mask):
     """The two give a position that attends to nothing other values."""
     if not is_exporting():
         return module.b(nn.functional.scaled_dot_product_attention(x, x, module.a(x), mask))
-    scores = x @ x.mT / 6**0.5 + torch.where(mask, 0, torch.finfo(x.dtype).min)
+    scores = x @ x.transpose(1, 2) / 6**0.5 + torch.where(mask, 0, torch.finfo(x.dtype).min)
     return module.b(scores.softmax(-1) @ module.a(x))
 
 
@@ -331,7 +331,7 @@ def attend(module, x, mask):
         (lambda m, x: (m.a(x) + torch.randn_like(x)) * (1.01 if is_exporting() else 1), [ROWS], "fail"),
         (lambda m, x: m.a(x).argmax(1).to(torch.float32 if is_exporting() else torch.int64), [ROWS], "fail"),
         (lambda m, x, state: m.a(x) + state * (2 if is_exporting() else 1), [ROWS, 0 * ROWS], "fail"),
-        (lambda m, x, y: m.a(x) + (x if is_exporting() else y), [ROWS, ROWS.clone()], "fail"),
+        (lambda m, x, y: m.a(x) + (x + 0 * y if is_exporting() else y), [ROWS, ROWS.clone()], "fail"),
         (lambda m, x: tuple(m.a(x).relu().topk(5)), [ROWS], "pass"),
         (attend, [X[:, 0], (torch.arange(6) > 1).expand(3, 6, 6).tril()], "pass"),
     ],

@@ -33,13 +33,21 @@ def find_cure(
     model: ModelProto, runtime: Runtime, deployment: Deployment, cures: Cures, settings: Sequence[Deployment]
 ) -> Deployment | None:
     """`settings` are tried first, since they give up less speed than a pass that is turned off."""
-    if cure := next(filter(cures, settings), None):
+
+    def changing(others: Sequence[Deployment]) -> list[Deployment]:
+        """Not every runtime has every setting."""
+        return [other for other in others if runtime.script(other) != runtime.script(deployment)]
+
+    if cure := next(filter(cures, changing(settings)), None):
         return cure
     for names in runtime.suspect_optimizers(model, deployment):
         if names and cures(deployment.disabling(names)):
             return deployment.disabling(_needed(lambda some: cures(deployment.disabling(some)), [], names))
-    unoptimised = replace(deployment, level="none")
-    return unoptimised if deployment.level != "none" and cures(unoptimised) else None
+    last = changing([replace(deployment, level="none")])
+    exact = replace(deployment, precision="float32")
+    if runtime.arithmetic(exact).narrow_unit < runtime.arithmetic(deployment).narrow_unit:
+        last.insert(0, exact)
+    return next(filter(cures, last), None)
 
 
 def passes_turned_off(deployment: Deployment, cure: Deployment | None) -> tuple[str, ...]:
@@ -54,6 +62,8 @@ def advice(deployment: Deployment, cure: Deployment | None) -> str:
     elif cure.session_config != deployment.session_config:
         entries = [f"{key}={value}" for key, value in EXACT_QUANTISATION.items()]
         call, flags = f"the session entry {entries[0]}", [f"--session-config {entry}" for entry in entries]
+    elif cure.precision != deployment.precision:
+        call, flags = f"{cure.precision} for its precision", [f"--precision {cure.precision}"]
     elif cure.memory_reuse != deployment.memory_reuse:
         call, flags = "enable_mem_reuse=False", ["--no-memory-reuse"]
     else:
