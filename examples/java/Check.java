@@ -64,7 +64,7 @@ public class Check {
     /** Gives 0 for a pass, 1 for a failure, and 3 if there is no verdict. */
     static int check(JobsApi jobs, File model, List<File> inputs) throws ApiException {
         // The generated JobsApi names the rest: an original, recorded tensors, options and so on.
-        JobView job = jobs.submitJob(model, null, null, inputs, null, null, null, null, null, null, null, null, null, null);
+        JobView job = jobs.submitJob(model, null, null, inputs, null, null, null, null, null, null, null, null, null, null, null);
         while (job.getState() == JobView.StateEnum.QUEUED || job.getState() == JobView.StateEnum.RUNNING) {
             job = jobs.getJob(job.getId(), WAIT_SECONDS);
         }

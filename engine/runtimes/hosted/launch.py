@@ -41,7 +41,7 @@ def about_from(line: bytes, log: str, runtime: str, python: str | None) -> About
         return About(**json.loads(line))
     except (ValueError, TypeError):
         cause = (log.strip().splitlines() or ["it does not answer as Python does"])[-1].rstrip(".")
-        remedy = f"Install {runtime} and NumPy for it." if python else f'Run `pip install "nodewise[{runtime}]"`.'
+        remedy = f"Install {runtime} and NumPy for it." if python else f"Run `pip install {runtime}`."
         raise InputError("no_runtime", f"{python or 'Python'} cannot load {runtime}: {cause}. {remedy}") from None
 
 
