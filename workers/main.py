@@ -15,12 +15,13 @@ from nodewise.workers import broker, processes, retention
 from nodewise.workers.child import Child
 from nodewise.workers.chores import REDIS_ERRORS, Chore
 from nodewise.workers.files import FileStore
-from nodewise.workers.offers import Interpreters
+from nodewise.workers.offers import Interpreters, Need
 from nodewise.workers.presence import Presence
 from nodewise.workers.runner import Runner
 from nodewise.workers.scratch import own_temporary_folder
 from nodewise.workers.settings import Settings
 from nodewise.workers.store import JobStore
+from nodewise.workers.store.roster import claimable
 from nodewise.workers.sweep import Sweep
 from nodewise.workers.task import offer_of
 from nodewise.workers.webhooks import Courier
@@ -49,9 +50,12 @@ def run_worker(settings: Settings, name: str | None = None) -> None:
     app = broker.celery_app(settings.redis_url, offer.meets)
     Chore(Sweep(store, app, settings), SWEEP_SECONDS)
 
+    def needs() -> list[Need]:
+        return offer.meets if offer.version else claimable(offer, store.roster.workers())
+
     def work() -> None:
         with contextlib.suppress(*REDIS_ERRORS):  # The sweep reports the outage, and repeats the call after it.
-            while not runner.draining and (job := store.claim(name, offer.meets)):
+            while not runner.draining and (job := store.claim(name, needs())):
                 runner.run(job)
                 courier.nudge()
 

@@ -161,4 +161,5 @@ class Ledger:
             losses=list(self._losses.values()),
         )
         proven = sum(about.stage == "conversion" for about in self._cleared)
-        return replace(report, summary=summarise(report, diagnoses, proven))
+        deployed_checked = all(about.nodes for about, _ in unchecked if about.stage == "deployed")
+        return replace(report, summary=summarise(report, diagnoses, proven, deployed_checked))

@@ -11,12 +11,12 @@ from nodewise.engine.report.wording import counted, listed, title
 NARROW_FLOAT = "narrow float"  # The cause of the note that gives the size of that loss.
 
 
-def summarise(report: Report, diagnoses: Sequence[Diagnosis], functions_proven: int) -> str:
+def summarise(report: Report, diagnoses: Sequence[Diagnosis], functions_proven: int, deployed_checked: bool) -> str:
     faults = [first for first, *_ in by_cause(diagnoses) if first.severity == "error" or first.waived]
     kinds, sentences = {fault.kind for fault in faults}, list(_faults(report, faults))
     if "crash" in kinds and all(node.status != "ok" for node in report.nodes):
         return " ".join(sentences)
-    sentences += _nodes(report, as_written=bool(kinds & {"optimizer", "crash", "conversion"}))
+    sentences += _nodes(report, as_written=not deployed_checked or bool(kinds & {"optimizer", "crash", "conversion"}))
     sentences += [limit.message for limit in report.coverage if limit.kind == "unchecked"][:1]
     proven = not kinds & {"conversion", "quantization"} and all(node.status != "unchecked" for node in report.nodes)
     if proven and functions_proven:

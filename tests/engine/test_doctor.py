@@ -10,10 +10,11 @@ import pytest
 
 from nodewise.engine.arrays.device import CPU
 from nodewise.engine.check import check
+from nodewise.engine.deployment import Deployment
 from nodewise.engine.doctor import examination
 from nodewise.engine.doctor.exercises import Exercises
 from nodewise.engine.errors import InputError
-from nodewise.engine.request import Request, Source
+from nodewise.engine.request import Options, Request, Source
 from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
 from nodewise.engine.runtimes.onnxruntime.session import CUDA_PROVIDER, crashes
 from nodewise.engine.runtimes.protocol import Crash
@@ -51,6 +52,14 @@ def test_a_crash_that_known_good_models_share_gives_no_verdict(way, message, ref
     assert (report.verdict, blamed(report)) == ("incomplete", [])
     assert "cannot run even a known-good model" in report.summary
     assert message in report.summary
+    assert "as deployed" not in report.summary
+
+
+def test_a_session_config_that_no_model_survives_is_a_wrong_option():
+    deployment = Deployment(session_config={"session.qdq_matmulnbits_accuracy_level": "high"})
+    with pytest.raises(InputError, match="qdq_matmulnbits_accuracy_level") as raised:
+        check(replace(TINY_REQUEST, options=Options(deployment=deployment)))
+    assert raised.value.code == "wrong_options"
 
 
 def test_the_same_words_from_one_node_alone_are_its_crash():

@@ -12,7 +12,7 @@ from nodewise.workers.jobs import Order, Upload
 from nodewise.workers.offers import Installed, Interpreters, Need, Offer
 from nodewise.workers.options import JobOptions
 from nodewise.workers.settings import Settings
-from nodewise.workers.store.roster import refusal
+from nodewise.workers.store.roster import claimable, refusal
 from nodewise.workers.sweep import Sweep
 from tests.support.command import nodewise
 from tests.support.models import TINY
@@ -64,6 +64,15 @@ def test_only_what_no_worker_is_known_or_about_to_offer_is_refused(store, worker
     for number, (state, offer) in enumerate(workers):
         enter(store, str(number), state, offer)
     assert getattr(refusal(need, store.roster.workers()), "code", None) == code
+
+
+@pytest.mark.parametrize(
+    ("state", "offer", "takes"), [("ready", CPU, False), ("away", CPU, True), ("ready", Offer(), True)]
+)
+def test_a_worker_whose_runtime_does_not_load_leaves_jobs_to_a_sound_one(store, state, offer, takes):
+    broken = Offer(trouble="onnxruntime does not load.")
+    enter(store, "broken", "ready", broken), enter(store, "other", state, offer), submit(store)
+    assert bool(store.claim("broken", claimable(broken, store.roster.workers()))) == takes
 
 
 def test_a_job_waits_for_a_worker_that_is_away_until_that_is_given_up(store, url):

@@ -34,6 +34,12 @@ def refusal(need: Need, workers: list[Worker]) -> InputError | None:
     return unmet(need, [worker.offer for worker in workers if worker.offer])
 
 
+def claimable(offer: Offer, workers: list[Worker]) -> list[Need]:
+    """A worker whose runtime does not load can only end a job with that cause, so it leaves what a sound one can do."""
+    sound = [w for w in workers if w.state == "starting" or (w.state == "ready" and w.offer and w.offer.version)]
+    return [need for need in offer.meets if not any(worker.may_meet(need) for worker in sound)]
+
+
 @dataclass(frozen=True)
 class Roster:
     redis: Any

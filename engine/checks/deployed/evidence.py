@@ -1,20 +1,22 @@
 """What the deployed run shows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from nodewise.engine.checks.deployed.findings import CureSearch
 from nodewise.engine.checks.deployed.loss import loss_evidence
 from nodewise.engine.checks.deployed.run import Deployed, Outcome
 from nodewise.engine.checks.observe import Observation
+from nodewise.engine.errors import InputError
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.pairs.doubts import REASONS
 from nodewise.engine.report.evidence import Claim, Evidence, OptimisedGraph, Requirement
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Limit
+from nodewise.engine.report.wording import listed
 from nodewise.engine.runtimes.known_good import setup_fault
-from nodewise.engine.runtimes.protocol import CPU_PROVIDER, Arithmetic
+from nodewise.engine.runtimes.protocol import CPU_PROVIDER, Arithmetic, Crash
 
 
 @dataclass
@@ -33,8 +35,7 @@ class AsDeployed:
         search = CureSearch(self.deployed, feeds, seen.trace, seen.wrong)
         if outcome.crash and str(outcome.crash) not in self._diagnosed:
             self._diagnosed.add(str(outcome.crash))
-            opener = partial(self.deployed.runtime.open_as_deployed, deployment=self.deployed.deployment)
-            why = setup_fault(opener)
+            why = self._setup_fault(outcome.crash)
             yield (
                 Claim(Requirement("deployed", "installation"), why)
                 if why
@@ -62,6 +63,15 @@ class AsDeployed:
         if (arithmetic := self.deployed.runtime.arithmetic(self.deployed.deployment)).compiles:
             yield from loss_evidence(seen, outcome, arithmetic)
         yield from self._fallbacks(seen, outcome, arithmetic)
+
+    def _setup_fault(self, crash: Crash) -> str | None:
+        opener, deployment = self.deployed.runtime.open_as_deployed, self.deployed.deployment
+        why = setup_fault(partial(opener, deployment=deployment))
+        keys, plain = list(deployment.session_config), replace(deployment, session_config={})
+        if why and keys and not setup_fault(partial(opener, deployment=plain)):
+            said = f"With the session config {listed(keys)}, onnxruntime runs no model at all. It says: {crash}"
+            raise InputError("wrong_options", said)
+        return why
 
     def _fallbacks(self, seen: Observation, outcome: Outcome, arithmetic: Arithmetic) -> Iterator[Limit]:
         runtime = self.deployed.runtime
