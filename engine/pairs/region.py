@@ -18,7 +18,7 @@ from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
 from nodewise.engine.ops.registry import tensor_of
 from nodewise.engine.ops.traits import bodies_of, is_quantised, operator_of
-from nodewise.engine.pairs.thresholds import LONG_REGION
+from nodewise.engine.pairs.thresholds import FAR, LONG_REGION
 
 KeepOf = Callable[[Node, str], Keep]  # By node and output, for the region's own nodes.
 
@@ -62,9 +62,9 @@ class Region:
 
     def shortened(self, value: Callable[[str], Tensor | None]) -> "Region":
         """Behind a fault, a mask's region reaches back through every layer for a shape, which is taken as given."""
-        if len(self.nodes) <= LONG_REGION:
-            return self
         sizes = {name for node in self.nodes if operator_of(node) in ("Shape", "Size") for name in node.writes}
+        if len(self.nodes) <= (FAR if self.name in sizes else LONG_REGION):
+            return self
         needed, nodes = {self.name}, []
         for node in reversed(self.nodes):
             if any(name in needed and name not in sizes for name in node.writes):
