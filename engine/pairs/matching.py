@@ -315,8 +315,9 @@ class Matching:
         if not numeric(want):
             match = self._plainly_judged(name, Match(name, "name")) if namesake else None
             return match if match and not (match.failure or match.doubt) else None
-        if self._is_far(name) and want.data.size and _is_uniform(self.pair.device.xp, want.data):
-            return None  # Such as an IsNaN's result. It agrees behind any fault, and its region holds every layer since.
+        is_behind = self._is_far(name) or (name in self.spoilt and want.dtype == bool and want.data.size > 1)
+        if is_behind and want.data.size and _is_uniform(self.pair.device.xp, want.data):
+            return None  # Such as an IsNaN's result. It agrees behind any fault, at the cost of a long region.
         best = self._best_view(name, name, want, self.views_of(name, want)) if namesake else None
         quick = (self.on_trial or name in self.spoilt) and self._is_costly(name, want)
         needed = self._needed_likeness(name) if quick or self._is_far(name) else -math.inf
