@@ -1,0 +1,172 @@
+"""One finding after another: try its candidates, and keep the first that the checks accept."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from nodewise.engine.formats.onnx_functions import nested_nodes
+from nodewise.engine.repair.bench import Bench, Candidate, State, errors_of
+from nodewise.engine.repair.candidates import OF_THE_RUNTIME, offers_for
+from nodewise.engine.repair.editing import rewritten
+from nodewise.engine.repair.facts import Inapplicable, require
+from nodewise.engine.repair.rewrites.definitions import inlined_call
+from nodewise.engine.repair.saving import save
+from nodewise.engine.report.schema import Finding, Limit, Report
+from nodewise.engine.report.wording import listed
+from nodewise.engine.request import Source
+
+ORDER = (*OF_THE_RUNTIME, "conversion", "precision", "expected")  # Each kind can cause those after it.
+MOST_EDITS = 64
+HIDDEN_OVERFLOW = "In true float16"
+
+
+def _wanting(report: Report) -> list[Finding]:
+    """The errors, and the overflows that only the CPU provider's wider arithmetic hides."""
+    hidden = [f for f in report.findings if f.kind == "precision" and HIDDEN_OVERFLOW in f.message and not f.waived]
+    found = [f for f in (*errors_of(report), *hidden) if f.kind in ORDER and f.since != "known"]
+    return sorted(found, key=lambda finding: ORDER.index(finding.kind))
+
+
+def _doubts(report: Report) -> list[str]:
+    of_nodes = [f"{row.name}: {row.reason}" for row in report.nodes if row.status == "unchecked"]
+    return of_nodes + [limit.message for limit in report.coverage if limit.kind == "unchecked"]
+
+
+def _changed(before: onnx.ModelProto, after: onnx.ModelProto) -> set[str]:
+    """The nodes that are new, or that hold new ones."""
+    old = {node.name for node in nested_nodes(before.graph.node)}
+    return {node.name for node in after.graph.node if any(inner.name not in old for inner in nested_nodes([node]))}
+
+
+def _has_crashed(report: Report) -> bool:
+    return any(finding.kind == "crash" for finding in report.findings)
+
+
+@dataclass
+class Mending:
+    bench: Bench
+    state: State
+    anchor: Source  # What an exact edit is held to: the input model, or the result of the last edit that is not exact.
+    steps: list[Candidate] = field(default_factory=list)
+    proof: Report | None = None  # Of the last exact edit, against the anchor.
+    other_sizes: str | None = None  # What became of the check at other sizes.
+
+    def run(self) -> None:
+        hopeless: set[tuple[str, ...]] = set()
+        while len(self.steps) < MOST_EDITS:
+            finding = next((f for f in _wanting(self.state.report) if (f.kind, *f.nodes) not in hopeless), None)
+            if finding is None:
+                return
+            if not any(map(self._mend, self._parts(finding))):
+                hopeless.add((finding.kind, *finding.nodes))
+
+    def _parts(self, finding: Finding) -> Iterator[Finding]:
+        """All its places at once, and failing that one at a time."""
+        yield finding
+        places = [place.nodes for place in finding.places] or [
+            [name] for name in finding.nodes if finding.kind == "kernel"
+        ]
+        yield from (replace(finding, nodes=nodes) for nodes in places if len(places) > 1)
+
+    def _mend(self, finding: Finding) -> bool:
+        start, before = self.state, list[Candidate]()
+        if finding.kind in OF_THE_RUNTIME:
+            with contextlib.suppress(Inapplicable):  # A finding names the call, and the fault lies inside.
+                proto, calls = rewritten(start.facts, finding.nodes, inlined_call)
+                report, inside = self.bench.as_asked(proto), {*finding.nodes, *_changed(start.proto, proto)}
+                finding = next((f for f in errors_of(report) if inside & set(f.nodes)), finding)
+                start, before = State(proto, report), [Candidate(proto, f"Inlined the call {listed(calls)}", calls)]
+        return self._try(start, finding, before, may_hide=finding.kind != "optimizer")
+
+    def _try(self, start: State, finding: Finding, before: list[Candidate], may_hide: bool) -> bool:
+        """A rewritten node can meet a bad pass of its own. If `may_hide`, it is then hidden from that too."""
+        for offer in offers_for(self.bench, start, finding):
+            with contextlib.suppress(Inapplicable):
+                candidate = offer()
+                place = {*finding.nodes, *candidate.nodes, *_changed(self.state.proto, candidate.proto)}
+                state = State(candidate.proto, self.bench.as_asked(candidate.proto))
+                left = self._left(finding, place, state.report)
+                if not left:
+                    self._accept([*before, candidate], state, place)
+                    return True
+                is_optimised = all(other.kind == "optimizer" or other.optimizers for other in left)
+                if may_hide and is_optimised and self._try(state, left[0], [*before, candidate], may_hide=False):
+                    return True
+        return False
+
+    def _left(self, finding: Finding, place: set[str], report: Report) -> list[Finding]:
+        """What is still wrong at the place, or newly wrong anywhere. A later kind of finding gets its own turn."""
+        old = self.state.report
+        known = {(other.kind, name) for other in _wanting(old) for name in other.nodes or [""]}
+        reveals = finding.kind in OF_THE_RUNTIME  # Behind a crash or a wrong shape, nothing was checked.
+        last = ORDER.index("optimizer" if reveals else "precision" if finding.kind == "conversion" else finding.kind)
+        require(reveals or len(_doubts(report)) <= len(_doubts(old)))
+        require(
+            not any(other.kind == "model" for other in errors_of(report))
+            or any(f.kind == "model" for f in errors_of(old))
+        )
+
+        def is_left(other: Finding) -> bool:
+            if not reveals and other.kind in OF_THE_RUNTIME:
+                return not any((other.kind, name) in known for name in other.nodes or [""])
+            if finding.kind == "expected" or not other.nodes:
+                return other.kind == finding.kind or not any(
+                    (other.kind, name) in known for name in other.nodes or [""]
+                )
+            return ORDER.index(other.kind) <= last and not place.isdisjoint(other.nodes)
+
+        return list(filter(is_left, _wanting(report)))
+
+    def _hold(self, report: Report, place: set[str]) -> None:
+        """A check against the anchor must find no difference, and no fault at the place."""
+        is_at_fault = (f.kind in (*OF_THE_RUNTIME, "model") and place & set(f.nodes) for f in errors_of(report))
+        require(
+            not any(is_at_fault)
+            and not any(f.kind == "conversion" for f in report.findings if f.waived or f.severity == "error")
+        )
+
+    def _accept(self, candidates: list[Candidate], state: State, place: set[str]) -> None:
+        bench, proof, other_sizes = self.bench, None, self.other_sizes
+        if all(candidate.is_exact for candidate in candidates):
+            self._hold(proof := bench.against(state.proto, self.anchor), place)
+            require(_has_crashed(proof) or len(_doubts(proof)) <= len(_doubts(state.report)))
+            if bench.has_other_sizes:
+                other_sizes = self._at_other_sizes(state, place)
+        else:
+            require(not self.unproven)
+            self._require_same_shapes(state.proto)
+        self.steps += candidates
+        self.state, self.proof, self.other_sizes = state, proof or self.proof, other_sizes
+        if proof is None and any(finding.kind in OF_THE_RUNTIME for finding in errors_of(state.report)):
+            self.anchor = Source.local(bench.path.with_name(f"before-{bench.path.name}"))
+            save(state.proto, self.anchor.path, bench.is_external)
+
+    def _at_other_sizes(self, state: State, place: set[str]) -> str:
+        try:
+            report = self.bench.against(state.proto, self.anchor, generated=True)
+        except Inapplicable as error:
+            require(error.args)  # Without a cause, it brought the process down.
+            return f"Other sizes of the free axes were not tried. {error}"
+        self._hold(report, place)
+        if report.verdict != "pass":
+            return f"At other sizes of the free axes, the edits show no fault, but the check gives {report.verdict}: {report.summary}"
+        return "It does so at other sizes of the free axes too, on generated inputs."
+
+    def _require_same_shapes(self, proto: onnx.ModelProto) -> None:
+        """A region's partner may be laid out like it only at the sizes that were checked."""
+        if self.bench.has_other_sizes and (probe := self.bench.generated_probe):
+            self.bench.step()
+            before, after = (
+                [[getattr(y, "shape", None) for y in result.values()] for result in probe.outputs(model) or ()]
+                for model in (self.state.proto, proto)
+            )
+            require(not before or before == after)
+
+    @property
+    def unproven(self) -> list[Limit]:
+        """An exact edit counts only once a check against the anchor has got through."""
+        if self.proof is None or not _has_crashed(self.proof):
+            return []
+        return [Limit("unchecked", [], f"The edits could not be held to {self.anchor.name}: {self.proof.summary}")]

@@ -1,0 +1,74 @@
+"""Writing a repaired model."""
+
+import copy
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from nodewise.engine.errors import InputError, writing
+from nodewise.engine.formats import onnx_file
+from nodewise.engine.formats.folder import DiskFolder
+from nodewise.engine.formats.onnx_weights import LARGE_ELEMENTS, external_files, gather_weights, mapped_extent
+from nodewise.engine.models.loading import locate
+from nodewise.engine.request import Request, Source
+
+ALIGNMENT = 1 << 16  # Every system can map a tensor that starts at a multiple of this.
+
+
+def data_file(output: Path) -> Path:
+    return output.with_name(f"{output.name}.data")
+
+
+def _parts(source: Source) -> tuple[list[Path], bool]:
+    """The files on the disk that a model consists of, and whether it has external data."""
+    with locate(source) as (data, place):
+        proto = onnx_file.parse(data, source.name)
+        members = external_files(proto, source.name, place) if proto and place else []
+        if place and isinstance(place.folder, DiskFolder):
+            return [place.folder.real_path(member) for member in (place.member, *members)], bool(members)
+    return [], bool(members)
+
+
+def has_external_data(request: Request, output: Path) -> bool:
+    """Refuses an output that is, or whose data file is, among the files that are read."""
+    paths, is_external = _parts(request.model)
+    if request.against and (request.against.is_folder or request.against.path.suffix == ".onnx"):
+        paths += _parts(request.against)[0]
+    paths += [source.path for source in (request.model, *request.inputs, *request.companions.values())]
+    for target in filter(os.path.exists, (output, data_file(output))):
+        if any(os.path.exists(path) and target.samefile(path) for path in paths):  # noqa: PTH110
+            raise InputError("unwritable", f"Cannot write {target}: the command already uses that file.")
+    return is_external
+
+
+def save(proto: onnx.ModelProto, path: Path, is_external: bool) -> None:
+    """The weights go into `<path>.data` if the user's did, or if they do not fit into the model."""
+    proto = copy.deepcopy(proto)
+    data_file(path).unlink(missing_ok=True)
+    if is_external or not gather_weights(proto):
+        with data_file(path).open("wb") as file:
+            for tensor in proto.graph.initializer:
+                if extent := mapped_extent(tensor):
+                    with Path(extent[0]).open("rb") as weights:
+                        weights.seek(extent[1])
+                        tensor.raw_data = weights.read(extent[2])
+                if extent or len(tensor.raw_data) >= LARGE_ELEMENTS:
+                    offset = file.seek(-file.tell() % ALIGNMENT if len(tensor.raw_data) > 1 << 20 else 0, os.SEEK_CUR)
+                    onnx.external_data_helper.set_external_data(
+                        tensor, data_file(path).name, offset, file.write(tensor.raw_data)
+                    )
+                    tensor.ClearField("raw_data")
+    path.write_bytes(proto.SerializeToString())
+
+
+def deliver(saved: Path, output: Path) -> list[str]:
+    """Each file appears whole or not at all. Gives their names."""
+    pairs = [(data_file(saved), data_file(output))] * data_file(saved).exists() + [(saved, output)]
+    with writing(output), tempfile.TemporaryDirectory(prefix=".nodewise-", dir=output.parent) as beside:
+        moves = [(Path(shutil.move(source, beside)), target) for source, target in pairs]
+        for source, target in moves:
+            source.replace(target)
+    return [target.name for _, target in reversed(pairs)]

@@ -1,0 +1,33 @@
+"""A repair on this machine. The command and the Python function both come here."""
+
+from functools import partial
+from pathlib import Path
+
+from nodewise.service import repair_lines
+from nodewise.service.api.calls import Call, require_writable, with_tokenizer
+from nodewise.service.api.checked import Checked
+from nodewise.service.api.local import rendered
+from nodewise.service.terminal import Show, stage_at
+from nodewise.workers.child import Child
+from nodewise.workers.offers import Need, unmet
+from nodewise.workers.repairing import run_repair
+from nodewise.workers.task import Status, Task, offer_of
+
+
+def fix(child: Child, call: Call, output: Path, show: Show) -> Checked:
+    def watch(status: Status) -> None:
+        is_repairing = status.stage == "repairing"
+        show(
+            f"Trying repairs, step {status.done}" if is_repairing else stage_at(status.done, status.total),
+            status.done,
+            status.total,
+        )
+
+    call = with_tokenizer(call)
+    require_writable([output], call.sources)
+    if (version := call.options.runtime_version) and (need := Need(version=version)) not in (
+        offer := offer_of(child)
+    ).meets:
+        raise unmet(need, [offer])
+    report = run_repair(child, Task(call.request), output, watch).report
+    return Checked(report, partial(rendered, report), repair_lines.lines(report))
