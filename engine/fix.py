@@ -8,6 +8,7 @@ from pathlib import Path
 from nodewise.engine.arrays.device import Device, choose_device
 from nodewise.engine.check import check
 from nodewise.engine.errors import InputError
+from nodewise.engine.formats.tensors import holds_test_data
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.repair.bench import Bench, State
 from nodewise.engine.repair.mending import Mending
@@ -42,6 +43,8 @@ def fix(
     if model.proto is None:
         advice = "Write it as ONNX with `nodewise convert`, and fix that file with --against."
         raise InputError("wrong_options", f"{model.name} is a CNTK model, and only ONNX can be edited. {advice}")
+    if not (request.inputs or request.options.shapes or request.against) and holds_test_data(request.model):
+        request = replace(request, inputs=(request.model,))  # A candidate does not lie beside it.
     is_external = has_external_data(request, output)
     device = (device or choose_device(request.options.device)).within(request.options.memory)
     runtime = runtime or OnnxRuntime.beside(device)

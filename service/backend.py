@@ -58,6 +58,10 @@ def parse_options(text: str) -> JobOptions:
         raise HTTPException(422, f"{f'options.{place}' if place else 'options'}: {problem}.") from error
 
 
+def _same_key(key: str | None) -> Once | None:
+    return Once("Idempotency-Key", key, IDEMPOTENCY_KEY_LIFE) if key else None
+
+
 def _same_click(click: str | None, order: Order) -> Once | None:
     """Each page has a `click` of its own. A double click sends it twice with one order, and gets one job."""
     digest = hashlib.sha256(repr(order).encode()).hexdigest()
@@ -104,7 +108,7 @@ class Backend:
         repeats: str | None = None,
     ) -> Job:
         options = parse_options(form.options)
-        once = Once("Idempotency-Key", idempotency_key, IDEMPOTENCY_KEY_LIFE) if idempotency_key else None
+        once = _same_key(idempotency_key)
         self.admit(options, form.webhook_url, once)
         with self.store.uses.reservation() as reservation:
             keep = partial(self._keep, reservation)
@@ -125,7 +129,20 @@ class Backend:
     def run_again(self, job: Job, options: JobOptions, site: str, click: str) -> Job:
         """On the same files. Whoever waited for the webhook has had it."""
         order = job.order.model_copy(update={"options": options, "repeats": job.id, "webhook_url": None})
-        self.admit(options, None, once := _same_click(click, order))
+        return self._on_held_files(order, site, _same_click(click, order))
+
+    def fix(self, job_id: str, site: str, idempotency_key: str | None = None, click: str | None = None) -> Job:
+        """A repair is no version of the model, so it joins no series."""
+        job, report = self.job(job_id), self.report(job_id)
+        if report.model.format != "onnx":
+            raise HTTPException(
+                409, "Only ONNX can be edited. Check the converted model against this one, and fix that."
+            )
+        order = job.order.model_copy(update={"repairs": job.id, "repeats": job.id, "series": None, "webhook_url": None})
+        return self._on_held_files(order, site, _same_key(idempotency_key) or _same_click(click, order))
+
+    def _on_held_files(self, order: Order, site: str, once: Once | None) -> Job:
+        self.admit(order.options, None, once)
         with self.store.uses.reservation() as reservation:
             for upload in order.uploads:
                 reservation.named(upload.sha256)

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nodewise.engine.report.schema import Report
-from nodewise.service import digest, figures, report_page
+from nodewise.service import digest, figures, repair_lines, report_page
 
 
 def _own(*names: str) -> str:
@@ -60,7 +60,12 @@ _templates.filters.update(
     in_code=figures.in_code,
 )
 _templates.globals.update(
-    content_policy=CONTENT_POLICY, scripts=SCRIPTS, new_click=secrets.token_hex, saved_name=saved_name, digest=digest
+    content_policy=CONTENT_POLICY,
+    scripts=SCRIPTS,
+    new_click=secrets.token_hex,
+    saved_name=saved_name,
+    digest=digest,
+    repair_lines=repair_lines,
 )
 _templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 

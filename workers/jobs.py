@@ -31,6 +31,7 @@ class Order(BaseModel):
     label: str | None = None
     series: str | None = None
     repeats: str | None = None  # The id of the job that this one runs again.
+    repairs: str | None = None  # The id of the job whose model this one is to repair. Its report is on the result.
     webhook_url: str | None = None
 
     @property
@@ -94,6 +95,7 @@ class Job(BaseModel):
     error_code: str | None = None
     converted_sha256: str | None = None
     bundle_sha256: str | None = None
+    fixed: Upload | None = None  # The repaired model, or a zip of it and its external data.
     delivery: Delivery | None = None
     deliver_at: datetime | None = None
     deleted: bool = False  # The record then stays only until its webhook is settled.
@@ -112,7 +114,7 @@ class Job(BaseModel):
 
     @property
     def files(self) -> set[str]:
-        made = filter(None, (self.converted_sha256, self.bundle_sha256))
+        made = filter(None, (self.converted_sha256, self.bundle_sha256, self.fixed.sha256 if self.fixed else None))
         return {*(upload.sha256 for upload in self.order.uploads), *made}
 
     def totals(self) -> dict[str, float]:
@@ -146,6 +148,7 @@ class Job(BaseModel):
             webhook=self.delivery,
             page_url=f"{site}/jobs/{self.id}",
             report_url=f"{site}/api/v1/jobs/{self.id}/report" if self.state == "done" else None,
+            fixed_url=f"{site}/api/v1/jobs/{self.id}/fixed" if self.fixed else None,
         )
 
 
@@ -168,4 +171,5 @@ class JobView(BaseModel):
     ended_at: datetime | None
     page_url: str
     report_url: str | None
+    fixed_url: str | None = None
     webhook: Delivery | None

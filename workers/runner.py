@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import re
 import shutil
 import tempfile
 import threading
@@ -21,6 +22,7 @@ from nodewise.workers import outbound
 from nodewise.workers.child import Child
 from nodewise.workers.files import FileStore, chunks_of
 from nodewise.workers.jobs import Job, Order, Progress, Upload
+from nodewise.workers.repairing import run_repair
 from nodewise.workers.series import loss_db, with_pinned_baseline
 from nodewise.workers.settings import Settings
 from nodewise.workers.store import JobStore
@@ -51,6 +53,11 @@ class Lease:
 def _storable(text: str) -> str:
     """A name in a user's file may hold half a surrogate pair, which a job's record cannot."""
     return text.encode(errors="replace").decode()
+
+
+def _fixed_name(name: str) -> str:
+    """It becomes a path, and the model names its external data by it. So only plain characters of the user's stay."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name.rpartition(".")[0] or name)[:100] + "_fixed.onnx"
 
 
 def _transfer(move: Callable[[], None]) -> None:
@@ -141,9 +148,14 @@ class Runner:
             raise Abandoned
         task = Task(request, bundle, converted, int(BUDGET_SHARE * self.settings.job_memory_bytes))
         deadline = time.monotonic() + self.settings.job_timeout_seconds
-        result = run_task(self.child, task, partial(self._watch, lease, deadline))
+        watch, fixed = partial(self._watch, lease, deadline), scratch / "fixed" / _fixed_name(order.model.name)
+        fixed.parent.mkdir()
+        result = run_repair(self.child, task, fixed, watch) if order.repairs else run_task(self.child, task, watch)
         kept = partial(self._kept, lambda sha256: self._record(partial(reservation.brought, sha256)))
         end: End = {"state": "done", "converted_sha256": kept(converted) if converted.exists() else None}
+        if (repair := result.report.repair) and repair.written:
+            made = Path(shutil.make_archive(str(fixed.parent), "zip", fixed.parent)) if repair.written[1:] else fixed
+            end["fixed"] = Upload(name=fixed.with_suffix(made.suffix).name, sha256=kept(made))
         if result.reproductions:
             try:
                 with _storing():

@@ -101,7 +101,7 @@ class Bench:
             plan = plan_of(model, request, self.device, self.runtime)
         trials = [trial for trial in plan.trials if not trial.is_padded]
         partners = {name.source: name.target for name in self.before.names if name.target in model.graph.outputs}
-        return Probe(plan, trials, request.options, self.device, self.runtime, partners)  # type: ignore[arg-type]
+        return Probe(plan, trials, request.options, self.device, self.runtime, partners)
 
     @cached_property
     def probe(self) -> Probe:
@@ -111,7 +111,7 @@ class Bench:
     def generated_probe(self) -> Probe | None:
         """On inputs other than the user's, if any can be generated."""
         with contextlib.suppress(Inapplicable):
-            return self._probe(self._generating)
+            return probe if (probe := self._probe(self._generating)).plan.is_generated else None
         return None
 
     def cost(self, proto: onnx.ModelProto) -> Cost:

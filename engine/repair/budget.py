@@ -32,7 +32,7 @@ class Choices:
 
 
 def _regions(bench: Bench, state: State, original: Original) -> Choices:
-    """Quantised regions go by the noise that they take from the outputs for each byte, and float16 ones for each node."""
+    """By the noise that each takes from the outputs: for each byte if it is quantised, and for each node if not."""
     by_bytes, worth = any(map(is_quantised, bench.model.graph.nodes)), {}
     for loss in (loss for loss in state.report.losses if loss.tensor in original.regions):
         stored = original.weight_bytes(loss.tensor)
@@ -118,7 +118,7 @@ def _searched(
         confirmed = other.accuracy(proto) if (other := unseen()) else None
     curve = sorted({*_front(list(points.values())), point(chosen)}, key=lambda point: point.bytes)
     search = BudgetSearch(len(choices.ranked), point(chosen), curve, confirmed, unseen_inputs)
-    return Candidate(proto, f"{choices.words(len(chosen))}: {listed(nodes)}", nodes, False, search)
+    return Candidate(proto, f"{choices.words(len(chosen))}: {listed(nodes)}", nodes, not bench.request.against, search)
 
 
 def within_budget(bench: Bench, state: State, original: Original | None) -> Iterator[Callable[[], Candidate]]:

@@ -13,7 +13,7 @@ from nodewise.engine.repair.bench import Bench, Candidate, State
 from nodewise.engine.repair.budget import within_budget
 from nodewise.engine.repair.editing import Rewrite, rewritten, with_nested
 from nodewise.engine.repair.facts import Facts, Inapplicable, require
-from nodewise.engine.repair.probe import worst_db
+from nodewise.engine.repair.probe import Outputs, worst_db
 from nodewise.engine.repair.restoring import Original
 from nodewise.engine.repair.rewrites import INEXACT, REWRITES
 from nodewise.engine.repair.rewrites.integers import unsigned_operands
@@ -28,6 +28,7 @@ Offer = Callable[[], Candidate]
 OF_THE_RUNTIME = ("crash", "kernel", "optimizer")
 RINGS = (0, 1, 2, 4, 8)  # How many neighbours deep the nodes around a finding are widened.
 BARRIER_TRIES = 16
+CURED_BY_DB, SAME_DB = 20, 60  # Few barriers must come this much closer to the cured values, and this close.
 
 
 def _titles(facts: Facts, names: Iterable[str]) -> str:
@@ -52,10 +53,10 @@ def _rewrites(bench: Bench, facts: Facts, names: list[str]) -> Iterator[Offer]:
 
 
 def _barriers(bench: Bench, facts: Facts, names: list[str]) -> Iterator[Offer]:
-    """With a barrier on every edge the runtime gives the cured values. Then a few edges are sought that give them too."""
+    """With a barrier on every edge the runtime gives the cured values. Few edges are sought that give them too."""
     edges = edges_of(facts, names)
 
-    def outputs(proto: onnx.ModelProto) -> object:
+    def outputs(proto: onnx.ModelProto) -> Outputs | None:
         probe = bench.probe
         try:
             bench.step()
@@ -66,19 +67,20 @@ def _barriers(bench: Bench, facts: Facts, names: list[str]) -> Iterator[Offer]:
     faulty = cache(lambda: outputs(facts.proto))
 
     def few(barrier: Barrier) -> list[Edge]:
-        cured = outputs(with_barriers(facts, edges, barrier))
-        require(cured)
-        least = worst_db(faulty(), cured) + 20  # type: ignore[arg-type]
-        require(worst_db(cured, cured) > least)  # type: ignore[arg-type]
-        least = max(least, 60)
-        return fewest(
-            edges, lambda some: worst_db(outputs(with_barriers(facts, some, barrier)), cured) > least, BARRIER_TRIES
-        )  # type: ignore[arg-type]
+        cured = outputs(with_barriers(facts, edges, barrier)) or []
+        least = max(worst_db(faulty(), cured) + CURED_BY_DB, SAME_DB)
+        require(cured and worst_db(cured, cured) > least)
+
+        def cures(some: list[Edge]) -> bool:
+            return worst_db(outputs(with_barriers(facts, some, barrier)), cured) > least
+
+        return fewest(edges, cures, BARRIER_TRIES)
 
     def offer(words: str, barrier: Barrier, is_few: bool) -> Candidate:
         require(chosen := few(barrier) if is_few else edges)
         nodes = list(dict.fromkeys(name for name, _ in chosen))
-        description = f"Hid {counted(len(chosen), 'input', 'inputs')} of {_titles(facts, nodes)} from the optimiser, behind {words}"
+        hidden = f"{counted(len(chosen), 'input', 'inputs')} of {_titles(facts, nodes)}"
+        description = f"Hid {hidden} from the optimiser, behind {words}"
         return Candidate(with_barriers(facts, chosen, barrier), description, nodes)
 
     yield from (partial(offer, *entry, is_few) for is_few in (True, False) for entry in BARRIERS.items())
@@ -113,7 +115,9 @@ def _widening(bench: Bench, facts: Facts, finding: Finding) -> Iterator[Offer]:
 
     def offer(names: set[str]) -> Candidate:
         proto, done = widened(facts, names, narrow)
-        return Candidate(proto, f"Computed {_titles(facts, done)} in {WIDER_FLOATS[narrow.name]}", done, False)
+        return Candidate(
+            proto, f"Computed {_titles(facts, done)} in {WIDER_FLOATS[narrow.name]}", done, not bench.request.against
+        )
 
     forced, near = joined_by(facts, unfit.__contains__), joined_by(facts, lambda name: name not in facts.stored)
     yield from (partial(offer, names) for names in _growing({node.name for node in nodes}, forced, near))
@@ -156,9 +160,8 @@ def _for_lost_digits(bench: Bench, state: State, finding: Finding) -> Iterator[O
             ("Quantised again, from the original, the weights of", weights.requantised, readers),
         ):
             yield partial(_rewriting, facts, names, words, partial(rewrite, original), False)
-    is_narrow = any(
-        facts.holds(x, t) for n in with_nested(facts, finding.nodes) for x in n.output for t in ("float16", "bfloat16")
-    )  # type: ignore[arg-type]
+    made = (facts.known_dtype(name) for node in with_nested(facts, finding.nodes) for name in node.output)
+    is_narrow = any(str(dtype) in ("float16", "bfloat16") for dtype in made)
     ways += [_widening(bench, facts, finding)] * (finding.kind == "precision" or is_narrow)
     ways += [_restoring(bench, original, finding)] if original else []
     while ways:  # They take turns, so that a small edit of either kind comes before a large one.

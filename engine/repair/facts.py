@@ -40,7 +40,7 @@ def reads(node: onnx.NodeProto) -> list[str]:
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:
-    return extent[2] if (extent := mapped_extent(tensor)) else tensor.ByteSize()
+    return extent[2] if (extent := mapped_extent(tensor)) else int(tensor.ByteSize())
 
 
 def size_of(proto: onnx.ModelProto) -> int:
@@ -102,8 +102,8 @@ class Facts:
             found |= {t.name: (helper.tensor_dtype_to_np_dtype(t.data_type), tuple(t.dims)) for t in graph.initializer}
             for value in (*graph.output, *graph.value_info, *graph.input):
                 if value.type.tensor_type.elem_type and ((port := read_port(value)).shape or value.name not in found):
-                    sizes = port.shape and tuple(size if isinstance(size, int) else None for size in port.shape)
-                    found[value.name] = port.dtype, sizes
+                    sizes = tuple(size if isinstance(size, int) else None for size in port.shape or ())
+                    found[value.name] = port.dtype, None if port.shape is None else sizes
         return found
 
     def _as_run(self) -> Iterator[tuple[str, tuple[DType, tuple[int | None, ...] | None]]]:

@@ -9,7 +9,7 @@ import onnx
 from nodewise.engine.formats.onnx_functions import nested_nodes
 from nodewise.engine.repair.bench import Bench, Candidate, State, errors_of
 from nodewise.engine.repair.candidates import OF_THE_RUNTIME, offers_for
-from nodewise.engine.repair.editing import rewritten
+from nodewise.engine.repair.editing import rewritten, with_nested
 from nodewise.engine.repair.facts import Inapplicable, require
 from nodewise.engine.repair.rewrites.definitions import inlined_call
 from nodewise.engine.repair.saving import save
@@ -18,7 +18,7 @@ from nodewise.engine.report.wording import listed
 from nodewise.engine.request import Source
 
 ORDER = (*OF_THE_RUNTIME, "conversion", "precision", "expected")  # Each kind can cause those after it.
-MOST_EDITS = 64
+MOST_EDITS, DEPTH = 64, 2
 HIDDEN_OVERFLOW = "In true float16"
 
 
@@ -78,10 +78,10 @@ class Mending:
                 report, inside = self.bench.as_asked(proto), {*finding.nodes, *_changed(start.proto, proto)}
                 finding = next((f for f in errors_of(report) if inside & set(f.nodes)), finding)
                 start, before = State(proto, report), [Candidate(proto, f"Inlined the call {listed(calls)}", calls)]
-        return self._try(start, finding, before, may_hide=finding.kind != "optimizer")
+        return self._try(start, finding, before, depth=DEPTH if finding.kind in ("crash", "kernel") else 0)
 
-    def _try(self, start: State, finding: Finding, before: list[Candidate], may_hide: bool) -> bool:
-        """A rewritten node can meet a bad pass of its own. If `may_hide`, it is then hidden from that too."""
+    def _try(self, start: State, finding: Finding, before: list[Candidate], depth: int) -> bool:
+        """What replaces a node can meet a bad pass or lack a kernel. That is mended too, `depth` times."""
         for offer in offers_for(self.bench, start, finding):
             with contextlib.suppress(Inapplicable):
                 candidate = offer()
@@ -91,8 +91,13 @@ class Mending:
                 if not left:
                     self._accept([*before, candidate], state, place)
                     return True
-                is_optimised = all(other.kind == "optimizer" or other.optimizers for other in left)
-                if may_hide and is_optimised and self._try(state, left[0], [*before, candidate], may_hide=False):
+                old_ops, new_ops = (
+                    {n.op_type for n in with_nested(s.facts, f.nodes)} for s, f in ((start, finding), (state, left[0]))
+                )
+                is_another = candidate.is_exact and (
+                    bool(left[0].optimizers) > bool(finding.optimizers) or old_ops.isdisjoint(new_ops)
+                )
+                if depth and is_another and self._try(state, left[0], [*before, candidate], depth - 1):
                     return True
         return False
 
@@ -151,7 +156,7 @@ class Mending:
             return f"Other sizes of the free axes were not tried. {error}"
         self._hold(report, place)
         if report.verdict != "pass":
-            return f"At other sizes of the free axes, the edits show no fault, but the check gives {report.verdict}: {report.summary}"
+            return f"At other sizes of the free axes the edits show no fault, but: {report.summary}"
         return "It does so at other sizes of the free axes too, on generated inputs."
 
     def _require_same_shapes(self, proto: onnx.ModelProto) -> None:

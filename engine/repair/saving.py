@@ -1,5 +1,6 @@
 """Writing a repaired model."""
 
+import contextlib
 import copy
 import os
 import shutil
@@ -35,10 +36,12 @@ def _parts(source: Source) -> tuple[list[Path], bool]:
 def has_external_data(request: Request, output: Path) -> bool:
     """Refuses an output that is, or whose data file is, among the files that are read."""
     paths, is_external = _parts(request.model)
-    if request.against and (request.against.is_folder or request.against.path.suffix == ".onnx"):
-        paths += _parts(request.against)[0]
+    with contextlib.suppress(InputError):  # A module's recording is no model.
+        paths += _parts(request.against)[0] if request.against else []
     paths += [source.path for source in (request.model, *request.inputs, *request.companions.values())]
     for target in filter(os.path.exists, (output, data_file(output))):
+        if not target.is_file():
+            raise InputError("unwritable", f"Cannot write {target}: it is no ordinary file.")
         if any(os.path.exists(path) and target.samefile(path) for path in paths):  # noqa: PTH110
             raise InputError("unwritable", f"Cannot write {target}: the command already uses that file.")
     return is_external

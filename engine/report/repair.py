@@ -45,7 +45,7 @@ class BudgetSearch:
 @dataclass(frozen=True)
 class Repair:
     source: str  # The name of the model that was given.
-    written: list[str]  # The names of the files, the model's first. None, if no edit helped.
+    written: list[str]  # The names of the files, the model's first. Empty if no edit helped.
     edits: list[Edit] = field(default_factory=list)
     proofs: list[str] = field(default_factory=list)
     search: BudgetSearch | None = None

@@ -1,4 +1,4 @@
-"""`nodewise.check`, `nodewise.run` and `nodewise.convert`. Each takes the command's options as keywords."""
+"""`nodewise.check`, `nodewise.fix`, `nodewise.run` and `nodewise.convert`, with the command's options as keywords."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nodewise.engine.errors import InputError
 from nodewise.engine.report.schema import Name
 from nodewise.engine.request import COMPANIONS, TENSOR_FILES
-from nodewise.service.api import calls
+from nodewise.service.api import calls, fixing
 from nodewise.service.api.arguments import (
     FilePath,
     Files,
@@ -85,6 +85,16 @@ def check(
         where = calls.Destination(server, label, webhook_url, series)
         folder = None if bundle is None else absolute(bundle)
         return Report(**vars(calls.check(child, call, where, folder, lambda stage, done, total: None).report))
+
+
+def fix(model: ModelLike, inputs: Inputs = None, *, output: FilePath, against: Any = None, **options: Any) -> Report:
+    """Write a model that passes `check` with these arguments, and give the report on it. Its `repair` lists the edits.
+
+    If something could not be repaired, the report fails and says what.
+    """
+    with workplace() as (child, files):
+        call = call_of(child, files, model, inputs, against, **options)
+        return Report(**vars(fixing.fix(child, call, absolute(output), lambda stage, done, total: None).report))
 
 
 def _only(options: dict[str, Any], function: str, taken: tuple[str, ...]) -> dict[str, Any]:

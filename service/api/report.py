@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nodewise.engine.errors import InputError, writing
 from nodewise.engine.report import schema
+from nodewise.service import repair_lines
 from nodewise.service.api.checked import Form
 from nodewise.service.api.local import rendered
 from nodewise.service.terminal import print_report
@@ -28,7 +29,7 @@ class Report(schema.Report):
         return self.passed
 
     def __str__(self) -> str:
-        print_report(self, [], text := io.StringIO())
+        print_report(self, repair_lines.lines(self) if self.repair else [], text := io.StringIO())
         return text.getvalue().rstrip()
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ import sys
 from nodewise.service.cli.exits import complain, unwinding_on_sigterm
 
 MEMORY_PER_FILE_BYTE = 3  # What a check soon needs: the trace, and onnxruntime's copies of the weights.
-ON_MODELS = (["check"], ["run"], ["convert"])
+ON_MODELS = (["check"], ["fix"], ["run"], ["convert"])
 
 
 def _works_here(words: list[str]) -> bool:

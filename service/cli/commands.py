@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from nodewise.engine import __version__
-from nodewise.service.cli import check, doctor, models, serving
+from nodewise.service.cli import check, doctor, fix, models, serving
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (check.check, models.run, models.convert, doctor.doctor, serving.serve, serving.worker):
+for command in (check.check, fix.fix, models.run, models.convert, doctor.doctor, serving.serve, serving.worker):
     app.command()(command)
 
 

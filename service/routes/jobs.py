@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from nodewise.engine.report.schema import Report, Verdict
 from nodewise.service import html
-from nodewise.service.backend import Submitted, UsesBackend
+from nodewise.service.backend import Backend, Submitted, UsesBackend
 from nodewise.service.junit import junit_xml
 from nodewise.service.markdown import markdown
 from nodewise.workers.jobs import Job, JobView, State
@@ -36,6 +36,13 @@ def _existing(job_id: str, backend: UsesBackend) -> Job:
 TheJob = Annotated[Job, Depends(_existing)]
 
 
+async def _accepted(request: Request, response: Response, backend: Backend, job: Job, wait: float) -> JobView:
+    job = await backend.watcher.after_waiting(request, job, wait)
+    response.status_code = 200 if wait and job.ended else 202
+    response.headers["Location"] = str(request.url_for("get_job", job_id=job.id))
+    return job.view(str(request.base_url))
+
+
 @router.post("", status_code=202, responses={200: {"model": JobView, "description": "It ended within `wait`."}})
 async def submit_job(
     request: Request,
@@ -48,10 +55,23 @@ async def submit_job(
     site = str(request.base_url)
     job = await run_in_threadpool(backend.submit, form, site, idempotency_key)
     await request.close()  # The form's temporary files are not to last as long as the wait.
-    job = await backend.watcher.after_waiting(request, job, wait)
-    response.status_code = 200 if wait and job.ended else 202
-    response.headers["Location"] = str(request.url_for("get_job", job_id=job.id))
-    return job.view(site)
+    return await _accepted(request, response, backend, job, wait)
+
+
+@router.post(
+    "/{job_id}/fix", status_code=202, responses={200: {"model": JobView, "description": "It ended within `wait`."}}
+)
+async def fix_job(
+    request: Request,
+    response: Response,
+    backend: UsesBackend,
+    job_id: str,
+    wait: Wait = 0,
+    idempotency_key: Annotated[str | None, Header()] = None,
+) -> JobView:
+    """Starts a job that repairs this job's model, with its files and options. Its report is on the repaired model."""
+    job = await run_in_threadpool(backend.fix, job_id, str(request.base_url), idempotency_key)
+    return await _accepted(request, response, backend, job, wait)
 
 
 @router.get("")
@@ -136,6 +156,14 @@ def get_converted_model(backend: UsesBackend, job: TheJob) -> FileResponse:
     return FileResponse(
         path, filename=f"{PurePath(job.order.model.name).stem}.onnx", media_type="application/octet-stream"
     )
+
+
+@router.get("/{job_id}/fixed", response_class=FileResponse)
+def get_fixed_model(backend: UsesBackend, job: TheJob) -> FileResponse:
+    """An ONNX file, or a zip if the model has external data."""
+    if job.fixed is None or not (path := backend.files.path(job.fixed.sha256)).exists():
+        raise HTTPException(404, "The job has no repaired model. Only a repair that made one has.")
+    return FileResponse(path, filename=job.fixed.name, media_type="application/octet-stream")
 
 
 @router.get("/{job_id}/bundle.zip", response_class=FileResponse)

@@ -7,14 +7,14 @@ if TYPE_CHECKING:
     from nodewise import testing
     from nodewise.engine import __version__
     from nodewise.engine.errors import InputError, NodewiseError
-    from nodewise.service.api.functions import check, convert, run
+    from nodewise.service.api.functions import check, convert, fix, run
     from nodewise.service.api.report import Report
 
-__all__ = ["InputError", "NodewiseError", "Report", "__version__", "check", "convert", "run", "testing"]
+__all__ = ["InputError", "NodewiseError", "Report", "__version__", "check", "convert", "fix", "run", "testing"]
 
 # Each is imported when it is first used, since every process of nodewise imports this module.
 _HOMES = {
-    **dict.fromkeys(("check", "convert", "run"), "service.api.functions"),
+    **dict.fromkeys(("check", "convert", "fix", "run"), "service.api.functions"),
     **dict.fromkeys(("InputError", "NodewiseError"), "engine.errors"),
     "Report": "service.api.report",
     "__version__": "engine",

@@ -18,6 +18,7 @@ import onnx
 from tests.benchmark import models as made
 from tests.benchmark.decoders import decoders, large_decoder
 from tests.benchmark.history import history
+from tests.benchmark.repairs import repairs
 from tests.benchmark.timing import NODEWISE, PEER, POLYGRAPHY, check, medians, row, run, table
 from tests.support.service import Service, compile_as_installed
 
@@ -135,7 +136,8 @@ def gpu(models, scratch, repeats):
 
 def main():
     parts = {
-        part.__name__: part for part in (healthy, faults, latency, history, memory, scale, decoders, large_decoder, gpu)
+        part.__name__: part
+        for part in (healthy, faults, latency, history, memory, scale, decoders, large_decoder, repairs, gpu)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)

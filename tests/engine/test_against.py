@@ -154,8 +154,8 @@ def test_a_breached_budget_names_the_nodes_to_keep_and_following_that_meets_it(d
         quantization.quantize_dynamic(original, tmp_path / "q.onnx", reduce_range=True, nodes_to_exclude=list(excluded))
         return report_on(tmp_path / "q.onnx", inputs, against=original, min_snr=26, device=device)
 
-    advice = quantised().findings[-1]
-    assert (advice.nodes, "keep 1 of the 3" in advice.message) == (["coarse_quant"], True)
+    breach = quantised().findings[0]
+    assert (breach.nodes, "nodewise fix" in breach.message) == (["coarse_quant"], True)
     assert quantised("coarse").verdict == "pass"
 
 

@@ -256,3 +256,30 @@ def test_a_series_plots_its_losses_and_fails_what_is_worse_than_its_pinned_basel
     (own := tmp_path / "v1.json").write_bytes(team.get(pinned["report_url"]).content)
     assert team.submit(model, [inputs], against=original, series=name, baseline=own).json()["verdict"] == "fail"
     assert team.request("DELETE", f"/api/v1/jobs/{pinned['id']}").status_code == 204
+
+
+def test_a_failing_report_has_a_button_that_gives_a_repaired_model(member, team, tmp_path):
+    page, (model, inputs) = member, write_case(tmp_path, parse(FAULTY_FUSION), x=FAULTY_FUSION_INPUT)
+    page.goto(team.submit(model, [inputs]).json()["page_url"])
+    click(page, "Repair the model")
+    expect(page.locator("#verdict .badge")).to_have_text("pass")
+    expect(page.locator("#edits td").first).to_contain_text("from the optimiser")
+    assert_fits(page)
+    with page.expect_download() as download:
+        click(page, "Download the repaired model", "link")
+    assert download.value.suggested_filename == "model_fixed.onnx"
+    assert team.submit(download.value.path(), [inputs]).json()["verdict"] == "pass"
+
+
+def test_a_repair_by_rest_gives_external_data_in_a_zip(team, tmp_path):
+    _, inputs = write_case(tmp_path, proto := parse(FAULTY_FUSION, unused=noise(64, 64)), x=FAULTY_FUSION_INPUT)
+    (tmp_path / "parts").mkdir()
+    onnx.save(proto, tmp_path / "parts" / "m.onnx", save_as_external_data=True, location="weights")
+    shutil.make_archive(tmp_path / "a b", "zip", tmp_path / "parts")
+    failed = team.submit(tmp_path / "a b.zip", [inputs], series="nightly repair").json()
+    assert (failed["verdict"], team.get(f"/api/v1/jobs/{failed['id']}/fixed").status_code) == ("fail", 404)
+    job = team.request("POST", f"/api/v1/jobs/{failed['id']}/fix", params={"wait": 60}).json()
+    assert (job["verdict"], job["series"]) == ("pass", None)
+    assert team.get(job["report_url"]).json()["repair"]["written"] == ["a_b_fixed.onnx", "a_b_fixed.onnx.data"]
+    (tmp_path / "fixed.zip").write_bytes(team.get(job["fixed_url"]).content)
+    assert team.submit(tmp_path / "fixed.zip", [inputs]).json()["verdict"] == "pass"

@@ -1,7 +1,7 @@
 """Other ways to write one node. Each gives the same values at every size, or raises Inapplicable."""
 
 from nodewise.engine.repair.editing import Rewrite
-from nodewise.engine.repair.rewrites import definitions, integers, recurrent, resize, types, windows
+from nodewise.engine.repair.rewrites import definitions, integers, layers, recurrent, resize, types, windows
 
 # By what is done to the node, and in the order in which they are tried: the smallest edit first.
 REWRITES: dict[str, Rewrite] = {
@@ -18,6 +18,8 @@ REWRITES: dict[str, Rewrite] = {
     "Put a cumulative sum in place of": integers.sum_as_cumulative,
     "Put a Scan in place of the reduction": integers.reduction_as_scan,
     "Put its formula in place of": definitions.formula,
+    "Put its definition in place of": layers.definition,
+    "Put a Conv in place of": windows.transposed_as_conv,
     "Put a Scan over its equations in place of": recurrent.as_scan,
     "Put weighted Gathers in place of": resize.as_gathers,
     "Put one slice for each tap in place of": windows.tap_by_tap,

@@ -142,18 +142,40 @@ def tap_by_tap(b: Builder, node: onnx.NodeProto) -> list[str]:
 
 
 def cropping_as_node(b: Builder, node: onnx.NodeProto) -> list[str]:
-    """ConvTranspose gives all that its windows reach. Pad then cuts that, or lengthens it at the end."""
     require(node.op_type == "ConvTranspose")
-    (x, w, bias), windows, given = inputs_of(node, 3), Windows.of(b, node), attributes_of(node)
+    return _cropped(
+        b, node, b.again(node, node.input[:2], auto_pad=None, pads=None, output_padding=None, output_shape=None)[0]
+    )
+
+
+def transposed_as_conv(b: Builder, node: onnx.NodeProto) -> list[str]:
+    """Zeros go between the input's elements, and the kernel is turned round."""
+    require(node.op_type == "ConvTranspose" and b.facts.opset >= 11)
+    (x, w), windows, groups = node.input[:2], Windows.of(b, node), attributes_of(node).get("group", 1)
+    (channels, maps), rank = b.facts.fixed(w, slice(2)), len(windows.kernel)
+    gaps = [0, 0, *(gap for stride in windows.strides for gap in (0, stride - 1))]
+    spread = b("Pad", b("Unsqueeze", x, axes=list(range(3, 3 + 2 * rank, 2))), [0] * len(gaps) + gaps)
+    spread = b("Reshape", spread, b.joined([0, 0], b("Mul", _spatial_sizes(b, x, windows), windows.strides)))
+    ends = [span - stride for span, stride in zip(windows.spans, windows.strides, strict=True)]
+    spread = _padded(b, spread, ([span - 1 for span in windows.spans], ends), b.like(x, 0))
+    swapped = b("Transpose", b("Reshape", w, [groups, channels // groups, maps, -1]), perm=[0, 2, 1, 3])
+    turned = b("Gather", swapped, list(reversed(range(math.prod(windows.kernel)))), axis=3)
+    kernel = b("Reshape", turned, [groups * maps, channels // groups, *windows.kernel])
+    return _cropped(b, node, b("Conv", spread, kernel, dilations=windows.dilations, group=groups))
+
+
+def _cropped(b: Builder, node: onnx.NodeProto, y: str) -> list[str]:
+    """`y` is all that a ConvTranspose's windows reach. Pad cuts or lengthens that."""
+    (x, _, bias), windows, given = inputs_of(node, 3), Windows.of(b, node), attributes_of(node)
     rank = len(windows.kernel)
     added = np.array(given.get("output_padding", [0] * rank), np.int64)
-    y = b.again(node, [x, w], auto_pad=None, pads=None, output_padding=None, output_shape=None)[0]
     before: Operand = windows.pads[:rank]
     after: Operand = windows.pads[rank:]
     if windows.is_same or "output_shape" in given:
         wanted = given.get("output_shape", [])[-rank:] or b("Mul", _spatial_sizes(b, x, windows), windows.strides)
         total = b("Sub", b("Add", _spatial_sizes(b, y, windows), added), wanted)
-        before = b("Div", b("Add", _at_least_zero(b, total), int(windows.auto_pad != "SAME_UPPER")), 2)
+        twice = b("Add", total, int(windows.auto_pad != "SAME_UPPER"))
+        before = b("Div", b("Sub", twice, b("Mod", twice, 2)), 2)  # Div alone would round a negative one up.
         after = b("Sub", total, before)
     return [_with_bias(b, _padded(b, y, (b("Neg", before), b("Sub", added, after)), b.like(x, 0)), bias, rank)]
 
@@ -163,5 +185,5 @@ def split_groups(b: Builder, node: onnx.NodeProto) -> list[str]:
     require(node.op_type in ("Conv", "ConvTranspose") and 1 < groups <= 64)
     count = {"num_outputs": groups} if b.facts.opset >= 18 else {}
     given = [(name, axis) for name, axis in zip(node.input, (1, 0, 0), strict=False) if name]
-    parts = [b.many(groups, "Split", name, axis=axis, **count) for name, axis in given]  # type: ignore[arg-type]
+    parts = [b.many(groups, "Split", name, axis=axis, **count) for name, axis in given]
     return [b.joined(*(b.again(node, inputs, group=None)[0] for inputs in zip(*parts, strict=True)), axis=1)]

@@ -78,3 +78,8 @@ def run_with_cure(
         raise HTTPException(422, "That finding has no cure.")
     options = parse_options(json.dumps(forms.chosen(job.order.options) | cure))
     return visit.go_to(f"jobs/{backend.run_again(job, options, visit.site, once).id}")
+
+
+@router.post("/jobs/{job_id}/fix")
+def fix(job_id: str, visit: Visiting, backend: UsesBackend, once: Annotated[str, Form()] = "") -> Response:
+    return visit.go_to(f"jobs/{backend.fix(job_id, visit.site, click=once).id}")

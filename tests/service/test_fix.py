@@ -1,0 +1,28 @@
+"""A repair by the command and in Python. tests/service/test_teamwork.py has the route and the button."""
+
+import json
+
+import nodewise as api
+from tests.support.command import nodewise
+from tests.support.models import FAULTY_FUSION, FAULTY_FUSION_INPUT, noise, parse, report_on, write_case
+
+
+def test_the_command_writes_a_model_that_passes_and_says_what_it_cost(tmp_path):
+    model, inputs = write_case(tmp_path, parse(FAULTY_FUSION), x=FAULTY_FUSION_INPUT)
+    done = nodewise("fix", model, inputs, "--output", tmp_path / "out.onnx", "--json", tmp_path / "report.json")
+    (edit,) = json.loads((tmp_path / "report.json").read_text())["repair"]["edits"]
+    assert (done.returncode, report_on(tmp_path / "out.onnx", inputs).verdict) == (0, "pass")
+    assert edit["after"]["bytes"] == (tmp_path / "out.onnx").stat().st_size
+    assert f"edit: {edit['description']} Cost: +" in done.stdout
+
+
+def test_the_command_ends_with_1_if_it_cannot_repair(tmp_path):
+    files = write_case(tmp_path, parse("(float[4] x) => (float[4] y) { y = Exp (x) }"), x=abs(noise(4)) * 1000)
+    done = nodewise("fix", *files, "--output", tmp_path / "out.onnx")
+    assert (done.returncode, "nothing was written" in done.stdout, (tmp_path / "out.onnx").exists()) == (1, True, False)
+
+
+def test_python_repairs_a_model_in_memory(tmp_path):
+    report = api.fix(parse(FAULTY_FUSION), {"x": FAULTY_FUSION_INPUT}, output=tmp_path / "out.onnx")
+    assert (report.passed, len(report.repair.edits), "Wrote out.onnx" in str(report)) == (True, 1, True)
+    assert api.check(tmp_path / "out.onnx", {"x": FAULTY_FUSION_INPUT})
