@@ -17,7 +17,7 @@ from nodewise.engine.report.health import Distrust
 from nodewise.engine.report.remarks import collected_remarks
 from nodewise.engine.report.repair import Edit, Repair
 from nodewise.engine.report.schema import Report
-from nodewise.engine.request import Request
+from nodewise.engine.request import PREPROCESSOR, Request
 from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
 from nodewise.engine.runtimes.protocol import Runtime
 
@@ -55,6 +55,8 @@ def fix(
 
     with tempfile.TemporaryDirectory(prefix="nodewise-") as scratch, collected_remarks(), model.unchanged():
         path = Path(scratch, output.name)
+        if model.preprocessor is not None:  # A candidate is to get its images as the model does.
+            path.with_name(PREPROCESSOR).write_bytes(model.preprocessor)
         bench = Bench(request, model, before, path, is_external, device, runtime, checked, announce, fatal)
         mending = Mending(bench, State(model.proto, before), request.model)
         mending.run()

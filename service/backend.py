@@ -124,6 +124,7 @@ class Backend:
                 label=form.label or None,
                 series=form.series.strip() or None,
                 repeats=repeats,
+                repairs=None,
                 webhook_url=form.webhook_url or None,
             )
             return self.enqueue(order, site, once or _same_click(click, order))

@@ -79,7 +79,7 @@ class Bench:
         request = self._generating if generated else self.request
         waived = tuple(name for name in request.options.waive if name != "conversion")
         options = replace(request.options, budget=Budget(), waive=waived)
-        return self._checked(proto, replace(request, options=options, against=anchor, expected=None, baseline=None))
+        return self._checked(proto, Request(anchor, request.inputs, None, options, anchor, request.tokenizer))
 
     @property
     def has_other_sizes(self) -> bool:
@@ -92,7 +92,7 @@ class Bench:
         options = self.request.options
         decoding = replace(options.decoding, prompt=None)
         options = replace(options, shapes={}, seed=options.seed + 1, decoding=decoding)
-        return replace(self.request, inputs=(), expected=None, options=options)
+        return Request(self.request.model, (), None, options, self.request.against, self.request.tokenizer)
 
     def _probe(self, request: Request) -> Probe:
         self.step()

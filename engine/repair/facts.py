@@ -44,7 +44,7 @@ def stored_bytes(tensor: onnx.TensorProto) -> int:
 
 
 def size_of(proto: onnx.ModelProto) -> int:
-    return proto.ByteSize() + sum(extent[2] for extent in map(mapped_extent, proto.graph.initializer) if extent)
+    return int(proto.ByteSize()) + sum(extent[2] for extent in map(mapped_extent, proto.graph.initializer) if extent)
 
 
 class Facts:

@@ -27,6 +27,8 @@ def fix(
     expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
     tokenizer: Annotated[Path | None, Option(metavar="FILE", help="By default, tokenizer.json beside MODEL.")] = None,
     baseline: Annotated[Path | None, Option(metavar="REPORT", help="Repair only what is new or worse.")] = None,
+    gradients: Annotated[Path | None, Option(metavar="FILE", help="Recorded gradients, as NAME.grad.")] = None,
+    output_gradients: Annotated[Path | None, Option(metavar="FILE", help="The outputs' weights in those.")] = None,
     flags: Flags,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -42,7 +44,8 @@ def fix(
         "junit.xml": junit,
         "report.md": markdown,
     }
-    call = call_of(model, inputs, flags, against=against, expected=expected, tokenizer=tokenizer, baseline=baseline)
+    recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients}
+    call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
     calls.require_writable([output, *files.values()], call.sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

@@ -137,6 +137,7 @@ async def start_job_by_hook(
                 label=message.label or None,
                 series=message.series.strip() or None,
                 repeats=None,
+                repairs=None,
                 webhook_url=message.webhook_url or None,
             )
             job = await run_in_threadpool(backend.enqueue, order, site, once)

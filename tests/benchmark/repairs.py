@@ -4,6 +4,7 @@ Run as a module, it is that peer: python -m tests.benchmark.repairs ORIGINAL INP
 """
 
 import json
+import signal
 import sys
 from functools import partial
 
@@ -11,8 +12,10 @@ import numpy as np
 import onnx
 
 from tests.benchmark.timing import NODEWISE, ROOT, check, medians, row, run, table
+from tests.support.models import noise, parse, write_case
 
 GAIN_DB = 4
+PEER_SECONDS = 600
 SHARE_OF_ERROR = 0.75  # The float16 budget, as a share of the largest error of the whole conversion.
 PEER = [sys.executable, "-m", "tests.benchmark.repairs"]
 NARROW = (onnx.TensorProto.FLOAT16, onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
@@ -34,43 +37,51 @@ def _distance(report):
     return json.loads(report.read_text())["outputs"][0]["against"]
 
 
+def seeded_pair(folder):
+    """Eight blocks of a norm and an MLP, of which one has large activations. Gives the float16 copy first."""
+    from onnxconverter_common.float16 import convert_float_to_float16
+
+    block = """[square#] s# = Mul (x#, x#)  [mean#] m# = ReduceMean <axes = [-1]> (s#)  [root#] r# = Sqrt (m#)
+        [norm#] n# = Div (x#, r#)  [up#] u# = MatMul (n#, a#)  [act#] t# = Tanh (u#)  [down#] d# = MatMul (t#, b#)
+        [sum#] x@ = Add (n#, d#) """
+    body = "".join(block.replace("#", str(n)).replace("@", str(n + 1)) for n in range(8))
+    weights = {f"{w}{n}": noise(128, 128, seed=2 * n + (w == "b")) / 11 for n in range(8) for w in "ab"}
+    weights["a3"] *= 8
+    proto = parse(f"(float[n, 128] x0) => (float[n, 128] x8) {{ {body} }}", 17, **weights)
+    original, inputs = write_case(folder, proto, x0=noise(64, 128, seed=99))
+    onnx.save(convert_float_to_float16(proto, keep_io_types=True), folder / "seeded_fp16.onnx")
+    return folder / "seeded_fp16.onnx", inputs, original
+
+
+def _compare(model, inputs, original, scratch, repeats):
+    report, ours, theirs = (scratch / name for name in ("report.json", "ours.onnx", "theirs.onnx"))
+    given, is_half = (model, inputs, "--against", original, "--json", report), "fp16" in model.name
+    (checking,) = medians(repeats, check(*given))
+    before = _distance(report)
+    budget = ("--atol", SHARE_OF_ERROR * before["max_abs"]) if is_half else ("--min-snr", before["snr_db"] + GAIN_DB)
+
+    def measured(label, path, command, **where):
+        (found,) = medians(repeats, partial(run, list(map(str, command)), **where))
+        kept = f"{narrow_weights(path) / narrow_weights(model):.0%}"
+        row(label, wide_nodes(path) if is_half else "", kept, found, f"{found.seconds / checking.seconds:.1f}")
+
+    fix = [*NODEWISE, "fix", *given, *budget, "--output", ours, "--device", "cpu"]
+    measured(f"{model.stem}, `{budget[0]} {budget[1]:.3g}`", ours, fix)
+    try:
+        if is_half:
+            command = [*PEER, original, inputs, budget[1], theirs]
+            measured("The same by auto_mixed_precision", theirs, command, cwd=ROOT)
+    except SystemExit as ending:
+        if f"ended with {-signal.SIGALRM}:" not in str(ending):
+            raise
+        row("The same by auto_mixed_precision", "", "", f"not done in {PEER_SECONDS} s", "")
+
+
 def repairs(models, scratch, repeats):
-    original, inputs, report = models / "minilm.onnx", models / "minilm.npz", scratch / "report.json"
-    ours, theirs = scratch / "ours.onnx", scratch / "theirs.onnx"
-
-    def measured(model, budget_for, *peers):
-        given = model, inputs, "--against", original, "--json", report
-        (checking,) = medians(repeats, check(*given))
-        budget = budget_for(before := _distance(report))
-        fix = partial(run, [*NODEWISE, "fix", *given, *budget, "--output", ours, "--device", "cpu"])
-        return (
-            before,
-            checking,
-            medians(repeats, fix, *(partial(run, [*p, budget[-1], theirs], cwd=ROOT) for p in peers)),
-        )
-
-    def cells(model, path, found, checking):
-        return (
-            wide_nodes(path),
-            f"{narrow_weights(path) / narrow_weights(model):.0%}",
-            found,
-            f"{found.seconds / checking.seconds:.1f}",
-        )
-
     table("Repair", "Nodes in float32", "Weights still narrow", "Time", "Checks")
-    model = models / "minilm_int8.onnx"
-    before, checking, (found,) = measured(model, lambda before: ("--min-snr", str(before["snr_db"] + GAIN_DB)))
-    row(
-        f"8 bits, from {before['snr_db']:.1f} to {_distance(report)['snr_db']:.1f} dB",
-        "",
-        *cells(model, ours, found, checking)[1:],
-    )
-    model = models / "minilm_fp16.onnx"
-    before, checking, (found, peer) = measured(
-        model, lambda before: ("--atol", str(SHARE_OF_ERROR * before["max_abs"])), [*PEER, original, inputs]
-    )
-    row(f"float16, to an error of {SHARE_OF_ERROR * before['max_abs']:.2g}", *cells(model, ours, found, checking))
-    row("auto_mixed_precision, to the same", *cells(model, theirs, peer, checking))
+    _compare(*seeded_pair(scratch), scratch, repeats)
+    for name in ("minilm_int8.onnx", "minilm_fp16.onnx"):
+        _compare(models / name, models / "minilm.npz", models / "minilm.onnx", scratch, repeats)
 
 
 def peer(original, inputs, tolerance, output):
@@ -78,6 +89,7 @@ def peer(original, inputs, tolerance, output):
     from onnxconverter_common.auto_mixed_precision import auto_convert_mixed_precision
 
     float16.DEFAULT_OP_BLOCK_LIST.append("Cast")  # Otherwise it writes a model that onnxruntime refuses.
+    signal.alarm(PEER_SECONDS)
     feeds = dict(np.load(inputs))
     mixed = auto_convert_mixed_precision(onnx.load(original), feeds, rtol=0, atol=float(tolerance), keep_io_types=True)
     onnx.save(mixed, output)

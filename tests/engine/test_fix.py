@@ -16,6 +16,7 @@ from nodewise.engine.repair import candidates
 from nodewise.engine.repair.search import fewest
 from nodewise.engine.request import Budget, Options, Request, Source
 from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
+from tests.support.decoders import decoder
 from tests.support.models import blamed, model_of, noise, parse, report_on, write_case
 
 POOL = 'MaxPool <kernel_shape = [3], dilations = [2], strides = [2], auto_pad = "SAME_UPPER">'
@@ -214,6 +215,25 @@ def test_the_region_that_buys_most_is_restored_and_confirmed_on_other_inputs(tmp
     got, want = deployed(tmp_path / "out.onnx", x=x), deployed(original, x=x)
     assert search.unseen.snr_db == pytest.approx(10 * np.log10((want**2).sum() / ((got - want) ** 2).sum()), abs=0.01)
     assert search.chosen in search.curve
+
+
+def test_a_decoder_is_searched_through_its_cache(tmp_path):
+    onnx.save(decoder(), original := tmp_path / "original.onnx")
+    quantization.quantize_dynamic(original, model := tmp_path / "q.onnx", reduce_range=True)
+    np.savez(prompt := tmp_path / "prompt.npz", input_ids=np.int64([[3, 1, 4, 1, 5]]))
+    budget = report_on(model, prompt, against=original).generation.kl_max / 3
+    report = fixed(model, prompt, against=original, max_kl=budget)
+    search = report.repair.search
+    assert (report.verdict, 0 < search.chosen.kept_wide < 8, search.unseen.kl > 0) == ("pass", True, True)
+    assert search.chosen.accuracy.kl == pytest.approx(report.generation.kl_max, rel=0.01)
+
+
+def test_test_data_beside_the_model_serves_for_its_candidates_too(tmp_path):
+    (data := tmp_path / "case" / "test_data_set_0").mkdir(parents=True)
+    onnx.save(parse(FREE_POOL), data.with_name("model.onnx"))
+    onnx.save_tensor(numpy_helper.from_array(noise(1, 2, 23), "x"), data / "input_0.pb")
+    report = fixed(data.parent)
+    assert (report.verdict, report.nodes[0].inputs[0].type) == ("pass", "float32[1, 2, 23]")
 
 
 def test_weights_that_saturate_get_a_new_scale_and_stay_narrow(tmp_path):

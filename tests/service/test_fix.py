@@ -1,8 +1,14 @@
 """A repair by the command and in Python. tests/service/test_teamwork.py has the route and the button."""
 
 import json
+import os
+import signal
 
 import nodewise as api
+from nodewise.engine.request import Request, Source
+from nodewise.workers.child import Child
+from nodewise.workers.repairing import run_repair
+from nodewise.workers.task import Task
 from tests.support.command import nodewise
 from tests.support.models import FAULTY_FUSION, FAULTY_FUSION_INPUT, noise, parse, report_on, write_case
 
@@ -26,3 +32,17 @@ def test_python_repairs_a_model_in_memory(tmp_path):
     report = api.fix(parse(FAULTY_FUSION), {"x": FAULTY_FUSION_INPUT}, output=tmp_path / "out.onnx")
     assert (report.passed, len(report.repair.edits), "Wrote out.onnx" in str(report)) == (True, 1, True)
     assert api.check(tmp_path / "out.onnx", {"x": FAULTY_FUSION_INPUT})
+
+
+def test_a_repair_outlasts_a_step_that_brings_the_child_down(tmp_path):
+    model, inputs = map(Source.local, write_case(tmp_path, parse(FAULTY_FUSION), x=FAULTY_FUSION_INPUT))
+    killed = []
+
+    def watch(status):
+        if status.stage == "repairing" and not killed:
+            killed.append(child._process.pid)
+            os.kill(killed[0], signal.SIGSEGV)
+
+    with Child() as child:
+        report = run_repair(child, Task(Request(model, (inputs,))), tmp_path / "out.onnx", watch).report
+        assert (report.verdict, child._process.pid != killed[0]) == ("pass", True)
