@@ -42,7 +42,7 @@ def _regions(bench: Bench, state: State, original: Original) -> Choices:
         # A runtime may compute float16 nodes in float32 anyway, but it cannot mend a rounded weight.
         worth[loss.tensor] = share / cost, by_bytes or stored > WEIGHTLESS_BYTES, noise
     ranked = sorted(worth, key=worth.__getitem__, reverse=True)
-    ranked += [end for end in original.regions if end not in worth]
+    ranked += [end for end in original.regions if end not in worth and not by_bytes]  # Those round too, in float16.
     return Choices(
         ranked, original.restored, lambda count: f"Restored {counted(count, 'region', 'regions')} from the original"
     )

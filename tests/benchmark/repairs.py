@@ -38,7 +38,7 @@ def _distance(report):
 
 
 def seeded_pair(folder):
-    """Eight blocks of a norm and an MLP, of which one has large activations. Gives the float16 copy first."""
+    """Eight blocks of a norm and an MLP, of which two leave float16's range. Gives the float16 copy first."""
     from onnxconverter_common.float16 import convert_float_to_float16
 
     block = """[square#] s# = Mul (x#, x#)  [mean#] m# = ReduceMean <axes = [-1]> (s#)  [root#] r# = Sqrt (m#)
@@ -46,19 +46,21 @@ def seeded_pair(folder):
         [sum#] x@ = Add (n#, d#) """
     body = "".join(block.replace("#", str(n)).replace("@", str(n + 1)) for n in range(8))
     weights = {f"{w}{n}": noise(128, 128, seed=2 * n + (w == "b")) / 11 for n in range(8) for w in "ab"}
-    weights["a3"] *= 8
+    for n in (2, 5):
+        weights[f"a{n}"], weights[f"b{n}"] = weights[f"a{n}"] / 1e6, weights[f"b{n}"] * 1e6
     proto = parse(f"(float[n, 128] x0) => (float[n, 128] x8) {{ {body} }}", 17, **weights)
     original, inputs = write_case(folder, proto, x0=noise(64, 128, seed=99))
     onnx.save(convert_float_to_float16(proto, keep_io_types=True), folder / "seeded_fp16.onnx")
     return folder / "seeded_fp16.onnx", inputs, original
 
 
-def _compare(model, inputs, original, scratch, repeats):
+def _compare(model, inputs, original, scratch, repeats, atol=None):
     report, ours, theirs = (scratch / name for name in ("report.json", "ours.onnx", "theirs.onnx"))
     given, is_half = (model, inputs, "--against", original, "--json", report), "fp16" in model.name
-    (checking,) = medians(repeats, check(*given))
+    (checking,) = medians(repeats, check(*given, status=int(atol is not None)))
     before = _distance(report)
-    budget = ("--atol", SHARE_OF_ERROR * before["max_abs"]) if is_half else ("--min-snr", before["snr_db"] + GAIN_DB)
+    atol = atol or SHARE_OF_ERROR * before["max_abs"]
+    budget = ("--atol", atol) if is_half else ("--min-snr", before["snr_db"] + GAIN_DB)
 
     def measured(label, path, command, **where):
         (found,) = medians(repeats, partial(run, list(map(str, command)), **where))
@@ -72,14 +74,16 @@ def _compare(model, inputs, original, scratch, repeats):
             command = [*PEER, original, inputs, budget[1], theirs]
             measured("The same by auto_mixed_precision", theirs, command, cwd=ROOT)
     except SystemExit as ending:
-        if f"ended with {-signal.SIGALRM}:" not in str(ending):
+        is_late = f"ended with {-signal.SIGALRM}:" in str(ending)
+        if not (is_late or "validation failed for final" in str(ending)):
             raise
-        row("The same by auto_mixed_precision", "", "", f"not done in {PEER_SECONDS} s", "")
+        outcome = f"not done in {PEER_SECONDS} s" if is_late else "found no mixture"
+        row("The same by auto_mixed_precision", "", "", outcome, "")
 
 
 def repairs(models, scratch, repeats):
     table("Repair", "Nodes in float32", "Weights still narrow", "Time", "Checks")
-    _compare(*seeded_pair(scratch), scratch, repeats)
+    _compare(*seeded_pair(scratch), scratch, repeats, atol=0.01)
     for name in ("minilm_int8.onnx", "minilm_fp16.onnx"):
         _compare(models / name, models / "minilm.npz", models / "minilm.onnx", scratch, repeats)
 
@@ -88,7 +92,14 @@ def peer(original, inputs, tolerance, output):
     from onnxconverter_common import float16
     from onnxconverter_common.auto_mixed_precision import auto_convert_mixed_precision
 
-    float16.DEFAULT_OP_BLOCK_LIST.append("Cast")  # Otherwise it writes a model that onnxruntime refuses.
+    convert = float16.convert_float_to_float16
+
+    def sparing_casts(model, node_block_list, **settings):
+        """If it converts the model's own Cast nodes, onnxruntime refuses the result."""
+        casts = [node.name for node in model.graph.node if node.op_type == "Cast"]
+        return convert(model, node_block_list=[*node_block_list, *casts], **settings)
+
+    float16.convert_float_to_float16 = sparing_casts
     signal.alarm(PEER_SECONDS)
     feeds = dict(np.load(inputs))
     mixed = auto_convert_mixed_precision(onnx.load(original), feeds, rtol=0, atol=float(tolerance), keep_io_types=True)

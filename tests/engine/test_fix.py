@@ -217,6 +217,10 @@ def test_the_region_that_buys_most_is_restored_and_confirmed_on_other_inputs(tmp
     assert search.chosen in search.curve
 
 
+def test_one_needed_item_that_is_ranked_last_does_not_bring_all_the_others():
+    assert sorted(fewest(range(200), lambda some: {*range(20), 199} <= set(some), 1)) == [*range(20), 199]
+
+
 def test_a_decoder_is_searched_through_its_cache(tmp_path):
     onnx.save(decoder(), original := tmp_path / "original.onnx")
     quantization.quantize_dynamic(original, model := tmp_path / "q.onnx", reduce_range=True)
