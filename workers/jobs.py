@@ -29,6 +29,7 @@ class Order(BaseModel):
     baseline: Upload | None = None
     gradients: Upload | None = None
     output_gradients: Upload | None = None
+    trace: Upload | None = None
     options: JobOptions = JobOptions()
     label: str | None = None
     series: str | None = None

@@ -22,6 +22,7 @@ from nodewise.workers import outbound
 from nodewise.workers.child import Child
 from nodewise.workers.files import FileStore, chunks_of
 from nodewise.workers.jobs import Job, Order, Progress, Upload
+from nodewise.workers.offers import Interpreters
 from nodewise.workers.repairing import run_repair
 from nodewise.workers.series import loss_db, with_pinned_baseline
 from nodewise.workers.settings import Settings
@@ -85,6 +86,7 @@ class Runner:
     store: JobStore
     files: FileStore
     child: Child
+    interpreters: Interpreters = field(default_factory=Interpreters)
     _stop_at: float = math.inf
 
     def drain(self) -> None:
@@ -177,7 +179,8 @@ class Runner:
             role: source(given, role in TENSOR_FILES and given.name.partition("=")[2][:1].isdigit())
             for role, given in order.companions.items()
         }
-        return Request(model, inputs, options=order.options.for_engine(), **companions)
+        options = order.options.for_engine(self.interpreters.python_for(order.options.need))
+        return Request(model, inputs, options=options, **companions)
 
     def _kept(self, reserve: Callable[[str], object], made: Path) -> str:
         """Put a file where the front end finds it, and give its hash."""

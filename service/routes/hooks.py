@@ -58,6 +58,7 @@ class HookMessage(BaseModel):
     baseline: Remote | None = None
     gradients: Remote | None = None
     output_gradients: Remote | None = None
+    trace: Remote | None = None
     options: JobOptions = JobOptions()
     label: str | None = Field(default=None, max_length=MAX_LABEL)
     series: str = Field(default="", max_length=MAX_LABEL)

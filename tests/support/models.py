@@ -12,7 +12,7 @@ from nodewise.engine.check import check
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
-from nodewise.engine.request import Budget, Decoding, Options, Request, Source
+from nodewise.engine.request import COMPANIONS, Budget, Decoding, Options, Request, Source
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -55,16 +55,16 @@ def write_case(folder, proto, **inputs):
     return folder / "model.onnx", folder / "inputs.npz"
 
 
-def outcome_of(model, *inputs, expected=None, against=None, tokenizer=None, device=CPU, runtime=None, **options):
-    """The fields of the budget, the deployment and decoding are given among the options."""
+def outcome_of(model, *inputs, device=CPU, runtime=None, **options):
+    """The companion files, and the fields of the budget, the deployment and decoding, are given among the options."""
     budget, deployment, decoding = (
         kind(**{field.name: options.pop(field.name) for field in fields(kind) if field.name in options})
         for kind in (Budget, Deployment, Decoding)
     )
-    expected, against, tokenizer = (Source.local(path) if path else None for path in (expected, against, tokenizer))
+    companions = {role: Source.local(path) for role in COMPANIONS if (path := options.pop(role, None))}
     chosen = Options(budget=budget, deployment=deployment, decoding=decoding, **options)
     return check(
-        Request(Source.local(model), tuple(map(Source.local, inputs)), expected, chosen, against, tokenizer=tokenizer),
+        Request(Source.local(model), tuple(map(Source.local, inputs)), options=chosen, **companions),
         device=device,
         runtime=runtime,
     )
