@@ -18,7 +18,7 @@ from nodewise.engine.report.remarks import collected_remarks
 from nodewise.engine.report.repair import Edit, Repair
 from nodewise.engine.report.schema import Report
 from nodewise.engine.request import PREPROCESSOR, Request
-from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
+from nodewise.engine.runtimes.choosing import runtime_for
 from nodewise.engine.runtimes.protocol import Runtime
 
 
@@ -39,6 +39,8 @@ def fix(
     Each step is announced by its number. If the runtime brings the process down in one, the caller starts again and
     lists it as `fatal`.
     """
+    if request.trace:
+        raise InputError("wrong_options", "A repair has to run its candidates, so it cannot go by a trace.")
     model = load_model(request.model)
     if model.proto is None:
         advice = "Write it as ONNX with `nodewise convert`, and fix that file with --against."
@@ -47,7 +49,7 @@ def fix(
         request = replace(request, inputs=(request.model,))  # A candidate does not lie beside it.
     is_external = has_external_data(request, output)
     device = (device or choose_device(request.options.device)).within(request.options.memory)
-    runtime = runtime or OnnxRuntime.beside(device)
+    runtime = runtime or runtime_for(request.options.target, request.options.deployment, device)
 
     def checked(asked: Request) -> Report:
         report = check(asked, device=device, runtime=runtime, distrusted=distrusted).report

@@ -14,7 +14,6 @@ from nodewise.engine.checks.budget import breach, budgets_of
 from nodewise.engine.checks.decoding.generation import divergences
 from nodewise.engine.checks.drift import ideal_run
 from nodewise.engine.checks.plan import Plan, Trial
-from nodewise.engine.deployment import Deployment
 from nodewise.engine.feeds.decoder import Decoder
 from nodewise.engine.feeds.state import state_pairs
 from nodewise.engine.formats.model import Model
@@ -96,7 +95,7 @@ class Probe:
     def right(self) -> Outputs:
         """The original's outputs if the runtime can give them, and else those of the model's own float64 run."""
         if self.plan.feeding and (original := self.runtime.accepted(self.plan.feeding.original)).proto:
-            session = self.runtime.open_as_deployed(original.proto, Deployment("none"))
+            session = self.runtime.open_as_written(original.proto)
             results = self._through(session, original, list(map(self._for_original, self.trials)))
             return [{self.partners[n]: y for n, y in result.items() if n in self.partners} for result in results]
         graph = self.plan.model.graph

@@ -8,15 +8,15 @@ import tempfile
 from pathlib import Path
 
 import onnx
+from onnx.external_data_helper import set_external_data
 
 from nodewise.engine.errors import InputError, writing
 from nodewise.engine.formats import onnx_file
 from nodewise.engine.formats.folder import DiskFolder
-from nodewise.engine.formats.onnx_weights import LARGE_ELEMENTS, external_files, gather_weights, mapped_extent
+from nodewise.engine.formats.onnx_saving import PAGE_BYTES, with_weights_in
+from nodewise.engine.formats.onnx_weights import LARGE_ELEMENTS, external_files, gather_weights
 from nodewise.engine.models.loading import locate
 from nodewise.engine.request import Request, Source
-
-ALIGNMENT = 1 << 16  # Every system can map a tensor that starts at a multiple of this.
 
 
 def data_file(output: Path) -> Path:
@@ -52,18 +52,12 @@ def save(proto: onnx.ModelProto, path: Path, is_external: bool) -> None:
     proto = copy.deepcopy(proto)
     data_file(path).unlink(missing_ok=True)
     if is_external or not gather_weights(proto):
-        with data_file(path).open("wb") as file:
-            for tensor in proto.graph.initializer:
-                if extent := mapped_extent(tensor):
-                    with Path(extent[0]).open("rb") as weights:
-                        weights.seek(extent[1])
-                        tensor.raw_data = weights.read(extent[2])
-                if extent or len(tensor.raw_data) >= LARGE_ELEMENTS:
-                    offset = file.seek(-file.tell() % ALIGNMENT if len(tensor.raw_data) > 1 << 20 else 0, os.SEEK_CUR)
-                    onnx.external_data_helper.set_external_data(
-                        tensor, data_file(path).name, offset, file.write(tensor.raw_data)
-                    )
-                    tensor.ClearField("raw_data")
+        proto = with_weights_in(proto, data := data_file(path))
+        with data.open("ab") as file:  # The weights that an edit has added, and those that were too few to be mapped.
+            for tensor in (tensor for tensor in proto.graph.initializer if len(tensor.raw_data) >= LARGE_ELEMENTS):
+                file.write(bytes(-file.tell() % PAGE_BYTES))
+                set_external_data(tensor, data.name, file.tell(), file.write(tensor.raw_data))
+                tensor.ClearField("raw_data")
     path.write_bytes(proto.SerializeToString())
 
 

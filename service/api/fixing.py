@@ -9,9 +9,9 @@ from nodewise.service.api.checked import Checked
 from nodewise.service.api.local import rendered
 from nodewise.service.terminal import Show, stage_at
 from nodewise.workers.child import Child
-from nodewise.workers.offers import Need, unmet
+from nodewise.workers.offers import require_version
 from nodewise.workers.repairing import run_repair
-from nodewise.workers.task import Status, Task, offer_of
+from nodewise.workers.task import Status, Task
 
 
 def fix(child: Child, call: Call, output: Path, show: Show) -> Checked:
@@ -25,9 +25,7 @@ def fix(child: Child, call: Call, output: Path, show: Show) -> Checked:
 
     call = with_tokenizer(call)
     require_writable([output], call.sources)
-    if (version := call.options.runtime_version) and (need := Need(version=version)) not in (
-        offer := offer_of(child)
-    ).meets:
-        raise unmet(need, [offer])
+    if call.options.runtime_version:
+        require_version(call.options.runtime_version, call.request.options.target)
     report = run_repair(child, Task(call.request), output, watch).report
     return Checked(report, partial(rendered, report), repair_lines.lines(report))

@@ -1,5 +1,6 @@
 """`fix`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,7 @@ def fix(
     baseline: Annotated[Path | None, Option(metavar="REPORT", help="Repair only what is new or worse.")] = None,
     gradients: Annotated[Path | None, Option(metavar="FILE", help="Recorded gradients, as NAME.grad.")] = None,
     output_gradients: Annotated[Path | None, Option(metavar="FILE", help="The outputs' weights in those.")] = None,
+    runtime_python: Annotated[str | None, Option(metavar="PATH", help="The Python that has the runtime.")] = None,
     flags: Flags,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
@@ -46,6 +48,7 @@ def fix(
     }
     recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients}
     call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
+    call = replace(call, runtime_python=runtime_python)
     calls.require_writable([output, *files.values()], call.sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

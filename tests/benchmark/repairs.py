@@ -38,7 +38,7 @@ def _distance(report):
 
 
 def seeded_pair(folder):
-    """Eight blocks of a norm and an MLP, of which two leave float16's range. Gives the float16 copy first."""
+    """Eight blocks of a norm and an MLP, of which two have weights that are subnormal in float16."""
     from onnxconverter_common.float16 import convert_float_to_float16
 
     block = """[square#] s# = Mul (x#, x#)  [mean#] m# = ReduceMean <axes = [-1]> (s#)  [root#] r# = Sqrt (m#)
@@ -47,7 +47,7 @@ def seeded_pair(folder):
     body = "".join(block.replace("#", str(n)).replace("@", str(n + 1)) for n in range(8))
     weights = {f"{w}{n}": noise(128, 128, seed=2 * n + (w == "b")) / 11 for n in range(8) for w in "ab"}
     for n in (2, 5):
-        weights[f"a{n}"], weights[f"b{n}"] = weights[f"a{n}"] / 1e6, weights[f"b{n}"] * 1e6
+        weights[f"a{n}"], weights[f"b{n}"] = weights[f"a{n}"] / 2e4, weights[f"b{n}"] * 2e4
     proto = parse(f"(float[n, 128] x0) => (float[n, 128] x8) {{ {body} }}", 17, **weights)
     original, inputs = write_case(folder, proto, x0=noise(64, 128, seed=99))
     onnx.save(convert_float_to_float16(proto, keep_io_types=True), folder / "seeded_fp16.onnx")
@@ -57,7 +57,7 @@ def seeded_pair(folder):
 def _compare(model, inputs, original, scratch, repeats, atol=None):
     report, ours, theirs = (scratch / name for name in ("report.json", "ours.onnx", "theirs.onnx"))
     given, is_half = (model, inputs, "--against", original, "--json", report), "fp16" in model.name
-    (checking,) = medians(repeats, check(*given, status=int(atol is not None)))
+    (checking,) = medians(repeats, check(*given))
     before = _distance(report)
     atol = atol or SHARE_OF_ERROR * before["max_abs"]
     budget = ("--atol", atol) if is_half else ("--min-snr", before["snr_db"] + GAIN_DB)
