@@ -80,3 +80,5 @@ def _proofs(mending: Mending) -> Iterator[str]:
         some = "" if all(step.is_exact for step in mending.steps) else ", but for the edits that add precision"
         yield f"Region by region, it computes what {mending.bench.model.name} does{some}."
         yield from filter(None, [mending.other_sizes])
+    if any(step.only_widens for step in mending.steps):
+        yield "The wider types leave its float64 run as it was."

@@ -32,6 +32,7 @@ class Candidate:
     nodes: list[str]
     is_exact: bool = True  # It is to compute what the input model does.
     search: BudgetSearch | None = None
+    only_widens: bool = False  # It is to have the same float64 run.
 
 
 def errors_of(report: Report) -> list[Finding]:

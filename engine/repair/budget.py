@@ -29,6 +29,7 @@ class Choices:
     ranked: list[str]  # Regions or nodes, the best buy first.
     build: Callable[[Sequence[str]], tuple[onnx.ModelProto, list[str]]]
     words: Callable[[int], str]
+    only_widens: bool = False
 
 
 def _regions(bench: Bench, state: State, original: Original) -> Choices:
@@ -63,6 +64,7 @@ def _nodes(state: State) -> Choices:
         [node.name for node in ranked],
         lambda names: widened(facts, set(names), narrow),
         lambda count: f"Computed {counted(count, 'node', 'nodes')} in {WIDER_FLOATS[narrow.name]}",
+        only_widens=True,
     )
 
 
@@ -118,7 +120,7 @@ def _searched(
         confirmed = other.accuracy(proto) if (other := unseen()) else None
     curve = sorted({*_front(list(points.values())), point(chosen)}, key=lambda point: point.bytes)
     search = BudgetSearch(len(choices.ranked), point(chosen), curve, confirmed, unseen_inputs)
-    return Candidate(proto, f"{choices.words(len(chosen))}: {listed(nodes)}", nodes, not bench.request.against, search)
+    return Candidate(proto, f"{choices.words(len(chosen))}: {listed(nodes)}", nodes, False, search, choices.only_widens)
 
 
 def within_budget(bench: Bench, state: State, original: Original | None) -> Iterator[Callable[[], Candidate]]:

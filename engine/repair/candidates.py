@@ -116,10 +116,13 @@ def _widening(bench: Bench, facts: Facts, finding: Finding) -> Iterator[Offer]:
     def offer(names: set[str]) -> Candidate:
         proto, done = widened(facts, names, narrow)
         return Candidate(
-            proto, f"Computed {_titles(facts, done)} in {WIDER_FLOATS[narrow.name]}", done, not bench.request.against
+            proto, f"Computed {_titles(facts, done)} in {WIDER_FLOATS[narrow.name]}", done, False, only_widens=True
         )
 
-    forced, near = joined_by(facts, unfit.__contains__), joined_by(facts, lambda name: name not in facts.stored)
+    forced, near = (
+        joined_by(facts, unfit.__contains__),
+        joined_by(facts, (facts.producers.keys() - facts.stored).__contains__),
+    )
     yield from (partial(offer, names) for names in _growing({node.name for node in nodes}, forced, near))
 
 

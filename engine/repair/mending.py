@@ -11,6 +11,7 @@ from nodewise.engine.repair.bench import Bench, Candidate, State, errors_of
 from nodewise.engine.repair.candidates import OF_THE_RUNTIME, offers_for
 from nodewise.engine.repair.editing import rewritten, with_nested
 from nodewise.engine.repair.facts import Inapplicable, require
+from nodewise.engine.repair.probe import worst_db
 from nodewise.engine.repair.rewrites.definitions import inlined_call
 from nodewise.engine.repair.saving import save
 from nodewise.engine.report.schema import Finding, Limit, Report
@@ -19,6 +20,7 @@ from nodewise.engine.request import Source
 
 ORDER = (*OF_THE_RUNTIME, "conversion", "precision", "expected")  # Each kind can cause those after it.
 MOST_EDITS, DEPTH = 64, 2
+SAME_RUN_DB = 200  # Two float64 runs of the same operations differ at most in the order of their sums.
 HIDDEN_OVERFLOW = "In true float16"
 
 
@@ -141,6 +143,9 @@ class Mending:
                 other_sizes = self._at_other_sizes(state, place)
         else:
             require(not self.unproven)
+            if all(candidate.only_widens for candidate in candidates):
+                before, after = (bench.probe.ideal(bench.probe.model(each.proto).graph) for each in (self.state, state))
+                require(worst_db(after, before) >= SAME_RUN_DB)
             self._require_same_shapes(state.proto)
         self.steps += candidates
         self.state, self.proof, self.other_sizes = state, proof or self.proof, other_sizes

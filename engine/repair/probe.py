@@ -18,7 +18,7 @@ from nodewise.engine.feeds.decoder import Decoder
 from nodewise.engine.feeds.state import state_pairs
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_file import read_graph
-from nodewise.engine.ir.graph import HostArray, Sample
+from nodewise.engine.ir.graph import Graph, HostArray, Sample
 from nodewise.engine.ir.values import is_numbers
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.models.subject import Subject
@@ -52,9 +52,12 @@ class Probe:
     runtime: Runtime
     partners: Mapping[str, str]  # The model's name for each output of the original.
 
+    def model(self, proto: onnx.ModelProto) -> Model:
+        name = self.plan.model.name
+        return with_outputs(Model(name, "onnx", "", read_graph(proto, name), proto), self.options.outputs)
+
     def _open(self, proto: onnx.ModelProto) -> Session:
-        model = Model(self.plan.model.name, "onnx", "", read_graph(proto, self.plan.model.name), proto)
-        accepted = self.runtime.accepted(with_outputs(model, self.options.outputs)).proto
+        accepted = self.runtime.accepted(self.model(proto)).proto
         return self.runtime.open_as_deployed(accepted or proto, self.options.deployment)
 
     def _through(self, session: Session, model: Model, samples: Sequence[Sample]) -> Outputs:
@@ -98,7 +101,10 @@ class Probe:
             session = self.runtime.open_as_written(original.proto)
             results = self._through(session, original, list(map(self._for_original, self.trials)))
             return [{self.partners[n]: y for n, y in result.items() if n in self.partners} for result in results]
-        graph = self.plan.model.graph
+        return self.ideal(self.plan.model.graph)
+
+    def ideal(self, graph: Graph) -> Outputs:
+        """The outputs of the engine's float64 run, as far as it can compute them."""
         runs = (ideal_run(CPU, graph, trial.sample, lambda name: None) for trial in self.trials)
         return [{n: y.data for _, made in run for n, y in made.items() if n in graph.outputs} for run in runs]
 

@@ -178,6 +178,21 @@ def test_only_the_nodes_that_overflow_are_widened(tmp_path, has_original):
     ]
 
 
+def test_an_underflow_in_float32_is_repaired_in_float64(tmp_path):
+    proto = parse("(float[3] x) => (float[3] y) { [square] s = Mul (x, x)  [root] r = Sqrt (s)  y = Div (x, r) }")
+    report = fixed(*write_case(tmp_path, proto, x=(x := np.float32([1, 2e-25, -2e-25]))))
+    assert (report.verdict, [edit.nodes for edit in report.repair.edits]) == ("pass", [["square", "root"]])
+    assert deployed(tmp_path / "out.onnx", x=x).tolist() == [1, 1, -1]
+
+
+def test_without_an_original_a_budget_is_met_by_widening(tmp_path):
+    text = """(float[64] x) => (float[64] y) {
+        a = Tanh (x)  [up] b = Add (a, big)  [down] c = Sub (b, big)  y = Neg (c)
+    }"""
+    report = fixed(*write_case(tmp_path, parse(text, big=np.float32(1e5)), x=noise(64)), min_snr=100)
+    assert (report.verdict, [edit.nodes for edit in report.repair.edits]) == ("pass", [["up", "down"]])
+
+
 class Calibration(quantization.CalibrationDataReader):
     def __init__(self, x):
         self.samples = iter([{"x": x}])
@@ -255,4 +270,4 @@ def test_weights_that_saturate_get_a_new_scale_and_stay_narrow(tmp_path):
 
 @pytest.mark.parametrize("needed", [{0}, {39}, {3, 17, 30}, set(range(40))])
 def test_the_search_keeps_just_what_is_needed(needed):
-    assert fewest(range(40), lambda some: needed <= set(some), 200) == sorted(needed)
+    assert sorted(fewest(range(40), lambda some: needed <= set(some), 200)) == sorted(needed)
