@@ -19,6 +19,7 @@ from nodewise.engine.errors import explained, writing
 from nodewise.engine.report.health import Distrust
 from nodewise.engine.runtimes.onnxruntime.installation import require_one_build
 from nodewise.workers import processes
+from nodewise.workers.baselines import baseline_of
 from nodewise.workers.child import SUPERVISED
 from nodewise.workers.examining import Examination
 from nodewise.workers.offers import Offer
@@ -62,6 +63,16 @@ def _check(task: Task, device: "Device", distrusted: Sequence[Distrust], send: S
 
     if task.host_memory and device.buffers == "cpu":
         device = replace(device, memory=min(device.memory, task.host_memory))
+    if job := task.repairing:
+        from nodewise.engine.fix import fix
+
+        def announce(step: int) -> None:
+            send("status", Status("repairing", step))
+
+        hooks: dict[str, Any] = {"held": baseline_of(task.request), "announce": announce, "fatal": job.fatal}
+        send("report", fix(task.request, job.before, job.output, device=device, distrusted=distrusted, **hooks))
+        send("reproductions", [])
+        return
     outcome = check(task.request, progress, device, task.after_death, distrusted=distrusted)
     if task.converted and outcome.converted:
         task.converted.write_bytes(outcome.converted.SerializeToString())

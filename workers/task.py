@@ -22,12 +22,20 @@ TAINTING = ("internal", "out_of_memory")
 
 
 @dataclass(frozen=True)
+class Repairing:
+    before: Report
+    output: Path
+    fatal: tuple[int, ...] = ()  # The steps that have brought earlier children down.
+
+
+@dataclass(frozen=True)
 class Task:
     request: Request
     bundle: Path | None = None  # The folder for reproductions.
     converted: Path | None = None  # The file for a CNTK model's conversion.
     host_memory: int | None = None  # The most that tensors may take of it, in bytes.
     after_death: str | None = None  # How an earlier child ended on this task.
+    repairing: Repairing | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Errand:
 
 @dataclass(frozen=True)
 class Status:
-    stage: Literal["checking", "finding_crash", "reproducing"]
+    stage: Literal["checking", "finding_crash", "reproducing", "repairing"]
     done: int = 0  # Nodes.
     total: int = 0
 
@@ -87,12 +95,12 @@ def run_task(child: Child, task: Task, watch: Watch = lambda status: None) -> Re
 def _outlasting_a_crash(child: Child, task: Task, watch: Watch) -> Result:
     try:
         try:
-            return _attempt(child, task, watch)
+            return attempt(child, task, watch)
         except ChildDied as death:
             if not str(death).endswith(FROM_OUTSIDE):
-                return _attempt(child, replace(task, after_death=str(death)), watch)
+                return attempt(child, replace(task, after_death=str(death)), watch)
             if child.supervised:  # Nobody is at hand to start a job again.
-                return _attempt(child, task, watch)
+                return attempt(child, task, watch)
             raise
     except ChildDied as death:
         raise _died(death, "verdict") from None
@@ -122,7 +130,7 @@ def run_errand(child: Child, errand: Errand) -> Any:
             child.stop()
 
 
-def _attempt(child: Child, task: Task, watch: Watch) -> Result:
+def attempt(child: Child, task: Task, watch: Watch) -> Result:
     status, result, reusable = Status("finding_crash" if task.after_death else "checking"), None, False
     try:
         child.send(task)

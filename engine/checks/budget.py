@@ -121,6 +121,7 @@ class BudgetCheck:
                 if loss := dominant(self.losses()):
                     nodes = tuple(node.name for node in loss.nodes)
                     explanation += f" Most is lost at {listed(list(map(title, loss.nodes)))}."
+                explanation += " `nodewise fix` finds what to restore from the original." * bool(self.losses())
                 yield Diagnosis("expected", "error", nodes, headline, explanation, cause="budget", shown_at=maker)
 
     def claims(self, outputs: Mapping[str, Tensor | None]) -> Iterator[Claim | Limit]:

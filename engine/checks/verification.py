@@ -24,7 +24,6 @@ from nodewise.engine.checks.modules.evidence import ModuleCheck
 from nodewise.engine.checks.observe import Observation, observe
 from nodewise.engine.checks.original.comparison import Against
 from nodewise.engine.checks.original.loss import Lossy
-from nodewise.engine.checks.original.mixed import keeping_advice
 from nodewise.engine.checks.original.outputs import EndToEnd
 from nodewise.engine.checks.plan import Plan, Trial
 from nodewise.engine.checks.precision import precision_findings
@@ -53,7 +52,6 @@ class Verification:
         self._subject, self._options, self._runtime, self._once = subject, options, runtime, len(plan.trials) == 1
         self._against = Against(plan.feeding, subject, runtime) if plan.feeding else None
         self._crashes, self._is_generated = CrashCheck(subject, plan, runtime), plan.is_generated
-        self._advised = False
         self.origins = origins_of(subject.proto, subject.graph)
         self._module = ModuleCheck(subject, plan.module, self.origins, options.budget) if plan.module else None
         self.origins = self._module.origins if self._module else self.origins
@@ -184,12 +182,7 @@ class Verification:
         budget = BudgetCheck(self._subject, self._options.budget, self._device.xp, references, losses)
         outputs = {name: delivered.trace.tensor(name) for name in self._subject.graph.outputs}
         yield from budget.claims(outputs)
-        yield from (breaches := list(budget.breaches(outputs)))
-        if breaches and original and not self._advised:
-            self._advised = True
-            yield from keeping_advice(
-                original.matching, losses(), trial.sample, lambda mixed: not any(budget.breaches(mixed))
-            )
+        yield from budget.breaches(outputs)
 
 
 def _delivered(seen: Observation, outcome: Outcome) -> Observation:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from nodewise.engine.deployment import Deployment
+from nodewise.engine.report.repair import Repair
 
 Verdict = Literal["pass", "fail", "incomplete"]
 Status = Literal["ok", "wrong", "ambiguous", "random", "unchecked"]
@@ -324,6 +325,7 @@ class Report:
     losses: list[RegionLoss] = field(default_factory=list)
     inputs_sha256: str | None = None
     baseline: Baseline | None = None
+    repair: Repair | None = None
 
     def to_json(self) -> str:
         return json.dumps(self, default=vars, allow_nan=False)

@@ -57,7 +57,7 @@ class Destination:
     series: str | None = None
 
 
-def _with_tokenizer(call: Call) -> Call:
+def with_tokenizer(call: Call) -> Call:
     """Hugging Face keeps the models in a folder `onnx` beside it."""
     if call.options.prompt is None or "tokenizer" in call.companions:
         return call
@@ -70,7 +70,7 @@ def _with_tokenizer(call: Call) -> Call:
 def check(child: Child, call: Call, where: Destination, bundle: Path | None, show: Show) -> Checked:
     if bundle and bundle.exists() and not bundle.is_dir():
         raise InputError("unwritable", f"Cannot write into {bundle}: it is no folder.")
-    call = _with_tokenizer(call)
+    call = with_tokenizer(call)
     if where.server is not None:
         if call.runtime_python:
             raise InputError("wrong_options", "A server has its own interpreters. Pick one with --runtime-version.")

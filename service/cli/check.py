@@ -19,7 +19,7 @@ from nodewise.service.terminal import print_report, progress_bar
 from nodewise.workers.child import Child
 
 
-def _deliver(checked: Checked, files: dict[Form, Path | None]) -> None:
+def deliver(checked: Checked, files: dict[Form, Path | None]) -> None:
     try:
         print_report(checked.report, checked.pointers)
     except BrokenPipeError:  # A reader such as `head` has had enough. The files and the status are still wanted.
@@ -69,5 +69,5 @@ def check(
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:
             checked = calls.check(child, call, calls.Destination(server, label, webhook_url, series), bundle, show)
-        _deliver(checked, files)
+        deliver(checked, files)
     raise typer.Exit(STATUS_OF_VERDICT[checked.report.verdict])
