@@ -99,7 +99,9 @@ def _hidden_overflows(seen: Observation) -> Iterator[Diagnosis]:
                 "onnxruntime's CPU provider hides that by computing in float32. In true float16, as on a GPU, "
                 f'"{output}" {result}. {fault.advice}'
             )
-            yield Diagnosis("precision", "note", (fault.node.name,), fault.words, explanation, cause=fault.kind)
+            yield Diagnosis(
+                "precision", "note", (fault.node.name,), fault.words, explanation, cause=fault.kind, latent=True
+            )
 
 
 def _amplifier(seen: Observation, output: str) -> list[Diagnosis]:

@@ -21,12 +21,11 @@ from nodewise.engine.request import Source
 ORDER = (*OF_THE_RUNTIME, "conversion", "precision", "expected")  # Each kind can cause those after it.
 MOST_EDITS, DEPTH = 64, 2
 SAME_RUN_DB = 200  # Two float64 runs of the same operations differ at most in the order of their sums.
-HIDDEN_OVERFLOW = "In true float16"
 
 
 def _wanting(report: Report) -> list[Finding]:
     """The errors, and the overflows that only the CPU provider's wider arithmetic hides."""
-    hidden = [f for f in report.findings if f.kind == "precision" and HIDDEN_OVERFLOW in f.message and not f.waived]
+    hidden = [f for f in report.findings if f.latent and not f.waived]
     found = [f for f in (*errors_of(report), *hidden) if f.kind in ORDER and f.since != "known"]
     return sorted(found, key=lambda finding: ORDER.index(finding.kind))
 

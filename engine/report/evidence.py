@@ -76,6 +76,7 @@ class Diagnosis:
     cure: dict[str, Any] | None = None
     difference: Difference | None = None
     tensors: tuple[str, ...] = ()
+    latent: bool = False
 
 
 @dataclass(frozen=True)

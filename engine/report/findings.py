@@ -43,6 +43,6 @@ def findings_of(diagnoses: Sequence[Diagnosis]) -> list[Finding]:
         faults = [found for found in (first, *rest) if found.severity == "error" or found.waived]
         places = [Place(list(found.nodes), found.headline, found.explanation, found.difference) for found in faults]
         finding = Finding(first.kind, first.severity, nodes, message, list(first.optimizers), first.waived)
-        finding = replace(finding, tensors=list(first.tensors))
+        finding = replace(finding, tensors=list(first.tensors), latent=first.latent)
         findings.append(replace(finding, source=first.source, cure=first.cure, places=places, step=first.step))
     return findings

@@ -232,6 +232,7 @@ class Finding:
     places: list[Place] = field(default_factory=list)
     since: Standing | None = None
     tensors: list[str] = field(default_factory=list)  # Recorded gradients, as their file calls them.
+    latent: bool = False  # An overflow that this provider's wider arithmetic hides.
 
 
 @dataclass(frozen=True)
