@@ -137,6 +137,24 @@ def test_an_infinite_slope_is_no_fault(tmp_path):
     assert one_node(tmp_path, "y = Sqrt (x)", x, np.float32([np.inf, 0.26]), weights).verdict == "fail"
 
 
+def test_a_nan_where_the_slope_is_only_steep_is_wrong(tmp_path):
+    proto = parse("(float[2] x) => (float[2] y) { a = Add (x, b)  y = Sqrt (a) }", b=np.float32([-1, 1]))
+    x, gradient = np.float32([1.0001, 3]), np.float32([np.nan, np.nan])
+    assert named(checked(tmp_path, proto, {"x": x}, {"x": gradient}, {"y": np.float32([1, 1])})) == ["x.grad"]
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "ok"), (1.01, "wrong")])
+def test_positions_that_come_from_a_shape_do_not_blur_a_gradient(tmp_path, factor, status):
+    text = """(float[n] x) => (float[n] y) {
+        s = Shape (x)  count = Squeeze (s)  r = Range (zero, count, one)  p = Cast <to = 1> (r)
+        angle = Mul (p, rate)  c = Cos (angle)  y = Mul (x, c)
+    }"""
+    proto, weights = parse(text, zero=np.int64(0), one=np.int64(1), rate=np.float32(0.7)), noise(40, seed=1)
+    gradient = weights * np.cos(np.arange(40, dtype=np.float32) * np.float32(0.7)) * np.float32(factor)
+    report = checked(tmp_path, proto, {"x": noise(40)}, {"x": gradient}, {"y": weights})
+    assert [each.status for each in report.gradients] == [status]
+
+
 def test_a_gradient_that_is_only_rounding_passes_and_is_said_to_be(tmp_path):
     proto = parse("(float[4, 6] x) => (float[4, 6] y) { s = Add (x, b)  y = Softmax (s) }", b=np.float32([0.3]))
     weights, p = noise(4, 6, seed=9), np.exp(X) / np.exp(X).sum(1, keepdims=True)

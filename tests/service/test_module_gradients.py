@@ -78,6 +78,17 @@ def test_a_custom_backward_that_is_wrong_by_one_percent_is_named(network):
     assert not any(name.startswith("last") for name in finding.tensors)
 
 
+def test_a_gradient_that_goes_to_the_wrong_rows_is_named_though_it_keeps_its_sum():
+    class Peak(nn.Module):
+        def forward(self, x):
+            return x.amax(0) if torch.onnx.is_in_onnx_export() else x.mean(0) + (x.amax(0) - x.mean(0)).detach()
+
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Linear(4, 8), Peak(), nn.Linear(8, 2)).eval(), torch.randn(5, 3, 4)
+    (finding,) = nodewise.check(exported(module, x), x, against=module, gradients=True).findings
+    assert (finding.nodes, "0.bias.grad" in finding.tensors) == (["/1/ReduceMax"], False)
+
+
 def test_a_tied_table_that_the_export_holds_twice_is_no_fault():
     torch.manual_seed(0)
     module = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 9, bias=False)).eval()

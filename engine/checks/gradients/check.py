@@ -86,11 +86,10 @@ class GradientCheck:
         """The gradients of `inner` tensors serve only to find the node."""
         outcomes = self._outcomes(self.recorded, device)
         yield from findings.rows(self.recorded, outcomes)
-        if nodes := self._suspects(outcomes):
-            near = {name: inner[name] for node in nodes for name in (*node.reads, *node.writes) if name in inner}
-            if len(nodes) > 1 and near:
-                more = self._outcomes(Gradients(self.recorded.file, near, {name: name for name in near}), device)
-                nodes = self._suspects({**outcomes, **more}) or nodes
+        nodes, known = self._suspects(outcomes), dict(outcomes)
+        while near := {n: inner[n] for node in nodes for n in (*node.reads, *node.writes) if n in inner.keys() - known}:
+            known |= self._outcomes(Gradients(self.recorded.file, near, {name: name for name in near}), device)
+            nodes = self._suspects(known) or nodes
         yield from findings.faults(self.recorded, outcomes, nodes, subject)
         yield from findings.doubts(self.recorded, outcomes)
 
@@ -112,4 +111,7 @@ class GradientCheck:
         wrong = [name for name, held in worst.items() if held.status == "wrong"]
         # A gradient of zero stays right whatever is done to it on the way.
         right = [n for n, held in worst.items() if n not in wrong and held.part.sensitivity and held.in_size <= SHARP]
+        # One that lies behind a wrong one is right by chance, as a bias's is if a gradient only goes to the wrong rows.
+        behind = {name for node in graph.upstream(wrong) for name in node.reads}
+        right = [name for name in right if name not in behind]
         return suspects(graph, self.weights.arrays or graph.outputs, wrong, right) if wrong else []

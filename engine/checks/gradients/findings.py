@@ -52,5 +52,8 @@ def doubts(recorded: Gradients, outcomes: Outcomes) -> Iterator[Evidence]:
     widest = max(figure for held in parts for figure in (held.in_size, held.in_direction))
     elements = counted(sum(held.part.size for held in parts), "element is", "elements are")
     outcome = "left open" if widest >= 1 else f"held only to {percent(widest)}"
+    explanation = f"So {elements} {outcome}."
+    if broken := [recorded.keys[held.part.name] for held in parts if held.detail]:
+        explanation += f" The model has no derivative here, and the recording is not finite, for {listed(broken)}."
     headline = f"Rounding can change {listed(keys)}, as it does at a kink or where a slope cancels"
-    yield Diagnosis("ambiguous", "note", (), headline, f"So {elements} {outcome}.", tensors=keys)
+    yield Diagnosis("ambiguous", "note", (), headline, explanation, tensors=keys)

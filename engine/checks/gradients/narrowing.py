@@ -50,7 +50,7 @@ def examine(objective: Objective, whole: Sequence[Part]) -> Iterator[Held]:
         if Probe(objective, [blank], size).is_smooth():
             yield Held(blank, "wrong", detail=f"{blank.size:,} of its elements are not finite, and the model's are")
         else:
-            yield Held(blank, "ambiguous", math.inf, math.inf)
+            yield Held(blank, "ambiguous", math.inf, math.inf, "it is not finite")
     yield from _Narrowing(objective, size).run([part for part in parts if part.size])
 
 

@@ -50,12 +50,17 @@ class Probe:
             self._offsets.clear()
 
     def is_smooth(self) -> bool:
-        """Whether the model's own derivative is finite, and the same on all sides."""
+        """Whether the model's own derivative is finite, and the same on both sides. The step hides any curvature."""
         for direction in RANDOM:
-            self.error(direction)
-            self._sample(direction, min(HOPELESS))
-        found = max(abs(self.found[direction]) for direction in RANDOM)
-        return self._spread(*RANDOM) <= self._floor + math.sqrt(self._objective.unit) * found
+            moves = {part.name: part.offset(direction, CHANGE) for part in self._parts}
+            forwards, backwards = self._objective.change(moves), -self._objective.change(_reversed(moves))
+            if (
+                not abs(forwards - backwards)
+                <= self._floor + math.sqrt(self._objective.unit) * abs(forwards)
+                < math.inf
+            ):
+                return False
+        return True
 
     def tolerance(self, *directions: int) -> float:
         return self._floor + (AMONG_TIES if self._is_tied else MARGIN) * self._spread(*directions)

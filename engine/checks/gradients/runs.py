@@ -22,6 +22,7 @@ from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import CNTK_DOMAIN, Graph, Node, Sample
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.ops.registry import Result, tensor_of
+from nodewise.engine.ops.traits import bodies_of
 from nodewise.engine.report.wording import title
 
 Offsets = Mapping[str, Array]
@@ -110,6 +111,8 @@ class _Pass:
 
     def step(self, node: Node, inputs: Inputs) -> Sequence[Tensor]:
         device = self.runs.device
+        if self._is_unmoved(node, inputs):
+            return [self.start.tensors[name] for name in node.outputs]
         if node.domain == CNTK_DOMAIN and "loop" in node.attributes:
             return _compute(device, replace(node, attributes={**node.attributes, "watcher": self}), inputs)
         arrays = self.operands(node, [tensor and tensor.data for tensor in inputs], None)
@@ -118,6 +121,13 @@ class _Pass:
             Tensor(device.place(self.result(node, name, t.data, arrays, None)), t.dtype) if name else t
             for name, t in zip(node.outputs, results, strict=False)
         ]
+
+    def _is_unmoved(self, node: Node, inputs: Inputs) -> bool:
+        """As behind a Shape. Its results stay, since the run that it starts from has rounded its index arithmetic."""
+        before = self.start.tensors
+        if not all(name in before and name not in self.offsets for name in node.outputs) or bodies_of(node):
+            return False
+        return all(t is None or t.data is before[name].data for name, t in zip(node.inputs, inputs, strict=False))
 
     def operands(self, node: Node, arrays: Sequence[Array], time: int | None) -> list[Array]:
         held = conventions.index_operands(node)
