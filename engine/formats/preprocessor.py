@@ -13,7 +13,7 @@ APPLIED = ("resize", "center_crop", "rescale", "normalize", "convert_rgb", "flip
 FOR_LABELS = ("reduce_labels", "convert_annotations")
 # These change the pixels without a `do_` switch.
 OTHER_STEPS = ("keep_aspect_ratio", "size_divisor", "rescale_offset", "include_top")
-CONVNEXT_WARPS_FROM = 384
+CONVNEXT_WARPS_FROM, LEVIT_MARGIN = 384, 256 / 224
 
 Size = tuple[int, int]  # Height and width.
 
@@ -48,7 +48,7 @@ def _preprocessor(config: dict[str, Any]) -> Preprocessor:
     resample = config.get("resample", BILINEAR)
     if type(resample) is not int or not 0 <= resample < len(FILTERS):
         raise ValueError('"resample" is none of Pillow\'s filters')
-    normalises = config.get("do_normalize", "image_mean" in config)
+    normalises = config.get("do_normalize", "image_mean" in config and not _kind(config).startswith("mobilevit"))
     mean, std = (_numbers(config, key) if normalises else None for key in ("image_mean", "image_std"))
     if std and not all(std):
         raise ValueError('"image_std" holds a zero')
@@ -64,18 +64,26 @@ def _preprocessor(config: dict[str, Any]) -> Preprocessor:
     )
 
 
+def _kind(config: dict[str, Any]) -> str:
+    return str(config.get("image_processor_type", config.get("feature_extractor_type", ""))).lower()
+
+
 def _geometry(config: dict[str, Any]) -> dict[str, Any]:
     size = config.get("size") if config.get("do_resize", True) else None
     crop = _size(config["crop_size"]) if "crop_size" in config and config.get("do_center_crop", True) else None
-    kind = str(config.get("image_processor_type", config.get("feature_extractor_type", ""))).lower()
+    kind = _kind(config)
     if isinstance(size, int):  # Older files give one number, which is a square or an edge by the kind of model.
         is_edge = (crop or "crop_pct" in config or "max_size" in config) and not kind.startswith(("deit", "beit"))
         size = {"shortest_edge": size, "longest_edge": config.get("max_size")} if is_edge else size
+    if kind.startswith("perceiver") and crop and size:
+        raise ValueError("Perceiver's processor crops before it resizes, which is not done here. Give tensors")
     if not isinstance(size, dict) or "height" in size:
         return {"size": None if size is None else _size(size), "crop": crop}
     shortest, longest = (size.get(key) and _length(size[key]) for key in ("shortest_edge", "longest_edge"))
     if not (shortest or longest):
         raise ValueError('"size" has neither a height and a width nor an edge')
+    if shortest and kind.startswith("levit"):
+        shortest = int(LEVIT_MARGIN * shortest)
     if shortest and (share := _numbers(config, "crop_pct")):
         if shortest >= CONVNEXT_WARPS_FROM:
             return {"size": (shortest, shortest)}

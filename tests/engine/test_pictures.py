@@ -113,6 +113,7 @@ def test_grey_of_16_bits_palettes_and_transparency_read_like_plain_pictures(tmp_
         ({"size": 6, "do_center_crop": True, "crop_size": 6}, (9, 6), (1, 0, 7, 6)),
         ({"size": 7, "crop_pct": 0.7}, (15, 10), (4, 1, 11, 8)),
         ({"size": {"shortest_edge": 16, "longest_edge": 18}}, (18, 12), (0, 0, 18, 12)),
+        ({"size": 7, "crop_size": 6, "image_processor_type": "LevitImageProcessor"}, (12, 8), (3, 1, 9, 7)),
         ({"size": 6, "do_resize": False}, (12, 8), (0, 0, 12, 8)),
     ],
 )
@@ -121,6 +122,11 @@ def test_a_preprocessor_config_is_followed(tmp_path, config, resized, box):
     right = np.asarray(Image.fromarray(PIXELS).resize(resized, Image.Resampling.BICUBIC).crop(box))
     got = tensor("float[n, h, w, 3]", saved(tmp_path / "a.png"), file)
     np.testing.assert_allclose(got[0], (right / 255 - [0.1, 0.2, 0.3]) / 0.5, 1e-5, 1e-6)
+
+
+def test_mobilevit_is_not_normalised_and_a_free_last_axis_holds_the_channels(tmp_path):
+    file = configured(tmp_path, image_mean=0.5, image_std=0.5, image_processor_type="MobileViTImageProcessor")
+    np.testing.assert_allclose(tensor("float[n, 8, 12, c]", saved(tmp_path / "a.png"), file)[0], PIXELS / 255, 1e-6)
 
 
 @pytest.mark.parametrize("place", ["model/model.onnx", "model/onnx/model.onnx", "model", "model.zip"])

@@ -33,7 +33,8 @@ def frame_of(model: Model, port: Port) -> Frame | None:
     axes = port.shape[lead:]
     sizes = [size if isinstance(size, int) else None for size in axes]
     if len(axes) == 3:
-        last = sizes[0] not in MODES and (sizes[2] in MODES or "channel" in str(axes[2]).lower())
+        only_last_is_free = sizes[2] is None and None not in sizes[:2]
+        last = sizes[0] not in MODES and (sizes[2] in MODES or only_last_is_free or "channel" in str(axes[2]).lower())
         channels, (height, width) = sizes[2 if last else 0], sizes[:2] if last else sizes[1:]
         return Frame(channels or 3, height, width, lead, last) if channels in (None, *MODES) else None
     if len(axes) == 2 and is_float(port.dtype):
