@@ -36,6 +36,7 @@ from nodewise.engine.pairs.thresholds import (
     MAX_PINS,
     MAX_TRIALS,
     PLAINLY_SAME_DB,
+    RECOVERY_DB,
     SAME_HALF_SCORES_DB,
     SAME_QUANTISED_SCORES_DB,
     TRIAL_NODES,
@@ -61,7 +62,8 @@ def match_pair(pair: Pair) -> Matching:
     for _ in range(MAX_PINS):
         if (found := _next_pin(matching, tried, harmless)) is None:
             break
-        if _is_a_mask(matching, found[0]) or any(_agrees(matching, later) for later in closing(matching, found[0])):
+        is_swallowed = any(_agrees(matching, later) for later in closing(matching, found[0]))
+        if _is_a_mask(matching, found[0]) or (is_swallowed and not _overflows(*found)):
             doubtful.append(found[0])
         matching = found[1]
     for name in doubtful:  # A harmless difference on a side branch can have been blamed for a later fault.
@@ -78,6 +80,14 @@ def match_pair(pair: Pair) -> Matching:
 def _is_a_mask(matching: Matching, name: str) -> bool:
     want = matching.replay.value(name)
     return bool(want and is_float(want.dtype) and numeric(want) and (want.data.astype(float) < -(HUGE**2)).any())
+
+
+def _overflows(name: str, pinned: Matching) -> bool:
+    """That is worth naming even on a side branch, which saves matching all behind it once more."""
+    want, got, xp = pinned.replay.value(name), pinned.cut(name), pinned.pair.device.xp
+    if not (want and got and is_float(want.dtype)):
+        return False
+    return bool(xp.isinf(got.data).any() and xp.isfinite(want.data).all())
 
 
 def _rematched(
@@ -241,6 +251,14 @@ def _fits_better(later: str, unpinned: Matching, pinned: Matching) -> bool:
     return _agrees(pinned, later) and pinned.fit_db(later) > unpinned.fit_db(later) + GAIN_DB
 
 
+def _is_no_farther(later: str, unpinned: Matching, pinned: Matching) -> bool:
+    """A long region's tolerance can hide a second fault. The pin then shows that, and has spoilt nothing."""
+    match, want = unpinned.matches[later], pinned.replay.value(later)
+    if want is None or not numeric(want) or (before := unpinned.fit_db(later)) >= CLOSE_DB:
+        return False
+    return pinned.likeness(later, match.target, match.view, want) >= before - RECOVERY_DB
+
+
 def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     """A difference is harmless if what follows agrees as well without the pin, and no pin may spoil an agreement."""
     ends = closing(unpinned, name)
@@ -248,7 +266,9 @@ def _explains(name: str, unpinned: Matching, pinned: Matching) -> bool:
     judged = all(
         later in pinned.matches and not pinned.matches[later].doubt for later in ends if unpinned.matches[later].failure
     )
-    if not judged or not all(_agrees(pinned, later) for later in agreeing):
+    fails = any(unpinned.matches[later].failure for later in ends)
+    kept = (_agrees(pinned, later) or (fails and _is_no_farther(later, unpinned, pinned)) for later in agreeing)
+    if not judged or not all(kept):
         return False
     mended = (unpinned.matches[n].failure or (unpinned.matches[n].doubt and _agrees(pinned, n)) for n in ends)
     if any(mended) or _has_another_attribute(name, pinned) or _only_a_clamp_hides(name, pinned):

@@ -1,5 +1,6 @@
 """A model against the original that it was derived from."""
 
+import copy
 import subprocess
 import sys
 
@@ -250,3 +251,16 @@ def test_an_optional_input_has_one_value_in_both_models(tmp_path, given, ours, t
 
     inputs = {"x": noise(4, 8)} | ({"scale": noise(8, seed=2)} if given or not ours else {})
     assert report_on_pair(tmp_path, scaling("Mul", ours), scaling(op, theirs), **inputs).verdict == verdict
+
+
+def test_a_second_fault_that_a_long_regions_tolerance_hides_does_not_clear_the_first(tmp_path):
+    block = """s# = Mul (x#, x#)  m# = ReduceMean <axes = [-1]> (s#)  r# = Sqrt (m#)  n# = Div (x#, r#)
+        [up#] u# = MatMul (n#, a#)  t# = Tanh (u#)  [down#] d# = MatMul (t#, b#)  x@ = Add (n#, d#) """
+    body = "".join(block.replace("#", str(n)).replace("@", str(n + 1)) for n in range(8))
+    weights = {f"{w}{n}": noise(128, 128, seed=2 * n + (w == "b")) / 11 for n in range(8) for w in "ab"}
+    for n in (2, 5):
+        weights[f"a{n}"], weights[f"b{n}"] = weights[f"a{n}"] / 1e6, weights[f"b{n}"] * 1e6
+    original = parse(f"(float[n, 128] x0) => (float[n, 128] x8) {{ {body} }}", 17, **weights)
+    clamped = convert_float_to_float16(copy.deepcopy(original), 1e-7, 1e4, keep_io_types=True)
+    report = report_on_pair(tmp_path, original, clamped, x0=noise(64, 128, seed=99))
+    assert {"down2", "down5"} <= {node for _, nodes in blamed(report) for node in nodes}
