@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from onnx import TensorProto
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.feeds.generated.dry_run import dry_run
@@ -24,6 +25,7 @@ FLAGS, PAST_LENGTHS = ("use_cache_branch", "use_past"), ("past_sequence_length",
 CROSS = re.compile(r"encoder|cross", re.IGNORECASE)
 GROWING = re.compile(r"past|seq|len|time|total", re.IGNORECASE)
 WRITES_IN_PLACE = {"GroupQueryAttention", "TensorScatter", "ScatterND", "ScatterElements"}
+TOKEN_TYPES = TensorProto.INT32, TensorProto.INT64
 CONTEXT_LENGTH = 12  # Of a generated encoder's result.
 
 
@@ -53,7 +55,8 @@ class Decoder:
         integers = [port for port in ports.values() if port.dtype.kind == "i" and len(port.shape or ()) == 2]
         others = [port for port in integers if port.name not in (*MASKS, *POSITIONS)]
         tokens = next((ports[name] for name in TOKENS if name in ports), others[0] if len(others) == 1 else None)
-        outputs = [name for name in model.graph.outputs if name not in states.values()]
+        whole = {y.name for y in model.proto.graph.output if y.type.tensor_type.elem_type in TOKEN_TYPES}
+        outputs = [name for name in model.graph.outputs if name not in (*states.values(), *whole)]
         logits = next((name for name in outputs if "logit" in name.lower()), outputs[0] if len(outputs) == 1 else None)
         if (
             tokens not in integers

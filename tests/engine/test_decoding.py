@@ -113,6 +113,62 @@ def test_a_fault_that_leaves_every_node_right_is_named(saved, prompt, positions,
     assert first.step == step or (is_quantised and first.step >= step)
 
 
+@pytest.mark.parametrize("depth", ["-200.0", "-1e9", "-inf"])
+def test_a_suppressed_token_hides_no_fault_and_is_none(saved, depth):
+    ban = ", ".join([depth] + ["0.0"] * (WORDS - 1))
+    banned = f"ban = Constant <value_floats = [{ban}]> ()  logits = Add (raw, ban)"
+    suppress = "logits = MatMul (residual, head)", f"raw = MatMul (residual, head)  {banned}"
+    reports = [report_on(saved(decoder("counted", suppress, *fault)), steps=3) for fault in ([], [NO_OFFSET])]
+    assert [report.verdict for report in reports] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(
+    ("change", "step"),
+    [
+        (
+            (
+                "real = Cast <to = 9> (attention_mask)",
+                "top = Slice (attention_mask, zero, axis1, zero)  real = Cast <to = 9> (top)",
+            ),
+            0,
+        ),
+        (
+            (
+                "real = Cast <to = 9> (attention_mask)",
+                "later = Add (attention_mask, old)  real = Cast <to = 9> (later)",
+            ),
+            1,
+        ),
+        (
+            (
+                "all_v = Concat <axis = 1> (past_value",
+                "order = Constant <value_ints = [-1]> ()  lowest = Constant <value_ints = [-9]> ()  "
+                "swapped = Slice (past_value, order, lowest, zero, order)  all_v = Concat <axis = 1> (swapped",
+            ),
+            1,
+        ),
+    ],
+    ids=["the first row's mask", "no mask in a step", "another row's cache"],
+)
+def test_a_fault_that_only_a_batch_shows_fails(saved, prompt, change, step):
+    first = report_on(saved(decoder("given", change)), prompt, steps=2).findings[0]
+    assert (first.kind, first.severity, first.step, first.message.startswith("Padding")) == (
+        "model",
+        "error",
+        step,
+        True,
+    )
+
+
+def test_a_causal_mask_that_is_lost_on_top_of_a_cache_is_a_note(saved):
+    lost = (
+        "causal = LessOrEqual (keys, rows)",
+        "skip = Mul (old, all)  late = Add (rows, skip)  causal = LessOrEqual (keys, late)",
+    )
+    report = report_on(saved(decoder("given", lost)), steps=4)
+    assert (report.verdict, report.findings[0].message.startswith("Several new tokens")) == ("pass", True)
+
+
 def test_a_fault_in_one_branch_of_a_merged_model_is_named_inside_it(saved):
     (finding,) = report_on(saved(merged(decoder("counted"), decoder("counted", NO_OFFSET))), steps=3).findings
     assert (finding.nodes, "in a branch of choice" in finding.message) == (["choice"], True)

@@ -52,7 +52,7 @@ def plan_of(model: Model, request: Request, device: Device, runtime: Runtime | N
     if decoder:
         raise InputError("wrong_options", "Decoding builds the cache itself. Give no cache, shapes, outputs or module.")
     if asked.prompt is not None or not states:
-        lack = "takes no tokens" if states else "has no input that is named like one of its outputs"
+        lack = "takes no tokens, or gives no logits" if states else "has no input that is named like one of its outputs"
         advice = "Pair them with --state INPUT=OUTPUT." * (not states)
         raise InputError(
             "wrong_options", f"{model.name} is not known as a decoder with a cache: it {lack}. {advice}".strip()

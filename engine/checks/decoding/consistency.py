@@ -7,7 +7,8 @@ import numpy as np
 
 from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.decoding.exact import ExactRun
-from nodewise.engine.checks.decoding.parting import Window, agreement_db, parting
+from nodewise.engine.checks.decoding.padding import Batch
+from nodewise.engine.checks.decoding.parting import Window, agreement_db, parting, possible
 from nodewise.engine.checks.modules.ties import likeness_db
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.feeds.decoder import Decoder
@@ -19,7 +20,6 @@ from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirem
 from nodewise.engine.report.schema import Limit
 from nodewise.engine.report.wording import listed, title
 
-PADDING = 2  # Tokens.
 NEARLY_WORST_DB = 10.0
 # These round an activation in a way that the exact run cannot undo, and two branches need not round alike.
 ROUNDING = {"QuantizeLinear", "QAttention", "DynamicQuantizeLSTM"}
@@ -27,10 +27,12 @@ CACHE_ADVICE = "Look at the positions, the mask and how the cache is read and wr
 
 
 def logits_db(got: HostArray, want: HostArray) -> float:
-    """A shift of all logits changes no probability, and would only flatter the agreement."""
-    with np.errstate(all="ignore"):
-        a, b = (x - x.mean(axis=-1, keepdims=True) for x in (np.nan_to_num(y, posinf=0, neginf=0) for y in (got, want)))
-    return likeness_db(a.ravel(), b.ravel()) if np.array_equal(np.isfinite(got), np.isfinite(want)) else -np.inf
+    """Of one prediction. A shift of all logits changes no probability, and would only flatter the agreement."""
+    counted = possible(got, want)
+    if not np.array_equal(np.isfinite(got[counted]), np.isfinite(want[counted])):
+        return -np.inf
+    a, b = (np.nan_to_num(x[counted], posinf=0, neginf=0) for x in (got, want))
+    return likeness_db(a - a.mean(), b - b.mean())
 
 
 def step_title(step: int) -> str:
@@ -90,34 +92,37 @@ class Consistency:
                 return found
         return None
 
-    def of_padding(self, tokens: Sequence[int], agreement: float) -> Iterator[Evidence]:
-        if agreement >= PLAINLY_SAME_DB:
-            return
-        count, windows = len(tokens), []
+    def of_padding(self, batch: Batch, row: int, alike: Batch, count: int) -> Iterator[Evidence]:
+        """That row of the batch has `count` tokens, and must give what it gives in the other batch."""
         try:
-            for rows, real in self.padded_and_plain(tokens):
-                size = len(rows[0])
-                run = self._run(self.decoder.feeds(rows, None, real)[0])
-                windows.append(Window(run, size, size, slice(size - count, None), slice(size - count, None)))
+            runs = [self._runs_of(each) for each in (batch, alike)]
         except (Unsupported, Misfit) as error:
             yield Claim(Requirement("decoding", "padding"), f"The engine cannot run the padded prompt. {error}")
             return
-        advice = "Look at how the mask and the positions are used."
-        if found := self._compared(windows[0], windows[1], "Padding changes the logits", advice, 0):
-            yield found
+        headline = "Padding or another row of the batch changes the logits"
+        for step, pair in enumerate(zip(*runs, strict=True)):
+            windows = []
+            for run, size in zip(pair, (len(batch.rows[0]), len(alike.rows[0])), strict=True):
+                keys = slice(size - count, None)
+                windows.append(Window(run, 1 if step else size, size + step, slice(None) if step else keys, keys, row))
+            if found := self._compared(windows[0], windows[1], headline, CACHE_ADVICE, step):
+                yield found
+                return
 
-    def padded_and_plain(self, tokens: Sequence[int]) -> list[tuple[list[list[int]], HostArray | None]]:
-        """A model that counts the positions itself cannot skip padding. Only what the padding holds must not matter."""
-        real, other = np.array([[0] * PADDING + [1] * len(tokens)]), next((t for t in tokens if t), 1)
-        plain = ([list(tokens)], None) if self.decoder.is_told_positions else ([[*[other] * PADDING, *tokens]], real)
-        return [([[*[0] * PADDING, *tokens]], real), plain]
+    def _runs_of(self, batch: Batch) -> list[ExactRun]:
+        sample, mask = self.decoder.feeds(batch.rows, None, batch.real)
+        runs = [self._run(sample)]
+        if batch.following:
+            progress = self.decoder.after(sample, mask, runs[0].tensors, True)
+            runs.append(self._run(self.decoder.feeds(batch.following, progress)[0]))
+        return runs
 
     def _compared(self, ours: Window, theirs: Window, headline: str, advice: str, step: int) -> Diagnosis | None:
         logits, last = self.decoder.logits, ours.run.tensors[self.decoder.logits]
         only_last = last.size == last.shape[-1] and theirs.run.tensors[logits].size == last.size
         if only_last and (theirs.queries.stop or theirs.new) != theirs.new:  # The model gives no earlier logits.
             return None
-        if (level := agreement_db(ours, theirs, logits)) is None or level >= self._same_db:
+        if (level := agreement_db(ours, theirs, logits, is_logits=True)) is None or level >= self._same_db:
             return None
         nodes = parting(ours, theirs, logits)
         read = [name for name in nodes[0].reads if name in self.decoder.states]

@@ -12,6 +12,7 @@ from nodewise.engine.pairs.thresholds import HUGE
 
 SAME_DB = 100.0  # Two float64 runs differ only in the order of their sums.
 MOST_NAMED = 8
+IMPOSSIBLE_NATS = 80.0  # Below the best logit. That is a probability of 10^-35.
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Window:
     total: int
     queries: slice
     keys: slice
+    row: int | None = None  # Of a batch of two.
 
 
 def _cut(a: Window, b: Window, name: str) -> tuple[HostArray, HostArray] | None:
@@ -36,6 +38,8 @@ def _cut(a: Window, b: Window, name: str) -> tuple[HostArray, HostArray] | None:
             boxes.append((a.queries, b.queries))
         elif sizes == (a.total, b.total):
             boxes.append((a.keys, b.keys))
+        elif not boxes and a.row is not None and sizes[0] == sizes[1] and not sizes[0] % 2:
+            boxes.append((slice(a.row * sizes[0] // 2, (a.row + 1) * sizes[0] // 2),) * 2)
         elif sizes[0] == sizes[1]:
             boxes.append((slice(None), slice(None)))
         else:
@@ -43,12 +47,20 @@ def _cut(a: Window, b: Window, name: str) -> tuple[HostArray, HostArray] | None:
     return x[tuple(box[0] for box in boxes)], y[tuple(box[1] for box in boxes)]
 
 
-def agreement_db(a: Window, b: Window, name: str) -> float | None:
-    """A mask's depth does not count."""
+def possible(got: HostArray, want: HostArray) -> HostArray:
+    """The tokens that either could choose. A suppressed token's logit would drown the differences of all others."""
+    with np.errstate(all="ignore"):
+        ours, theirs = (x < x.max(axis=-1, keepdims=True) - IMPOSSIBLE_NATS for x in (got, want))
+    return np.asarray(~(ours & theirs))
+
+
+def agreement_db(a: Window, b: Window, name: str, is_logits: bool = False) -> float | None:
+    """What both have masked does not count, nor does the mask's depth."""
     if (parts := _cut(a, b, name)) is None or not parts[0].size:
         return None
-    got, want = (np.clip(np.nan_to_num(part.astype(np.float64)), -HUGE, HUGE).ravel() for part in parts)
-    return likeness_db(got, want)
+    got, want = (np.clip(np.nan_to_num(part.astype(np.float64)), -HUGE, HUGE) for part in parts)
+    counted = possible(got, want) if is_logits else np.maximum(got, want) > -HUGE / 2
+    return likeness_db((got * counted).ravel(), (want * counted).ravel())
 
 
 def parting(a: Window, b: Window, logits: str) -> list[Node]:

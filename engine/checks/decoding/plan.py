@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nodewise.engine.arrays.device import Device
-from nodewise.engine.checks.decoding.consistency import PADDING, Consistency, logits_db, step_title
+from nodewise.engine.checks.decoding.consistency import Consistency, logits_db, step_title
 from nodewise.engine.checks.decoding.generation import Written, generation_of, held_to_budget
 from nodewise.engine.checks.decoding.loop import Loop, Runner, Step
+from nodewise.engine.checks.decoding.padding import PADDING, counterparts, padded_batch
 from nodewise.engine.checks.plan import Plan, Trial, with_recordings
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.decoder import Decoder
@@ -19,7 +20,7 @@ from nodewise.engine.feeds.state import state_pairs
 from nodewise.engine.formats.model import Model
 from nodewise.engine.ir.graph import HostArray, Sample
 from nodewise.engine.models.loading import load_model
-from nodewise.engine.pairs.thresholds import PLAINLY_SAME_DB, UNEXPLAINED_DB
+from nodewise.engine.pairs.thresholds import CLOSE_DB, PLAINLY_SAME_DB, UNEXPLAINED_DB
 from nodewise.engine.report.evidence import Diagnosis, Evidence
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import Limit
@@ -143,32 +144,51 @@ class _Planning:
             self.evidence.append(Limit("shapes", [], why))
             return None
         logits = outputs[decoder.logits].reshape(-1, got.shape[-1])[-len(got) :].astype(np.float64)
-        # A model may give the logits of the last token alone. Whatever is wrong before that still shows there.
-        levels = [logits_db(a, b) for a, b in zip(got[-len(logits) :], logits, strict=True)]
-        levels = [np.inf] * (len(got) - len(logits)) + levels
+        if len(logits) < len(got):  # It gives the last token's logits alone.
+            earlier = []
+            for end in range(prompt, len(tokens)):
+                (prefix := Loop(decoder, run)).feed([tokens[:end]])
+                earlier += prefix.logits or [np.nan * logits]
+            logits = np.concatenate([*earlier, logits])
+        levels = [logits_db(a, b) for a, b in zip(got, logits, strict=True)]
         self.later.append(Consistency(decoder, self.device).of_the_cache(tokens, prompt, levels))
-        return logits if len(logits) == len(got) else None
+        if min(levels) >= PLAINLY_SAME_DB and len(got) > 2:
+            self.evidence += _appended_at_once(Loop(decoder, run), tokens[:prompt], tokens[prompt:], logits[1:])
+        return logits
 
     def _pad(self, decoder: Decoder, run: Runner, tokens: Sequence[int]) -> None:
-        """A batch of a longer row and a padded one."""
-        consistency, count = Consistency(decoder, self.device), len(tokens)
-        longer, real = [*[tokens[0]] * PADDING, *tokens], np.ones((2, count + PADDING), np.int64)
-        ((padded,), _), (plain, plain_real) = consistency.padded_and_plain(tokens)
-        real[1, slice(PADDING) if decoder.pads_on_the_left else slice(count, None)] = 0
-        if decoder.capacity is not None and count + PADDING >= decoder.capacity:
+        if decoder.capacity is not None and len(tokens) + PADDING >= decoder.capacity:
             return
-        (loop := Loop(decoder, run)).feed(
-            [longer, padded if decoder.pads_on_the_left else [*tokens, *[0] * PADDING]], real
-        )
-        if decoder.pads_on_the_left and loop.logits:
-            (alone := Loop(decoder, run)).feed(plain, plain_real)
-            if alone.logits:
-                self.later.append(consistency.of_padding(tokens, logits_db(loop.logits[0][1], alone.logits[0][0])))
+        batch = padded_batch(decoder, tokens)
+        (loop := Loop(decoder, run)).feed(batch.rows, batch.real)
         if self.steps and loop.logits:
-            loop.feed(loop.logits[0].argmax(axis=-1)[:, None].tolist())
+            loop.feed(following := loop.logits[0].argmax(axis=-1)[:, None].tolist())
+            batch = batch if loop.has_stopped else replace(batch, following=following)
+        for row, alike in counterparts(decoder, batch) if loop.logits else ():
+            (other := Loop(decoder, run)).feed(alike.rows, alike.real)
+            if alike.following:
+                other.feed(alike.following)
+            pairs = zip(loop.logits, other.logits, strict=False)
+            if other.has_stopped or any(logits_db(a[row], b[row]) < PLAINLY_SAME_DB for a, b in pairs):
+                count = int(batch.real[row].sum())
+                self.later.append(Consistency(decoder, self.device).of_padding(batch, row, alike, count))
         for number, step in enumerate(loop.steps):
             if step.outputs or not self._explain_stop(step, number, 0, "a padded batch"):
                 self.trials.append(self._trial(step, number, delivered=step.outputs, is_padded=True))
+
+
+def _appended_at_once(loop: Loop, prompt: Sequence[int], more: Sequence[int], want: HostArray) -> Iterator[Evidence]:
+    """As a chat's next turn is fed. Many exports are meant for one token at a time, so this is only a note."""
+    loop.feed([prompt])
+    loop.feed([more])
+    if not (outputs := loop.steps[-1].outputs):
+        yield Limit("shapes", [], "It does not take several new tokens on top of a cache.")
+        return
+    got = outputs[loop.decoder.logits].reshape(-1, want.shape[-1]).astype(np.float64)
+    if (level := min(map(logits_db, got[::-1], want[::-1]))) < CLOSE_DB:
+        headline = f"Several new tokens on top of a cache agree with one pass to only {level:.0f} dB"
+        advice = "Feed it one token at a time after the prefill, or look at the causal mask."
+        yield Diagnosis("model", "note", (), headline, advice)
 
 
 def _left_to_itself(loop: Loop, prompt: Prompt, got: HostArray, want: HostArray) -> list[int]:
