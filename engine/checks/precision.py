@@ -116,6 +116,8 @@ def _amplifier(seen: Observation, output: str) -> list[Diagnosis]:
     narrowest = min(_full_db(seen, name) for name in worst)
     if _snr_db(seen, output) >= narrowest / 2 or before - after < SUDDEN * narrowest:
         return []
+    if any(name not in seen.trace.arrays for name in node.reads):  # The loss may lie in any hidden node before it.
+        return []
     if fault := out_of_range(node, seen.trace):
         cause = f"{fault.words}. {fault.advice}"
     elif Trait.DECIDES in traits_of(node):

@@ -188,3 +188,14 @@ def test_the_users_own_names_stay_when_the_runtimes_is_put_in(tmp_path):
     message = case.report(case.dumped("my onnxruntime op")).findings[0].message
     assert message.startswith("The runtime behind trace.npz computes my onnxruntime op (Exp) wrongly")
     assert 'In "onnxruntime", ' in message
+
+
+@pytest.mark.parametrize("precision", HALVES)
+def test_a_long_region_is_held_to_the_noise_of_real_rounding(blocks, precision):
+    right, rounded = blocks.dumped()["t38"], blocks.dumped(rounded_to=HALVES[precision])["t38"]
+    noisier = (right + np.float32(times) * (rounded - right) for times in (1, 7, 20))
+    reports = [blocks.report({"t38": values}, precision=precision) for values in noisier]
+    assert [report.verdict for report in reports] == ["pass", "incomplete", "fail"]
+    assert "which rounding does not explain" in reports[1].nodes[-1].reason
+    scaled = blocks.report({"t38": right * np.float32({"float16": 1.03}.get(precision, 1.25))}, precision=precision)
+    assert (scaled.verdict, [finding.kind for finding in scaled.findings]) == ("fail", ["kernel"])

@@ -35,6 +35,10 @@ LONGEST_REGION = 12
 Feeds = Mapping[str, HostArray]
 
 
+class Noisy(Unproven):
+    """Within its tolerance, but farther off than real rounding leaves it."""
+
+
 @dataclass
 class Compiled:
     model: onnx.ModelProto
@@ -103,7 +107,8 @@ class Compiled:
                 faults.append(Fault(tensor, tensor, nodes, [COMPILED], region.detail, [], [], difference))
             elif region.doubt:
                 earlier = unproven[tensor].original if tensor in unproven else ()
-                unproven[tensor] = Unproven(tensor, region.doubt, (*earlier, node.name), ())
+                kind = Noisy if region.is_noisy else Unproven
+                unproven[tensor] = kind(tensor, region.doubt, (*earlier, node.name), ())
         return faults, list(unproven.values())
 
     def _judge(self, feeds: Feeds, outputs: dict[str, HostValue], wrong: frozenset[str]) -> Outcome:
@@ -127,7 +132,7 @@ class Compiled:
         if not faults and not all(identical(shown.get(name), value) for name, value in outputs.items()):
             # Exposing has changed something. If the whole model's tolerance is too wide, the regions carry the proof.
             faults, doubts = self._judged(self._trace(feeds, outputs), wrong)
-            unproven = unproven if runs else doubts
+            unproven = [*unproven, *(place for place in doubts if isinstance(place, Noisy))] if runs else doubts
         placed = self._session(frozenset()).provider_of
         providers = {node.name: placed(node.name) for node in self.graph.nodes}
         return Outcome(None, faults, unproven, outputs=outputs, by_regions=True, providers=providers, shown=shown)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from nodewise.engine.checks.deployed.compiled import Noisy
 from nodewise.engine.checks.deployed.findings import CureSearch
 from nodewise.engine.checks.deployed.loss import loss_evidence
 from nodewise.engine.checks.deployed.run import Deployed, Outcome
@@ -48,7 +49,9 @@ class AsDeployed:
         if outcome.nodes:
             yield OptimisedGraph(outcome.nodes)
         for place in outcome.unproven:
-            why = f"What the optimiser made of it could not be checked: {REASONS[place.doubt]}."
+            noisy = f'"{place.tensor}" is farther off than rounding explains'
+            reason = noisy if isinstance(place, Noisy) else REASONS[place.doubt]
+            why = f"What the optimiser made of it could not be checked: {reason}."
             if place.doubt in ("wrong", "not_finite"):  # The first has its finding, and the second is up to the inputs.
                 yield Limit("open" if place.doubt == "wrong" else "not_finite", list(place.original), why)
             else:

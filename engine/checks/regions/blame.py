@@ -25,6 +25,7 @@ class ByRegion(Judgement):
     tensor: str = ""
     detail: str = ""
     doubt: Doubt | None = None
+    is_noisy: bool = False
 
 
 UNSEEN = ByRegion("unchecked", "The trace holds neither its result nor any tensor that is computed from it.")
@@ -58,7 +59,7 @@ class _Judging(Regions):
                 # The reason is to give the bound that really applied.
                 found[node] = _wrong(failed, [node]) if self.loss([node]).unit else judgement
             elif self.trace.arithmetic.narrow_unit and all(one.doubt in (None, "tolerance") for one in held):
-                found[node] = ByRegion("unchecked", _unproven(held[0].name, "tolerance"), doubt="tolerance")
+                found[node] = ByRegion("unchecked", _unproven(held[0]), doubt="tolerance")
         hidden = [node for node in local if not all(name in self.trace.arrays for name in (*node.reads, *node.writes))]
         rows = dict.fromkeys(hidden, UNSEEN) | dict(self._rows(regions)) | by_own_rules
         return {node: rows.get(node, judgement) for node, judgement in found.items()}
@@ -82,8 +83,8 @@ class _Judging(Regions):
         passed = [held for held in regions if held.passed]
         for held in regions:
             if held.doubt:
-                why = _unproven(held.name, held.doubt)
-                yield from ((n, ByRegion("unchecked", why, tensor=held.name, doubt=held.doubt)) for n in held.nodes)
+                row = ByRegion("unchecked", _unproven(held), tensor=held.name, doubt=held.doubt, is_noisy=held.is_noisy)
+                yield from ((node, row) for node in held.nodes)
         cleared = {node for held in passed for node in self._acting(held)}
         yield from ((node, ByRegion("ok")) for node in cleared)
         failed = [held for held in regions if held.comparison.failed]
@@ -142,8 +143,10 @@ class _Judging(Regions):
         ]
 
 
-def _unproven(name: str, doubt: Doubt) -> str:
-    return f'The trace shows it only through "{name}", and {REASONS[doubt]}.'
+def _unproven(held: Held) -> str:
+    noisy = f"that agrees to only {held.snr_db:.1f} dB, which rounding does not explain. Expose more tensors"
+    why = noisy if held.is_noisy else REASONS[held.doubt or "tolerance"]
+    return f'The trace shows it only through "{held.name}", and {why}.'
 
 
 def _wrong(held: Held, suspects: Sequence[Node]) -> ByRegion:

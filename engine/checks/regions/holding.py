@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import ml_dtypes
 import numpy as np
 
+from nodewise.engine.checks.regions.noise import rounded_runs
 from nodewise.engine.compare.comparison import AGREEMENT, Comparison, compare
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.interpret.choices import left_open, open_elements
@@ -32,6 +33,9 @@ FUSION_DEPTHS = (1, 3, 9)
 # In a narrow float, a longer region's tolerance could hide a fault. But a fault is as far from the longer region's
 # result as from the node's own, whereas a fused kernel is nearer to it, since it has skipped a rounding.
 FUSED_GAIN_DB = 0.5
+# Real kernels come within 3 dB of the noise of a rounded run. One that truncates has 6 dB more, and a second rounding
+# of each result 3 dB. Beyond this there is no verdict, and beyond UNEXPLAINED_DB a fault, if it shows in that share.
+NOISE_DB, FAULTY_SHARE = 12.0, 0.1
 LARGEST_GROUP = 1024  # A larger size stands for a whole row, in which one value rarely holds all the power.
 
 
@@ -44,6 +48,7 @@ class Held:
     comparison: Comparison = AGREEMENT
     doubt: Doubt | None = None
     snr_db: float = 0.0
+    is_noisy: bool = False  # The doubt is that it is farther off than real rounding leaves it.
 
     @property
     def passed(self) -> bool:
@@ -134,7 +139,38 @@ class Regions:
                 return Held(name, nodes, doubt="open")
             comparison = agrees(values := xp.where(is_open, want.data, values))
         doubt = None if comparison.failed else self._doubt(replay, name, values, want, loss)
-        return Held(name, nodes, comparison, doubt, snr_db(device, values, want.data))
+        held = Held(name, nodes, comparison, doubt, snr_db(device, values, want.data))
+        if comparison.failed or not (loss.unit and is_float(want.dtype)) or self._length(nodes) < 2:
+            return held
+        return self._held_to_noise(held, replay, values, want.data, loss)
+
+    def _length(self, nodes: Sequence[Node]) -> int:
+        return sum(map(self.wiring.carries_values, nodes))
+
+    def _held_to_noise(self, held: Held, replay: Replay, got: Array, right: Array, loss: Loss) -> Held:
+        """What is within a region's tolerance must also be about as near as the region is when really rounded."""
+        device, xp, noisiest_db = self.trace.device, self.trace.device.xp, -20 * math.log10(loss.unit)
+        known = xp.isfinite(got) & xp.isfinite(right)  # The tolerance has had the last word on the others.
+        got, right = (xp.where(known, values, 0.0) for values in (got, right))
+        own_db, measured = snr_db(device, got, right), False
+        if own_db >= noisiest_db - NOISE_DB:
+            return held
+        for run in rounded_runs(replay.as_region(held.name), loss):
+            if run.shape == right.shape:
+                noisiest_db, measured = min(noisiest_db, snr_db(device, xp.where(known, run, 0.0), right)), True
+            if own_db >= noisiest_db - NOISE_DB:
+                return held
+        gap_db = noisiest_db - own_db
+        # One value on a threshold can make all that noise, so a fault has to show in more than a few.
+        rms = math.sqrt(xp.mean(xp.square(right.astype(np.float64))).item()) * 10 ** (-noisiest_db / 20)
+        far = abs(got - right) > rms * 10 ** (NOISE_DB / 20)
+        if not measured or gap_db <= thresholds.UNEXPLAINED_DB or far.mean().item() < FAULTY_SHARE:
+            return replace(held, doubt=held.doubt or "tolerance", is_noisy=measured)
+        error = replace(compare(xp, got, right).error, ratio=10 ** ((gap_db - thresholds.UNEXPLAINED_DB) / 20))
+        detail = (
+            f"the values agree with the right ones to only {own_db:.1f} dB, where rounding leaves {noisiest_db:.1f} dB"
+        )
+        return replace(held, comparison=Comparison(error, detail), doubt=None)
 
     def _within_range(self, got: Array, want: Tensor) -> Array:
         """What outgrows the narrow float, as a mask of -3e38 does, is rightly infinite or the largest there is."""
