@@ -14,6 +14,7 @@ from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.report.evidence import Claim, Diagnosis, Requirement
 from nodewise.engine.report.schema import SNR_LIMIT_DB
 from nodewise.engine.report.wording import title
+from nodewise.engine.runtimes.protocol import UNITS
 
 SUDDEN = 0.4  # The share of a type's digits that one node must lose to be named. A slow decline is nobody's doing.
 NEARBY = 16  # The nodes before a NaN among which its cause is sought.
@@ -55,7 +56,8 @@ def _full_db(seen: Observation, name: str) -> float:
     """The agreement that one rounding to the tensor's type leaves. Integers count as exact as float32 can be."""
     dtype = getattr(seen.trace.arrays.get(name), "dtype", None)
     unit = precision_of(dtype if dtype is not None and is_float(dtype) else np.dtype("float32")).unit
-    return -20 * math.log10(max(unit, seen.trace.arithmetic.narrow_unit))
+    arithmetic = seen.trace.arithmetic
+    return -20 * math.log10(max(unit, arithmetic.narrow_unit, UNITS[arithmetic.narrowed.get(name, "float32")]))
 
 
 def _snr_db(seen: Observation, name: str) -> float:

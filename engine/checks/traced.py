@@ -23,7 +23,7 @@ from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import TRACE
 from nodewise.engine.report.wording import counted, listed
 from nodewise.engine.request import Budget, Request
-from nodewise.engine.runtimes.protocol import Arithmetic, Crash, Feeds, Saving, Script, Session, ValueInfo
+from nodewise.engine.runtimes.protocol import UNITS, Arithmetic, Crash, Feeds, Saving, Script, Session, ValueInfo
 
 Tensors = dict[str, HostValue]
 
@@ -107,19 +107,26 @@ def read_trace(request: Request, plan: Plan) -> TraceFile:
         if spare := list(recording.unmatched):
             remark(f"{model.name} has no tensor {listed(spare)}, so that part of {file} was not judged.")
     types = inferred_types(model.proto)
-    precision = request.options.deployment.precision or _stored_precision(recordings, types, file)
+    made = {name: found for name, found in types.items() if name in model.graph.producers}
+    arithmetic = _arithmetic(recordings, made, request.options.deployment.precision, file)
     runs = [(trial.sample, _tensors(model, recordings[trial.number], trial, types)) for trial in plan.trials]
-    return TraceFile((), f"the runtime behind {file}", Arithmetic(compiles=True, precision=precision), runs)
+    return TraceFile((), f"the runtime behind {file}", arithmetic, runs)
 
 
-def _stored_precision(recordings: Sequence[Recording], types: Mapping[str, Inferred], file: str) -> FloatFormat:
+def _arithmetic(
+    recordings: Sequence[Recording], types: Mapping[str, Inferred], stated: FloatFormat | None, file: str
+) -> Arithmetic:
+    """A file tells its precision only if all its float32 tensors are narrow. A few say nothing of the others."""
     wide = {name for name, found in types.items() if found.dtype == np.float32}
-    stored = {getattr(r.tensors[name], "dtype", None) for r in recordings for name in wide.intersection(r.tensors)}
-    for precision in ("bfloat16", "float16"):
-        if HALVES[precision] in stored:
-            remark(f"{file} holds float32 tensors as {precision}, so that was taken for its precision.")
-            return precision
-    return "float32"
+    stored = [(n, getattr(r.tensors[n], "dtype", None)) for r in recordings for n in r.tensors if n in wide]
+    narrowed = {name: half for name, dtype in stored for half in HALVES if dtype is not None and dtype == HALVES[half]}
+    if not stated and narrowed and all(name in narrowed for name, _ in stored):
+        stated = min(narrowed.values(), key=UNITS.__getitem__)
+        remark(f"{file} holds float32 tensors as {stated}, so that was taken for its precision.")
+    narrowed = {name: half for name, half in narrowed.items() if half != stated}
+    if narrowed:
+        remark(f"{file} holds {listed(list(narrowed))} in a narrower type, which was allowed for only there.")
+    return Arithmetic(compiles=True, precision=stated or "float32", is_dumped=True, narrowed=narrowed)
 
 
 def _tensors(model: Model, recording: Recording, trial: Trial, types: Mapping[str, Inferred]) -> Tensors:

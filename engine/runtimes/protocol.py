@@ -1,7 +1,7 @@
 """What the checks ask of the runtime that they judge."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,6 +40,9 @@ class Arithmetic:
     precision: FloatFormat = "float32"  # The narrowest in which one that compiles may compute a float32 model.
     # It quantises the inputs of matrix products with compressed weights to 8 bits, in groups of this many. Or 0.
     quantised_group: int = 0
+    is_dumped: bool = False  # The tensors are from a file, and not copies that a check has asked for.
+    # The float32 tensors that such a file holds in a narrower type, if `precision` does not cover that.
+    narrowed: Mapping[str, FloatFormat] = field(default_factory=dict, hash=False)
 
     @property
     def narrow_unit(self) -> float:

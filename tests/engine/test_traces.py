@@ -199,3 +199,13 @@ def test_a_long_region_is_held_to_the_noise_of_real_rounding(blocks, precision):
     assert "which rounding does not explain" in reports[1].nodes[-1].reason
     scaled = blocks.report({"t38": right * np.float32({"float16": 1.03}.get(precision, 1.25))}, precision=precision)
     assert (scaled.verdict, [finding.kind for finding in scaled.findings]) == ("fail", ["kernel"])
+
+
+def test_one_tensor_in_a_narrow_type_does_not_loosen_the_others(blocks):
+    whole, faulty = blocks.dumped(), blocks.dumped("n38", error=1e-3)
+    narrow = {"t3": whole["t3"].astype(np.float16)}
+    for others in (whole, {"t38": whole["t38"]}):
+        report = blocks.report(others | narrow)
+        assert (report.verdict, report.findings, "only there" in report.remarks[0]) == ("pass", [], True)
+        assert blocks.report(others | narrow | {"t38": faulty["t38"]}).verdict == "fail"
+    assert blamed(blocks.report(whole | {"t3": narrow["t3"] * np.float16(1.1)}))[0] == ("kernel", ["n3"])

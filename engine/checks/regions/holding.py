@@ -11,11 +11,12 @@ import numpy as np
 from nodewise.engine.checks.regions.noise import rounded_runs
 from nodewise.engine.compare.comparison import AGREEMENT, Comparison, compare
 from nodewise.engine.compare.reducer import reducer_for
+from nodewise.engine.deployment import FloatFormat
 from nodewise.engine.interpret.choices import left_open, open_elements
 from nodewise.engine.interpret.evaluate import has_body
 from nodewise.engine.interpret.perturb import Keep, finite, smoothed
 from nodewise.engine.interpret.wiring import Wiring
-from nodewise.engine.ir.graph import Graph, Node
+from nodewise.engine.ir.graph import DType, Graph, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
 from nodewise.engine.ops.bounds import ARITHMETIC
@@ -27,7 +28,7 @@ from nodewise.engine.pairs.pair import Doubt
 from nodewise.engine.pairs.replay import Loss, Replay
 from nodewise.engine.runtimes.trace import Trace
 
-HALVES = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+HALVES: dict[FloatFormat, DType] = {"float16": np.dtype(np.float16), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 # How many nodes back a fused kernel is supposed to begin. A layer normalisation, written out, is 9 deep.
 FUSION_DEPTHS = (1, 3, 9)
 # In a narrow float, a longer region's tolerance could hide a fault. But a fault is as far from the longer region's
@@ -36,6 +37,8 @@ FUSED_GAIN_DB = 0.5
 # Real kernels come within 3 dB of the noise of a rounded run. One that truncates has 6 dB more, and a second rounding
 # of each result 3 dB. Beyond this there is no verdict, and beyond UNEXPLAINED_DB a fault, if it shows in that share.
 NOISE_DB, FAULTY_SHARE = 12.0, 0.1
+# So many nodes behind a tensor that a file holds in a narrow type may have been computed in that type too.
+LAST_LAYER = 12
 LARGEST_GROUP = 1024  # A larger size stands for a whole row, in which one value rarely holds all the power.
 
 
@@ -86,7 +89,10 @@ class Regions:
         """A runtime may hand over a rounded copy of a half-precision tensor, and go on from the unrounded one."""
         arithmetic, arrays = self.trace.arithmetic, self.trace.arrays
         read = {getattr(arrays.get(name), "dtype", None) for node in nodes for name in node.reads}
-        halves = [dtype for name, dtype in HALVES.items() if name == arithmetic.precision or dtype in read]
+        near = [name for node in nodes[-1:] for name in node.writes]
+        near += _read_by(nodes) if arithmetic.narrowed and self._length(nodes) <= LAST_LAYER else ()
+        used = {arithmetic.precision, *map(arithmetic.narrowed.get, near)}
+        halves = [dtype for name, dtype in HALVES.items() if name in used or dtype in read]
         narrow = max(map(precision_of, halves), key=lambda precision: precision.unit, default=None)
         unit = narrow.unit if narrow else arithmetic.narrow_unit * any(map(is_product, nodes))
         unit = max(unit, self._quantising_unit(nodes))
@@ -131,7 +137,7 @@ class Regions:
             return Held(name, nodes, doubt="open") if is_drawn else Held(name, nodes, compare(xp, got.data, want.data))
         # A quantised kernel may round differently on its way, and so land on the next step.
         steps = int(is_quantised(nodes[-1]) and want.dtype.itemsize <= 2)
-        loss, values = self.loss(nodes), self._within_range(got.data, want)
+        loss, values = self.loss(nodes), self._within_range(name, got.data, want)
         agrees = partial(agreement, device, replay, name, want=want, loss=loss, steps=steps)
         comparison = agrees(values)
         if comparison.failed and any(map(replay.is_open, nodes)):
@@ -172,9 +178,12 @@ class Regions:
         )
         return replace(held, comparison=Comparison(error, detail), doubt=None)
 
-    def _within_range(self, got: Array, want: Tensor) -> Array:
+    def _within_range(self, name: str, got: Array, want: Tensor) -> Array:
         """What outgrows the narrow float, as a mask of -3e38 does, is rightly infinite or the largest there is."""
-        if (half := HALVES.get(self.trace.arithmetic.precision)) is None or not is_float(want.dtype):
+        arithmetic = self.trace.arithmetic
+        if (half := HALVES.get(arithmetic.narrowed.get(name, arithmetic.precision))) is None or not is_float(
+            want.dtype
+        ):
             return got
         xp, narrow = self.trace.device.xp, precision_of(half)
         limit, right = np.float64(narrow.largest * (1 - 2 * narrow.unit)), want.data
@@ -212,6 +221,11 @@ class Regions:
     def as_fused(self, failed: Held, wrong: Container[Node]) -> Held:
         """A runtime that compiles may compute a tensor from earlier ones, beside the copies that it was asked for."""
         producers, skipped, edge = self.graph.producers, set[str](), failed.nodes
+        if (narrowed := self.trace.arithmetic.narrowed).keys() & set(_read_by(failed.nodes)):
+            # Only the file's copies may have been rounded, and then the whole way must be right in the wide type.
+            longer = self.held(failed.name, self._replay(narrowed))
+            if longer.passed and not self.loss(longer.nodes).unit:
+                return replace(longer, nodes=failed.nodes)
         for depth in range(1, FUSION_DEPTHS[-1] + 1):
             reads = {name for node in edge for name in node.reads if self.is_shown(name)} - skipped
             reads = {name for name in reads if producers[name] not in wrong}
