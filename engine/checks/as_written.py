@@ -18,6 +18,10 @@ from nodewise.engine.runtimes.trace import Trace
 
 ANOTHER_WAY = "Express that node another way, or try another release or provider of onnxruntime."
 BY_REGIONS = "Tensors are missing here, so these nodes were judged together, by the next tensor that is there."
+FOLDED = "The provider crashes with no optimiser, so the model as written was run with the basic optimisations."
+MISCOPIED = (
+    "Only this check asks for that copy. The nodes that read the tensor are right, so the model is not affected."
+)
 SATURATION = (
     "The likely cause is saturation: on x86 processors without VNNI, onnxruntime adds pairs of 8-bit products in 16 "
     "bits. Quantise with reduce_range=True, or with unsigned weights."
@@ -77,4 +81,6 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
         n.name for n, found in seen.judgements.items() if isinstance(found, ByRegion) and found.status == "ok"
     ]:
         yield Limit("fallback", indirect, BY_REGIONS)
+    if seen.trace.is_folded:
+        yield Limit("fallback", [], FOLDED)
     yield from (OutputReport(name, drifts.get(name)) for name in seen.graph.outputs)

@@ -32,7 +32,7 @@ Tensors = dict[str, HostValue]
 class TraceFile:
     """It is its own session, which gives for each trial's sample what the file holds for it."""
 
-    name, version, provider, is_live = TRACE, "", "unknown", False
+    name, version, provider, is_live, folding = TRACE, "", "unknown", False, None
     shortcomings: Sequence[str]
     title: str
     written_arithmetic: Arithmetic
@@ -121,7 +121,7 @@ def _arithmetic(
     stored = [(n, getattr(r.tensors[n], "dtype", None)) for r in recordings for n in r.tensors if n in wide]
     narrowed = {name: half for name, dtype in stored for half in HALVES if dtype is not None and dtype == HALVES[half]}
     if not stated and narrowed and all(name in narrowed for name, _ in stored):
-        stated = min(narrowed.values(), key=UNITS.__getitem__)
+        stated = max(narrowed.values(), key=UNITS.__getitem__)
         remark(f"{file} holds float32 tensors as {stated}, so that was taken for its precision.")
     narrowed = {name: half for name, half in narrowed.items() if half != stated}
     if narrowed:

@@ -116,6 +116,10 @@ class Runtime(Protocol):
     def written_arithmetic(self) -> Arithmetic: ...
 
     @property
+    def folding(self) -> Deployment | None:
+        """As written, but with constants folded. None unless it compiles, and may need that to run a model."""
+
+    @property
     def version(self) -> str: ...
 
     @property

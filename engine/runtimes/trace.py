@@ -4,10 +4,11 @@ A trace that outgrows the memory budget is taken in segments of the graph, and k
 """
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from itertools import groupby
+from typing import Literal, TypeVar
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from nodewise.engine.arrays.mapped import count_read, spilled
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.onnx_saving import exposing
 from nodewise.engine.formats.onnx_subgraphs import model_of_body, model_of_segment
+from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.bodies import Body
 from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ir.values import Array, Tensor, is_numbers
@@ -31,6 +33,7 @@ from nodewise.engine.runtimes.segments import (
     weight_bytes,
 )
 
+Found = TypeVar("Found")
 SPILLED_BYTES = 1 << 12  # Smaller tensors stay in memory.
 INT32_ENDS = (-(2**31), 2**31 - 1)
 
@@ -45,6 +48,7 @@ class Trace:
     rounded: "Trace | None" = None
     segments: int = 1
     arithmetic: Arithmetic = field(default_factory=Arithmetic)  # If that compiles, tensors may be missing.
+    is_folded: bool = False  # The runtime ran it only with its basic optimisations.
 
     def tensor(self, name: str) -> Tensor | None:
         return self.device.upload(self.arrays[name]) if name in self.arrays else None
@@ -104,8 +108,9 @@ class Tracer:
         runtime: Runtime,
         deployment: Deployment | None = None,
         once: bool = False,
+        is_body: bool = False,
     ) -> None:
-        self._once = once
+        self._once, self._is_body = once, is_body
         self._proto, self._graph, self._device = proto, graph, device
         self._runtime, self._deployment = runtime, deployment
         self._inner: dict[tuple[Node, Body], Tracer] = {}
@@ -113,6 +118,7 @@ class Tracer:
         self._types: dict[str, str] = {}  # As onnxruntime writes them.
         self._ranked: set[str] = set()  # The tensors whose rank it infers.
         self._providers: dict[str, str | None] = {}
+        self._retreats = 0  # How many times fewer tensors had to be exposed.
 
     @property
     def graph(self) -> Graph:
@@ -120,20 +126,55 @@ class Tracer:
 
     def plan(self, sample: Mapping[str, HostArray]) -> list[Segment]:
         graph, weights, strict = self._graph, weight_bytes(self._graph), self._device.strict
-        if not self._runtime.is_live:
+        if not self._runtime.is_live or self._retreats:
             return [graph.nodes]
         room = room_for_a_trace(self._device) - 2 * weights
-        if weights <= HEAVY_BYTES and room > 0 and guessed_bytes(self._whole(()), graph, sample, strict) <= room:
-            return [graph.nodes]
+        if weights <= HEAVY_BYTES and room > 0:
+            session = self._retreating(lambda: self._whole(()))
+            if self._retreats or guessed_bytes(session, graph, sample, strict) <= room:
+                return [graph.nodes]
         return measured_segments(self._runtime.output_sizes(self._proto, sample), graph, sample, self._device)
 
     def trace(self, sample: Mapping[str, HostArray], segments: Sequence[Segment] = ()) -> Trace:
         segments = segments or self.plan(sample)
-        plain = self._run(sample, segments, ())
+        plain = self._retreating(lambda: self._run(sample, [self._graph.nodes] if self._retreats else segments, ()))
         if plain.arithmetic.compiles:  # No barrier holds there.
             return plain
         narrow = {name for name in self._graph.producers if self._types[name] == "tensor(float16)"}
         return replace(plain, rounded=self._run(sample, segments, narrow)) if narrow else plain
+
+    def _retreating(self, attempt: Callable[[], Found]) -> Found:
+        """A compiler may fail on a tensor that only this check asks for. So a crash stands only with none exposed."""
+        before = self._retreats
+        while True:
+            try:
+                return attempt()
+            except Crash as crash:
+                if crash.lacks_memory or len(self._exposures) == 1:
+                    raise
+                self._sessions.clear()
+                self._retreats += 1
+                if self._retreats == len(self._exposures):
+                    self._retreats = before
+                    raise
+
+    @cached_property
+    def _exposures(self) -> list[tuple[list[str], Deployment | None]]:
+        """The tensors to ask for, ever fewer: all, no weights, no shapes, those with several readers, and none.
+
+        Each set is tried as written, and then with constants folded, which some providers rely on.
+        """
+        graph, runtime = self._graph, self._runtime
+        weights = _constants(graph) if runtime.written_arithmetic.compiles else {}
+        every = [name for name in graph.producers if name not in weights]
+        if not (runtime.written_arithmetic.compiles and runtime.is_live) or self._is_body:
+            return [(every, None)]
+        wiring = Wiring(graph, (port.name for port in graph.inputs if port.name not in graph.constants))
+        varying = [name for name in every if name in wiring.varying]
+        values = [name for name in varying if name not in wiring.sizes]
+        forks = [name for name in values if len(wiring.readers.get(name, ())) > 1]
+        ways = (None, runtime.folding) if runtime.folding else (None,)
+        return [(names, way) for names, _ in groupby([every, varying, values, forks, []]) for way in ways]
 
     def trace_body(
         self, node: Node, body: Body, values: Mapping[str, HostValue], sources: Mapping[str, str]
@@ -148,7 +189,7 @@ class Tracer:
             weights = {name: values[name] for name, source in sources.items() if self._is_weight(source)}
             types = {name: self._types.get(sources.get(name, "")) for name in values if name not in weights}
             proto, graph = model_of_body(self._proto, body, values, weights, types)
-            self._inner[node, body] = Tracer(proto, graph, self._device, self._runtime, self._deployment)
+            self._inner[node, body] = Tracer(proto, graph, self._device, self._runtime, self._deployment, is_body=True)
         inner = self._inner[node, body]
         return inner.trace({port.name: values[port.name] for port in inner._graph.inputs}, [inner._graph.nodes]), inner
 
@@ -186,14 +227,13 @@ class Tracer:
             self._sessions.clear()
         arithmetic = self._runtime.written_arithmetic
         traced = _as_compiled(self._graph, traced) if arithmetic.compiles else traced
-        return Trace(self._device, {**self.weights, **sample, **traced}, self._providers, None, count, arithmetic)
+        arrays, is_folded = {**self.weights, **sample, **traced}, bool(self._exposures[self._retreats][1])
+        return Trace(self._device, arrays, self._providers, None, count, arithmetic, is_folded)
 
     def _whole(self, narrow: Collection[str]) -> Session:
         if bool(narrow) not in self._sessions:
-            graph = self._graph
-            weights = _constants(graph) if self._runtime.written_arithmetic.compiles else {}
-            proto = exposing(self._proto, (name for name in graph.producers if name not in weights))
-            self._sessions[bool(narrow)] = self._open(proto, graph.nodes, narrow)
+            proto = exposing(self._proto, self._exposures[self._retreats][0])
+            self._sessions[bool(narrow)] = self._open(proto, self._graph.nodes, narrow)
         return self._sessions[bool(narrow)]
 
     def _part(
@@ -207,7 +247,10 @@ class Tracer:
         return made | spilled({n: v for n, v in made.items() if is_numbers(v) and v.nbytes >= SPILLED_BYTES})
 
     def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str]) -> Session:
-        session = self._runtime.open_as_written(_with_barriers(proto, narrow), self._deployment)
+        if folding := self._exposures[self._retreats][1]:
+            session = self._runtime.open_as_deployed(proto, folding)
+        else:
+            session = self._runtime.open_as_written(_with_barriers(proto, narrow), self._deployment)
         if not narrow:
             self._types |= {value.name: value.type for value in (*session.inputs, *session.outputs)}
             self._ranked |= {value.name for value in session.outputs if value.shape}

@@ -2,7 +2,7 @@
 
 import io
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -187,3 +187,32 @@ def test_a_runtime_is_one_folder(monkeypatch, tmp_path):
     monkeypatch.setattr(runtimes, "__path__", [*runtimes.__path__, str(ROOT / "examples")])
     report = report_on(TINY, TINY_INPUTS, target=Target("reference"))
     assert (report.verdict, report.environment.runtime.name) == ("pass", "reference")
+
+
+@pytest.mark.parametrize("most_exposed", [38, 10, 0])
+def test_a_crash_that_only_exposing_causes_is_not_the_models(blocks, most_exposed):
+    def run(session, feeds, device):
+        if len(session.outputs) - 1 >= max(most_exposed, 1):
+            raise Crash("Output names mismatch")
+        return session.run(feeds, device)
+
+    def wrong(model, deployment):
+        plant(model, ["n23"] * (deployment.level == "all"))
+
+    runtime = Compiling("NpuExecutionProvider", run_as_written=run, run_as_deployed=run)
+    report = report_on(*blocks, runtime=runtime)
+    assert (report.verdict, any("judged together" in limit.message for limit in report.coverage)) == ("pass", True)
+    ((kind, nodes),) = blamed(report_on(*blocks, runtime=replace(runtime, rewrite_as_deployed=wrong)))
+    assert (kind, "n23" in nodes) == ("optimizer", True)
+
+
+def test_a_provider_that_needs_constants_folded_is_checked_that_way_and_says_so(blocks):
+    def crash(session, feeds, device):
+        if "t38" in (value.name for value in session.outputs):
+            raise Crash("Output names mismatch")
+        return session.run(feeds, device)
+
+    runtime = Compiling("NpuExecutionProvider", run_as_written=crash)
+    report = report_on(*blocks, runtime=runtime)
+    assert (report.verdict, any("basic optimisations" in limit.message for limit in report.coverage)) == ("pass", True)
+    assert blamed(report_on(*blocks, runtime=replace(runtime, run_as_deployed=crash)))[0][0] == "crash"

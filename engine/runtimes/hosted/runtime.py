@@ -36,6 +36,7 @@ def refuse_session_settings(deployment: Deployment, title: str) -> None:
 class HostedRuntime:
     title: ClassVar[str]
     is_live: ClassVar[bool] = True
+    folding: ClassVar[None] = None
     shortcomings: ClassVar[tuple[str, ...]] = ()
     written_arithmetic: ClassVar[Arithmetic] = Arithmetic(compiles=True)
 

@@ -81,6 +81,10 @@ class OnnxRuntime:
         return Deployment("none", provider_options=options, memory_reuse=False, precision=self.shipped.precision)
 
     @property
+    def folding(self) -> Deployment | None:
+        return None if self.provider in WITH_A_GRAPH else replace(self._as_written, level="basic")
+
+    @property
     def written_arithmetic(self) -> Arithmetic:
         return Arithmetic() if self.provider in WITH_A_GRAPH else self.arithmetic(self._as_written)
 
