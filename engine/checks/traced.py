@@ -16,7 +16,7 @@ from nodewise.engine.feeds.expectations import read_expected
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_saving import Inferred, inferred_types
-from nodewise.engine.ir.graph import Graph, Sample
+from nodewise.engine.ir.graph import DType, Graph, Sample
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, is_numbers
 from nodewise.engine.report.remarks import remark
@@ -118,15 +118,22 @@ def _arithmetic(
 ) -> Arithmetic:
     """A file tells its precision only if all its float32 tensors are narrow. A few say nothing of the others."""
     wide = {name for name, found in types.items() if found.dtype == np.float32}
-    stored = [(n, getattr(r.tensors[n], "dtype", None)) for r in recordings for n in r.tensors if n in wide]
-    narrowed = {name: half for name, dtype in stored for half in HALVES if dtype is not None and dtype == HALVES[half]}
-    if not stated and narrowed and all(name in narrowed for name, _ in stored):
-        stated = max(narrowed.values(), key=UNITS.__getitem__)
+    stored = [(name, y) for r in recordings for name, y in r.tensors.items() if name in wide and is_numbers(y)]
+    narrowed = {name: half for name, values in stored for half in HALVES if values.dtype == HALVES[half]}
+    coarsest = max(narrowed.values(), key=UNITS.__getitem__, default=None)
+    # An output is widened when it is read, and by many runtimes, so its values have to tell.
+    if not stated and coarsest and all(name in narrowed or _fits(y, HALVES[coarsest]) for name, y in stored):
+        stated = coarsest
         remark(f"{file} holds float32 tensors as {stated}, so that was taken for its precision.")
     narrowed = {name: half for name, half in narrowed.items() if half != stated}
     if narrowed:
         remark(f"{file} holds {listed(list(narrowed))} in a narrower type, which was allowed for only there.")
     return Arithmetic(compiles=True, precision=stated or "float32", is_dumped=True, narrowed=narrowed)
+
+
+def _fits(values: Array, dtype: DType) -> bool:
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.astype(dtype).astype(values.dtype), values, equal_nan=values.dtype.kind == "f")
 
 
 def _tensors(model: Model, recording: Recording, trial: Trial, types: Mapping[str, Inferred]) -> Tensors:
