@@ -61,6 +61,9 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
         yield Claim(about, judgement.reason if judgement.status == "unchecked" else None)
         if isinstance(judgement, ByRegion) and len(judgement.suspects) > 1:
             yield _in_a_region(judgement, feeds)
+        elif isinstance(judgement, ByRegion) and judgement.is_miscopied:
+            headline = f"onnxruntime hands over a wrong copy of the result of {title(node)}"
+            yield Diagnosis("kernel", "note", about.nodes, headline, MISCOPIED)
         elif judgement.status == "wrong":
             headline = f"onnxruntime computes {title(node)} wrongly from its own inputs"
             saturates = not isinstance(judgement, ByRegion) and _may_saturate(node, seen.trace)

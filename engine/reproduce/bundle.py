@@ -28,6 +28,7 @@ from nodewise.engine.ir.graph import Graph, HostArray, Node
 from nodewise.engine.ir.values import Array, Tensor
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.report.evidence import Diagnosis, FaultCase
+from nodewise.engine.report.wording import listed
 from nodewise.engine.reproduce.placing import place
 from nodewise.engine.runtimes import drivers
 from nodewise.engine.runtimes.excerpt import declared, ever_larger, excerpt
@@ -62,6 +63,16 @@ class Bundle:
                         written.append(place(Path(draft), folder / f"test_{number}_{fault.kind}"))
                         break
         return written
+
+    def shortfall(self, written: Sequence[Path]) -> str | None:
+        """What to tell the user if `write` gave fewer folders than there are faults."""
+        tried = self.faults[:MAX_REPRODUCTIONS]
+        numbers = {int(folder.name.split("_")[1]) for folder in written}
+        lacking = [fault for number, fault in enumerate(tried, 1) if number not in numbers]
+        places = [fault.nodes[-1] if fault.nodes else "the model" for fault in lacking]
+        said = [f"No reproduction was written for {listed(places)}: no script showed that fault again."] * bool(places)
+        said += [f"Only the first {len(tried)} faults get a reproduction."] * (len(tried) < len(self.faults))
+        return " ".join(said) or None
 
     def _values(self, shown: FaultCase) -> Mapping[str, Array]:
         """What the nodes really read: onnxruntime's tensors, or the engine's where onnxruntime has none."""

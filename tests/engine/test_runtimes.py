@@ -216,3 +216,16 @@ def test_a_provider_that_needs_constants_folded_is_checked_that_way_and_says_so(
     report = report_on(*blocks, runtime=runtime)
     assert (report.verdict, any("basic optimisations" in limit.message for limit in report.coverage)) == ("pass", True)
     assert blamed(report_on(*blocks, runtime=replace(runtime, run_as_deployed=crash)))[0][0] == "crash"
+
+
+def test_a_wrong_copy_that_no_node_has_read_is_a_note_and_a_wrong_result_is_not(blocks):
+    def miscopied(session, feeds, device):
+        return {name: -values if name == "t14" else values for name, values in session.run(feeds).items()}
+
+    report = report_on(*blocks, runtime=Compiling("NpuExecutionProvider", run_as_written=miscopied))
+    assert (report.verdict, [(found.severity, found.nodes) for found in report.findings]) == (
+        "pass",
+        [("note", ["n14"])],
+    )
+    runtime = Compiling("NpuExecutionProvider", rewrite_as_written=lambda model, _: plant(model, ["n14"]))
+    assert blamed(report_on(*blocks, runtime=runtime)) == [("kernel", ["n14"])]

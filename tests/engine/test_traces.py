@@ -160,7 +160,9 @@ def test_a_reproduction_shows_the_traced_values_until_right_ones_are_saved(block
         return subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True).returncode
 
     whole = blocks.dumped("n14")
-    (folder,) = blocks.outcome({name: whole[name] for name in ("t12", "t15", "t38")}).bundle.write(tmp_path)
+    bundle = blocks.outcome({name: whole[name] for name in ("t12", "t15", "t38")}).bundle
+    (folder,) = bundle.write(tmp_path)
+    assert (bundle.shortfall([folder]), bundle.shortfall([]).startswith("No reproduction was written")) == (None, True)
     assert ([node.name for node in onnx.load(folder / "model.onnx").graph.node], run()) == (["n13", "n14", "n15"], 1)
     np.savez(folder / "traced.npz", t15=blocks.dumped()["t15"])
     assert run() == 0

@@ -1,7 +1,7 @@
 """From what the regions show to a judgement of each node, and to the few nodes that a fault can lie in."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nodewise.engine.checks.regions.holding import Held, Regions
@@ -26,6 +26,7 @@ class ByRegion(Judgement):
     detail: str = ""
     doubt: Doubt | None = None
     is_noisy: bool = False
+    is_miscopied: bool = False  # The runtime handed over a wrong copy of its result, and went on from the right one.
 
 
 UNSEEN = ByRegion("unchecked", "The trace holds neither its result nor any tensor that is computed from it.")
@@ -63,6 +64,24 @@ class _Judging(Regions):
         hidden = [node for node in local if not all(name in self.trace.arrays for name in (*node.reads, *node.writes))]
         rows = dict.fromkeys(hidden, UNSEEN) | dict(self._rows(regions)) | by_own_rules
         return {node: rows.get(node, judgement) for node, judgement in found.items()}
+
+    def without(self, nodes: Sequence[Node]) -> "_Judging":
+        """As if their results were hidden."""
+        hidden = {name for node in nodes for name in node.writes}
+        arrays = {name: value for name, value in self.trace.arrays.items() if name not in hidden}
+        return _Judging(self.graph, replace(self.trace, arrays=arrays))
+
+    def is_miscopied(self, node: Node) -> bool:
+        """Whether what follows a wrong result is right without it, and plainly was not computed from its values."""
+        after = self.wiring.after(node.writes, self.is_shown)
+        following = [name for reader in after for name in reader.writes if self.is_shown(name)]
+        if not following or not set(node.writes).isdisjoint(self.graph.outputs):
+            return False
+        hiding, values = self.without([node]), [name for name in following if name not in self.wiring.sizes]
+        if not all(hiding.held(name).passed for name in following):
+            return False
+        # Readers that are right either way may only be too coarse to show a real fault.
+        return not values or any(self.held(name).comparison.failed for name in values)
 
     def _with_open_answers(self, node: Node) -> Judgement | None:
         """A node that draws, or that has several right answers, by its own rules. Its inputs may be computed.
@@ -158,4 +177,12 @@ def _wrong(held: Held, suspects: Sequence[Node]) -> ByRegion:
 
 def settled(graph: Graph, trace: Trace, local: dict[Node, Judgement]) -> dict[Node, Judgement]:
     """The local judgements stand as they are, unless the runtime compiles."""
-    return _Judging(graph, trace).settled(local) if trace.arithmetic.compiles else local
+    if not trace.arithmetic.compiles:
+        return local
+    found = (judging := _Judging(graph, trace)).settled(local)
+    wrong = [node for node in found if found[node].status == "wrong" and all(map(judging.is_shown, node.writes))]
+    # A file's tensors are what the user asks about, whether or not anything was computed from them.
+    if trace.arithmetic.is_dumped or not (miscopied := list(filter(judging.is_miscopied, wrong))):
+        return found
+    found = judging.without(miscopied).settled(local)
+    return found | {node: ByRegion("ok", is_miscopied=True) for node in miscopied if found[node].status == "ok"}
