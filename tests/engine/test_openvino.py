@@ -169,3 +169,8 @@ def test_a_decoder_runs_through_its_cache(openvino, tmp_path):
     onnx.save(decoder(), tmp_path / "model.onnx")
     report = report_on(tmp_path / "model.onnx", runtime=openvino, steps=1)
     assert (report.verdict, report.generation.steps) == ("pass", 1)
+
+
+def test_its_erf_has_an_absolute_error_near_zero(openvino, tmp_path):
+    x = np.geomspace(1e-9, 6, 4096, dtype=F32) * np.resize(F32([1, -1]), 4096)
+    assert report_on(*single(tmp_path, "Erf (x)", x, {}), runtime=openvino, precision="float32").verdict == "pass"
