@@ -82,6 +82,8 @@ def _check(task: Task, device: "Device", distrusted: Sequence[Distrust], send: S
         send("status", Status("reproducing"))
         with writing(task.bundle):
             folders = outcome.bundle.write(task.bundle)
+        if shortfall := outcome.bundle.shortfall(folders):
+            send("remark", shortfall)
     send("reproductions", list(map(str, folders)))
 
 

@@ -144,6 +144,8 @@ def attempt(child: Child, task: Task, watch: Watch) -> Result:
                     status = Status(**fields)
                 case {"report": fields}:
                     result = Result(reports.validate_python(fields))
+                case {"remark": words} if result:
+                    result = Result(replace(result.report, remarks=[*result.report.remarks, words]))
                 case {"reproductions": folders} if result:
                     reusable = True
                     return replace(result, reproductions=list(map(Path, folders)))

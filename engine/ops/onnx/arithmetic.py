@@ -102,7 +102,9 @@ def sqrt(xp: ArrayModule, x: Array) -> Result:
 
 @op("Erf", since=9)
 def erf(xp: ArrayModule, x: Array) -> Result:
-    return rounded(kernels.erf(xp, x), LIBRARY)
+    # The usual polynomial gives 1 - p(t) exp(-x^2) in float32, which cancels near 0.
+    y = kernels.erf(xp, x)
+    return Result(y, lambda p: LIBRARY * xp.maximum(p.unit * abs(y), p.sum_unit)) if y.dtype.kind == "f" else Result(y)
 
 
 @op("Sin", since=7)
