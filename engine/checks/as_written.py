@@ -18,6 +18,10 @@ from nodewise.engine.runtimes.trace import Trace
 
 ANOTHER_WAY = "Express that node another way, or try another release or provider of onnxruntime."
 BY_REGIONS = "Tensors are missing here, so these nodes were judged together, by the next tensor that is there."
+FOLDED = "The provider crashes with no optimiser, so the model as written was run with the basic optimisations."
+MISCOPIED = (
+    "Only this check asks for that copy. The nodes that read the tensor are right, so the model is not affected."
+)
 SATURATION = (
     "The likely cause is saturation: on x86 processors without VNNI, onnxruntime adds pairs of 8-bit products in 16 "
     "bits. Quantise with reduce_range=True, or with unsigned weights."
@@ -57,6 +61,9 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
         yield Claim(about, judgement.reason if judgement.status == "unchecked" else None)
         if isinstance(judgement, ByRegion) and len(judgement.suspects) > 1:
             yield _in_a_region(judgement, feeds)
+        elif isinstance(judgement, ByRegion) and judgement.is_miscopied:
+            headline = f"onnxruntime hands over a wrong copy of the result of {title(node)}"
+            yield Diagnosis("kernel", "note", about.nodes, headline, MISCOPIED)
         elif judgement.status == "wrong":
             headline = f"onnxruntime computes {title(node)} wrongly from its own inputs"
             saturates = not isinstance(judgement, ByRegion) and _may_saturate(node, seen.trace)
@@ -77,4 +84,6 @@ def as_written(seen: Observation, feeds: Sample) -> Iterator[Evidence]:
         n.name for n, found in seen.judgements.items() if isinstance(found, ByRegion) and found.status == "ok"
     ]:
         yield Limit("fallback", indirect, BY_REGIONS)
+    if seen.trace.is_folded:
+        yield Limit("fallback", [], FOLDED)
     yield from (OutputReport(name, drifts.get(name)) for name in seen.graph.outputs)

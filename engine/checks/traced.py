@@ -16,14 +16,14 @@ from nodewise.engine.feeds.expectations import read_expected
 from nodewise.engine.feeds.recording import Recording
 from nodewise.engine.formats.model import Model
 from nodewise.engine.formats.onnx_saving import Inferred, inferred_types
-from nodewise.engine.ir.graph import Graph, Sample
+from nodewise.engine.ir.graph import DType, Graph, Sample
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, is_numbers
 from nodewise.engine.report.remarks import remark
 from nodewise.engine.report.schema import TRACE
 from nodewise.engine.report.wording import counted, listed
 from nodewise.engine.request import Budget, Request
-from nodewise.engine.runtimes.protocol import Arithmetic, Crash, Feeds, Saving, Script, Session, ValueInfo
+from nodewise.engine.runtimes.protocol import UNITS, Arithmetic, Crash, Feeds, Saving, Script, Session, ValueInfo
 
 Tensors = dict[str, HostValue]
 
@@ -32,7 +32,7 @@ Tensors = dict[str, HostValue]
 class TraceFile:
     """It is its own session, which gives for each trial's sample what the file holds for it."""
 
-    name, version, provider, is_live = TRACE, "", "unknown", False
+    name, version, provider, is_live, folding = TRACE, "", "unknown", False, None
     shortcomings: Sequence[str]
     title: str
     written_arithmetic: Arithmetic
@@ -107,19 +107,33 @@ def read_trace(request: Request, plan: Plan) -> TraceFile:
         if spare := list(recording.unmatched):
             remark(f"{model.name} has no tensor {listed(spare)}, so that part of {file} was not judged.")
     types = inferred_types(model.proto)
-    precision = request.options.deployment.precision or _stored_precision(recordings, types, file)
+    made = {name: found for name, found in types.items() if name in model.graph.producers}
+    arithmetic = _arithmetic(recordings, made, request.options.deployment.precision, file)
     runs = [(trial.sample, _tensors(model, recordings[trial.number], trial, types)) for trial in plan.trials]
-    return TraceFile((), f"the runtime behind {file}", Arithmetic(compiles=True, precision=precision), runs)
+    return TraceFile((), f"the runtime behind {file}", arithmetic, runs)
 
 
-def _stored_precision(recordings: Sequence[Recording], types: Mapping[str, Inferred], file: str) -> FloatFormat:
+def _arithmetic(
+    recordings: Sequence[Recording], types: Mapping[str, Inferred], stated: FloatFormat | None, file: str
+) -> Arithmetic:
+    """A file tells its precision only if all its float32 tensors are narrow. A few say nothing of the others."""
     wide = {name for name, found in types.items() if found.dtype == np.float32}
-    stored = {getattr(r.tensors[name], "dtype", None) for r in recordings for name in wide.intersection(r.tensors)}
-    for precision in ("bfloat16", "float16"):
-        if HALVES[precision] in stored:
-            remark(f"{file} holds float32 tensors as {precision}, so that was taken for its precision.")
-            return precision
-    return "float32"
+    stored = [(name, y) for r in recordings for name, y in r.tensors.items() if name in wide and is_numbers(y)]
+    narrowed = {name: half for name, values in stored for half in HALVES if values.dtype == HALVES[half]}
+    coarsest = max(narrowed.values(), key=UNITS.__getitem__, default=None)
+    # An output is widened when it is read, and by many runtimes, so its values have to tell.
+    if not stated and coarsest and all(name in narrowed or _fits(y, HALVES[coarsest]) for name, y in stored):
+        stated = coarsest
+        remark(f"{file} holds float32 tensors as {stated}, so that was taken for its precision.")
+    narrowed = {name: half for name, half in narrowed.items() if half != stated}
+    if narrowed:
+        remark(f"{file} holds {listed(list(narrowed))} in a narrower type, which was allowed for only there.")
+    return Arithmetic(compiles=True, precision=stated or "float32", is_dumped=True, narrowed=narrowed)
+
+
+def _fits(values: Array, dtype: DType) -> bool:
+    with np.errstate(all="ignore"):
+        return np.array_equal(values.astype(dtype).astype(values.dtype), values, equal_nan=values.dtype.kind == "f")
 
 
 def _tensors(model: Model, recording: Recording, trial: Trial, types: Mapping[str, Inferred]) -> Tensors:

@@ -160,7 +160,9 @@ def test_a_reproduction_shows_the_traced_values_until_right_ones_are_saved(block
         return subprocess.run([sys.executable, folder / "reproduce.py"], capture_output=True).returncode
 
     whole = blocks.dumped("n14")
-    (folder,) = blocks.outcome({name: whole[name] for name in ("t12", "t15", "t38")}).bundle.write(tmp_path)
+    bundle = blocks.outcome({name: whole[name] for name in ("t12", "t15", "t38")}).bundle
+    (folder,) = bundle.write(tmp_path)
+    assert (bundle.shortfall([folder]), bundle.shortfall([]).startswith("No reproduction was written")) == (None, True)
     assert ([node.name for node in onnx.load(folder / "model.onnx").graph.node], run()) == (["n13", "n14", "n15"], 1)
     np.savez(folder / "traced.npz", t15=blocks.dumped()["t15"])
     assert run() == 0
@@ -188,3 +190,24 @@ def test_the_users_own_names_stay_when_the_runtimes_is_put_in(tmp_path):
     message = case.report(case.dumped("my onnxruntime op")).findings[0].message
     assert message.startswith("The runtime behind trace.npz computes my onnxruntime op (Exp) wrongly")
     assert 'In "onnxruntime", ' in message
+
+
+@pytest.mark.parametrize("precision", HALVES)
+def test_a_long_region_is_held_to_the_noise_of_real_rounding(blocks, precision):
+    right, rounded = blocks.dumped()["t38"], blocks.dumped(rounded_to=HALVES[precision])["t38"]
+    noisier = (right + np.float32(times) * (rounded - right) for times in (1, 7, 20))
+    reports = [blocks.report({"t38": values}, precision=precision) for values in noisier]
+    assert [report.verdict for report in reports] == ["pass", "incomplete", "fail"]
+    assert "which rounding does not explain" in reports[1].nodes[-1].reason
+    scaled = blocks.report({"t38": right * np.float32({"float16": 1.03}.get(precision, 1.25))}, precision=precision)
+    assert (scaled.verdict, [finding.kind for finding in scaled.findings]) == ("fail", ["kernel"])
+
+
+def test_one_tensor_in_a_narrow_type_does_not_loosen_the_others(blocks):
+    whole, faulty = blocks.dumped(), blocks.dumped("n38", error=1e-3)
+    narrow = {"t3": whole["t3"].astype(np.float16)}
+    for others in (whole, {"t38": whole["t38"]}):
+        report = blocks.report(others | narrow)
+        assert (report.verdict, report.findings, "only there" in report.remarks[0]) == ("pass", [], True)
+        assert blocks.report(others | narrow | {"t38": faulty["t38"]}).verdict == "fail"
+    assert blamed(blocks.report(whole | {"t3": narrow["t3"] * np.float16(1.1)}))[0] == ("kernel", ["n3"])
