@@ -21,6 +21,8 @@ from nodewise.engine.request import PREPROCESSOR, Request
 from nodewise.engine.runtimes.choosing import runtime_for
 from nodewise.engine.runtimes.protocol import Runtime
 
+ELSEWHERE = "On generated inputs of other sizes,"
+
 
 def fix(
     request: Request,
@@ -72,6 +74,9 @@ def fix(
     search = next((step.search for step in reversed(steps) if step.search), None)
     if report.verdict == "pass" and (unproven := mending.unproven):
         report = replace(report, verdict="incomplete", summary=unproven[0].message, coverage=unproven + report.coverage)
+    if faults := [replace(f, message=f"{ELSEWHERE} {f.message}") for f in mending.faults_elsewhere]:
+        summary = report.summary if report.verdict == "fail" else f"{ELSEWHERE} the runtime has a fault that remains."
+        report = replace(report, verdict="fail", summary=summary, findings=faults + report.findings)
     return replace(report, repair=Repair(model.name, written, edits, list(_proofs(mending)), search))
 
 
@@ -80,5 +85,6 @@ def _proofs(mending: Mending) -> Iterator[str]:
         some = "" if all(step.is_exact for step in mending.steps) else ", but for the edits that add precision"
         yield f"Region by region, it computes what {mending.bench.model.name} does{some}."
         yield from filter(None, [mending.other_sizes])
+    yield from filter(None, [mending.other_shapes])
     if any(step.only_widens for step in mending.steps):
         yield "The wider types leave its float64 run as it was."

@@ -15,7 +15,7 @@ from nodewise.engine.errors import NodewiseError
 from nodewise.engine.formats.model import Model
 from nodewise.engine.models.outputs import with_outputs
 from nodewise.engine.repair.facts import Facts, Inapplicable, size_of
-from nodewise.engine.repair.probe import Probe
+from nodewise.engine.repair.probe import Outputs, Probe, worst_db
 from nodewise.engine.repair.saving import save
 from nodewise.engine.report.repair import BudgetSearch, Cost
 from nodewise.engine.report.schema import Finding, Report
@@ -23,6 +23,8 @@ from nodewise.engine.request import Budget, Request, Source
 from nodewise.engine.runtimes.protocol import Runtime
 
 NOT_OF_THE_CANDIDATE = ("storage", "out_of_memory", "unreadable")  # Errors that end the repair.
+# Two models that differ only in precision agree about as well at any size. A size built into one costs far more.
+ALIKE_DB, SIZES_COST_DB = 30, 15
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,24 @@ class Bench:
 
     @property
     def has_other_sizes(self) -> bool:
-        """Whether the inputs have free axes that the user's check does not vary."""
+        """Whether the inputs have free axes that the user's check may not vary. An original can fix them too."""
         is_free = any(p.shape is None or not all(isinstance(n, int) for n in p.shape) for p in self.model.graph.inputs)
-        return is_free and bool(self.request.inputs or self.request.options.shapes)
+        return is_free and bool(self.request.inputs or self.request.options.shapes or self.request.against)
+
+    @property
+    def has_narrower_original(self) -> bool:
+        """Whether the original fixes axes that the model leaves free, so that its nodes may have sizes built in."""
+        feeding = self.request.against and self.has_other_sizes and self.probe.plan.feeding
+        if not feeding:
+            return False
+        ours, theirs = (
+            sum(isinstance(size, int) for port in graph.inputs if port.name in names for size in port.shape or ())
+            for graph, names in (
+                (self.model.graph, feeding.inputs.values()),
+                (feeding.original.graph, feeding.inputs.keys()),
+            )
+        )
+        return theirs > ours
 
     @property
     def _generating(self) -> Request:
@@ -94,6 +111,16 @@ class Bench:
         decoding = replace(options.decoding, prompt=None)
         options = replace(options, shapes={}, seed=options.seed + 1, decoding=decoding)
         return Request(self.request.model, (), None, options, self.request.against, self.request.tokenizer)
+
+    @property
+    def _alone(self) -> Request:
+        """Inputs are generated for an original, if there is one. These are for the model itself."""
+        return replace(self._generating, against=None, options=replace(self._generating.options, budget=Budget()))
+
+    def at_other_sizes(self) -> "Bench":
+        """One whose check is of the model alone, on generated inputs. Its steps count with these."""
+        (folder := self.path.with_name(f"{self.path.name}.sizes")).mkdir(exist_ok=True)
+        return replace(self, request=self._alone, path=folder / self.path.name, _saved=None)
 
     def _probe(self, request: Request) -> Probe:
         self.step()
@@ -111,9 +138,35 @@ class Bench:
     @cached_property
     def generated_probe(self) -> Probe | None:
         """On inputs other than the user's, if any can be generated."""
+        return self._generated(self._generating)
+
+    @cached_property
+    def _probe_of_sizes(self) -> Probe | None:
+        return self._generated(self._alone)
+
+    def _generated(self, request: Request) -> Probe | None:
         with contextlib.suppress(Inapplicable):
-            return probe if (probe := self._probe(self._generating)).plan.is_generated else None
+            return probe if (probe := self._probe(request)).plan.is_generated else None
         return None
+
+    def size_test(self, before: onnx.ModelProto) -> Callable[[onnx.ModelProto], bool] | None:
+        """Tells whether an edit of `before` takes other sizes as that does. None if that runs at none."""
+        if not (probe := self._probe_of_sizes):
+            return None
+        self.step()
+        if not (there := probe.outputs(before)):
+            return None
+        here = self.has_narrower_original and self.probe.outputs(before)
+
+        def passes(after: onnx.ModelProto) -> bool:
+            self.step()
+            if _shapes(got := probe.outputs(after)) != _shapes(there):
+                return False
+            if not here or (level := worst_db(got, there)) >= ALIKE_DB - SIZES_COST_DB:
+                return True
+            return level >= worst_db(self.probe.outputs(after), here) - SIZES_COST_DB
+
+        return passes
 
     def cost(self, proto: onnx.ModelProto) -> Cost:
         with contextlib.suppress(Inapplicable):
@@ -121,6 +174,10 @@ class Bench:
             self.step()
             return Cost(size_of(proto), probe.milliseconds(proto))
         return Cost(size_of(proto), None)
+
+
+def _shapes(outputs: Outputs | None) -> list[list[object]]:
+    return [[getattr(y, "shape", None) for y in result.values()] for result in outputs or ()]
 
 
 @contextlib.contextmanager

@@ -32,6 +32,15 @@ class Choices:
     only_widens: bool = False
 
 
+def _passing(regions: list[str], passes: Callable[[list[str]], bool]) -> list[str]:
+    """Without those that fail, which bisection finds."""
+    with contextlib.suppress(Inapplicable):
+        if passes(regions):
+            return regions
+    half = len(regions) // 2
+    return _passing(regions[:half], passes) + _passing(regions[half:], passes) if half else []
+
+
 def _regions(bench: Bench, state: State, original: Original) -> Choices:
     """By the noise that each takes from the outputs: for each byte if it is quantised, and for each node if not."""
     by_bytes, worth = any(map(is_quantised, bench.model.graph.nodes)), {}
@@ -44,6 +53,8 @@ def _regions(bench: Bench, state: State, original: Original) -> Choices:
         worth[loss.tensor] = share / cost, by_bytes or stored > WEIGHTLESS_BYTES, noise
     ranked = sorted(worth, key=worth.__getitem__, reverse=True)
     ranked += [end for end in original.regions if end not in worth and not by_bytes]  # Those round too, in float16.
+    if bench.has_narrower_original and (passes := bench.size_test(state.proto)):
+        ranked = _passing(ranked, lambda ends: passes(original.restored(ends)[0]))
     return Choices(
         ranked, original.restored, lambda count: f"Restored {counted(count, 'region', 'regions')} from the original"
     )

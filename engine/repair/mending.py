@@ -1,7 +1,7 @@
 """One finding after another: try its candidates, and keep the first that the checks accept."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -45,6 +45,10 @@ def _has_crashed(report: Report) -> bool:
     return any(finding.kind == "crash" for finding in report.findings)
 
 
+def _symptom(finding: Finding) -> tuple[str, str]:
+    return finding.kind, finding.message.rpartition("It says:")[2]
+
+
 @dataclass
 class Mending:
     bench: Bench
@@ -53,15 +57,47 @@ class Mending:
     steps: list[Candidate] = field(default_factory=list)
     proof: Report | None = None  # Of the last exact edit, against the anchor.
     other_sizes: str | None = None  # What became of the check at other sizes.
+    other_shapes: str | None = None  # The same for the edits that add precision.
+    faults_elsewhere: list[Finding] = field(default_factory=list)  # The runtime's, seen at other sizes alone.
 
     def run(self) -> None:
+        self._mend_all(_wanting)
+        if self.faults_elsewhere:
+            with contextlib.suppress(Inapplicable):
+                self._mend_other_sizes()
+
+    def _mend_all(self, wanting: Callable[[Report], list[Finding]]) -> None:
         hopeless: set[tuple[str, ...]] = set()
         while len(self.steps) < MOST_EDITS:
-            finding = next((f for f in _wanting(self.state.report) if (f.kind, *f.nodes) not in hopeless), None)
+            finding = next((f for f in wanting(self.state.report) if (f.kind, *f.nodes) not in hopeless), None)
             if finding is None:
                 return
             if not any(map(self._mend, self._parts(finding))):
                 hopeless.add((finding.kind, *finding.nodes))
+
+    def _new_faults(self, generated: Report) -> list[Finding]:
+        """Of the runtime, beyond those in the user's check. A generated divisor of zero is the inputs' fault."""
+        known = {(f.kind, name) for f in self.state.report.findings for name in f.nodes or [""]}
+        return [
+            f
+            for f in errors_of(generated)
+            if f.kind in OF_THE_RUNTIME
+            and not known.issuperset((f.kind, name) for name in f.nodes or [""])
+            and not (f.kind == "crash" and "by zero" in _symptom(f)[1])
+        ]
+
+    def _mend_other_sizes(self) -> None:
+        """They are mended on the generated inputs, and those edits then face the user's check."""
+        if not all(step.is_exact for step in self.steps):
+            self._move_anchor()
+        bench, start = self.bench.at_other_sizes(), self.state
+        other = Mending(bench, State(start.proto, bench.as_asked(start.proto)), self.anchor)
+        self.faults_elsewhere = self._new_faults(other.state.report)
+        other._mend_all(self._new_faults)
+        require(other.steps)
+        state = State(other.state.proto, self.bench.as_asked(other.state.proto))
+        require(len(errors_of(state.report)) <= len(errors_of(start.report)))
+        self._accept(other.steps, state, _changed(start.proto, state.proto))
 
     def _parts(self, finding: Finding) -> Iterator[Finding]:
         """All its places at once, and failing that one at a time."""
@@ -125,21 +161,18 @@ class Mending:
 
         return list(filter(is_left, _wanting(report)))
 
-    def _hold(self, report: Report, place: set[str]) -> None:
+    def _objections(self, report: Report, place: set[str]) -> list[Finding]:
         """A check against the anchor must find no difference, and no fault at the place."""
-        is_at_fault = (f.kind in (*OF_THE_RUNTIME, "model") and place & set(f.nodes) for f in errors_of(report))
-        require(
-            not any(is_at_fault)
-            and not any(f.kind == "conversion" for f in report.findings if f.waived or f.severity == "error")
-        )
+        faults = [f for f in errors_of(report) if f.kind in (*OF_THE_RUNTIME, "model") and place & set(f.nodes)]
+        return faults + [f for f in report.findings if f.kind == "conversion" and (f.waived or f.severity == "error")]
 
     def _accept(self, candidates: list[Candidate], state: State, place: set[str]) -> None:
-        bench, proof, other_sizes = self.bench, None, self.other_sizes
+        bench, proof, generated = self.bench, None, None
         if all(candidate.is_exact for candidate in candidates):
-            self._hold(proof := bench.against(state.proto, self.anchor), place)
+            require(not self._objections(proof := bench.against(state.proto, self.anchor), place))
             require(_has_crashed(proof) or len(_doubts(proof)) <= len(_doubts(state.report)))
             if bench.has_other_sizes:
-                other_sizes = self._at_other_sizes(state, place)
+                self.other_sizes, generated = self._at_other_sizes(state, place)
         else:
             require(not self.unproven)
             if all(candidate.only_widens for candidate in candidates):
@@ -147,31 +180,46 @@ class Mending:
                 require(worst_db(after, before) >= SAME_RUN_DB)
             self._require_same_shapes(state.proto)
         self.steps += candidates
-        self.state, self.proof, self.other_sizes = state, proof or self.proof, other_sizes
+        self.state, self.proof = state, proof or self.proof
+        if generated:
+            self.faults_elsewhere = self._new_faults(generated)
         if proof is None and any(finding.kind in OF_THE_RUNTIME for finding in errors_of(state.report)):
-            self.anchor = Source.local(bench.path.with_name(f"before-{bench.path.name}"))
-            save(state.proto, self.anchor.path, bench.is_external)
+            self._move_anchor()
 
-    def _at_other_sizes(self, state: State, place: set[str]) -> str:
+    def _move_anchor(self) -> None:
+        self.anchor = Source.local(self.bench.path.with_name(f"before-{self.bench.path.name}"))
+        save(self.state.proto, self.anchor.path, self.bench.is_external)
+
+    def _at_other_sizes(self, state: State, place: set[str]) -> tuple[str, Report | None]:
         try:
             report = self.bench.against(state.proto, self.anchor, generated=True)
         except Inapplicable as error:
             require(error.args)  # Without a cause, it brought the process down.
-            return f"Other sizes of the free axes were not tried. {error}"
-        self._hold(report, place)
+            return f"Other sizes of the free axes were not tried. {error}", None
+        if objections := self._objections(report, place):
+            # Wrong values at the place are what the edit is to cure. What stops the unedited model too is not its doing.
+            require(all(finding.kind in ("crash", "model") for finding in objections))
+            unedited = self.bench.against(self.state.proto, self.anchor, generated=True)
+            require(set(map(_symptom, objections)) <= set(map(_symptom, errors_of(unedited))))
+            cause = f"Generated inputs stop the unedited model too: {report.summary}"
+            return f"Other sizes of the free axes could not be tried. {cause}", report
         if report.verdict != "pass":
-            return f"At other sizes of the free axes the edits show no fault, but: {report.summary}"
-        return "It does so at other sizes of the free axes too, on generated inputs."
+            return f"At other sizes of the free axes the edits show no fault, but: {report.summary}", report
+        return "It does so at other sizes of the free axes too, on generated inputs.", report
 
     def _require_same_shapes(self, proto: onnx.ModelProto) -> None:
         """A region's partner may be laid out like it only at the sizes that were checked."""
-        if self.bench.has_other_sizes and (probe := self.bench.generated_probe):
-            self.bench.step()
-            before, after = (
-                [[getattr(y, "shape", None) for y in result.values()] for result in probe.outputs(model) or ()]
-                for model in (self.state.proto, proto)
+        if not self.bench.has_other_sizes:
+            return
+        if passes := self.bench.size_test(self.state.proto):
+            require(passes(proto))
+            kept = "At other sizes of the free axes, on generated inputs, it runs and its outputs keep their shapes."
+            self.other_shapes = self.other_shapes or kept
+        else:
+            self.other_shapes = (
+                "The edits that add precision were not tried at other sizes of the free axes: "
+                "no inputs could be generated on which the unedited model runs."
             )
-            require(not before or before == after)
 
     @property
     def unproven(self) -> list[Limit]:

@@ -12,7 +12,7 @@ from nodewise.engine.deployment import Deployment
 from nodewise.engine.errors import InputError
 from nodewise.engine.fix import fix
 from nodewise.engine.interpret.run import run_model
-from nodewise.engine.repair import candidates
+from nodewise.engine.repair import candidates, mending
 from nodewise.engine.repair.search import fewest
 from nodewise.engine.request import Budget, Options, Request, Source
 from nodewise.engine.runtimes.onnxruntime.runtime import OnnxRuntime
@@ -271,3 +271,48 @@ def test_weights_that_saturate_get_a_new_scale_and_stay_narrow(tmp_path):
 @pytest.mark.parametrize("needed", [{0}, {39}, {3, 17, 30}, set(range(40))])
 def test_the_search_keeps_just_what_is_needed(needed):
     assert sorted(fewest(range(40), lambda some: needed <= set(some), 200)) == sorted(needed)
+
+
+@pytest.mark.parametrize(
+    ("free", "fixed_size", "has_inputs"),
+    [
+        ("Flatten (p)", "Reshape (p, row)", True),
+        ("Flatten (p)", "Reshape (p, row)", False),
+        ("ReduceMean <keepdims = 0> (p, axes)", "Div (total, eight)", True),  # It runs, and keeps its shape.
+    ],
+)
+def test_an_originals_fixed_sizes_are_not_built_into_a_model_with_free_axes(tmp_path, free, fixed_size, has_inputs):
+    constants = {"row": np.int64([1, 32]), "axes": np.int64([1]), "eight": np.float32(8)}
+    total = "total = ReduceSum <keepdims = 0> (p, axes)" * ("total" in fixed_size)
+    text = f"(float[1, 8, 4] x) => (float[1, k] y) {{ p = Sigmoid (x)  {total}  y = {fixed_size} }}"
+    onnx.save(parse(text, **constants), original := tmp_path / "original.onnx")
+    body = f"h = Cast <to = 10> (x)  p = Sigmoid (h)  q = {free}  y = Cast <to = 1> (q)"
+    proto = parse(f"(float[n, t, 4] x) => (float[n, k] y) {{ {body} }}", **constants)
+    model, inputs = write_case(tmp_path, proto, x=noise(1, 8, 4))
+    report = fixed(model, *[inputs] * has_inputs, against=original, min_snr=90)
+    assert (report.verdict, report.repair.written) in [("fail", []), ("pass", ["out.onnx"])]
+    x = noise(2, 5, 4)
+    given_back = tmp_path / "out.onnx" if report.repair.written else model
+    np.testing.assert_allclose(deployed(given_back, x=x), right(proto, x=x), atol=2e-3)
+
+
+@pytest.mark.parametrize("is_curable", [True, False])
+def test_a_fault_that_only_other_sizes_show_is_repaired_or_fails(tmp_path, monkeypatch, is_curable):
+    conv = 'Conv <strides = [4], auto_pad = "SAME_UPPER">'
+    text = f"(float[1, 2, n] x) => (float[1, 2, m] y) {{ [first] t = {conv} (x, w)  [second] y = {conv} (t, w) }}"
+    if not is_curable:
+        offers = mending.offers_for
+        monkeypatch.setattr(mending, "offers_for", lambda b, s, f: () if "second" in f.nodes else offers(b, s, f))
+    report = fixed(*write_case(tmp_path, proto := parse(text, w=noise(2, 2, 1)), x=noise(1, 2, 20)))
+    if is_curable:
+        assert (report.verdict, [edit.nodes for edit in report.repair.edits]) == ("pass", [["first"], ["second"]])
+        x = noise(1, 2, 64)
+        np.testing.assert_allclose(deployed(tmp_path / "out.onnx", x=x), right(proto, x=x), atol=1e-5)
+    else:
+        assert (report.verdict, blamed(report)) == ("fail", [("kernel", ["second"])])
+
+
+def test_a_generated_divisor_of_zero_rejects_no_edit(tmp_path):
+    proto = parse(f"(int64[n] x, int64[n] k) => (int64[n] y) {{ {FUSION} }}", one=np.array(1))
+    report = fixed(*write_case(tmp_path, proto, **(feeds := {"x": np.int64([2, 3, 1]), "k": INTEGERS["k"]})))
+    assert (report.verdict, deployed(tmp_path / "out.onnx", **feeds).tolist()) == ("pass", [0, 0, 11])
