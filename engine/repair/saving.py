@@ -23,7 +23,7 @@ def data_file(output: Path) -> Path:
     return output.with_name(f"{output.name}.data")
 
 
-def _parts(source: Source) -> tuple[list[Path], bool]:
+def files_of(source: Source) -> tuple[list[Path], bool]:
     """The files on the disk that a model consists of, and whether it has external data."""
     with locate(source) as (data, place):
         proto = onnx_file.parse(data, source.name)
@@ -35,9 +35,9 @@ def _parts(source: Source) -> tuple[list[Path], bool]:
 
 def has_external_data(request: Request, output: Path) -> bool:
     """Refuses an output that is, or whose data file is, among the files that are read."""
-    paths, is_external = _parts(request.model)
+    paths, is_external = files_of(request.model)
     with contextlib.suppress(InputError):  # A module's recording is no model.
-        paths += _parts(request.against)[0] if request.against else []
+        paths += files_of(request.against)[0] if request.against else []
     paths += [source.path for source in (request.model, *request.inputs, *request.companions.values())]
     for target in filter(os.path.exists, (output, data_file(output))):
         if not target.is_file():

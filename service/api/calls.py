@@ -8,6 +8,7 @@ from pathlib import Path
 from nodewise.engine.errors import InputError
 from nodewise.engine.request import Request, Source
 from nodewise.service.api.checked import Checked
+from nodewise.service.api.used_files import used_files
 from nodewise.service.terminal import Show
 from nodewise.workers.child import Child
 from nodewise.workers.options import JobOptions
@@ -37,8 +38,12 @@ class Call:
 
 def require_writable(outputs: Iterable[Path | None], read: Iterable[Source]) -> None:
     """Refuse before the work, not after it, and never write over a file that the call reads."""
-    taken = {source.path.resolve() for source in read}
-    for path in filter(None, outputs):
+    paths, sources = list(filter(None, outputs)), list(read)
+    taken = {source.path.resolve() for source in sources}
+    there = list(filter(os.path.isfile, paths))
+    used = [file for source in sources if there for file in used_files(source) if os.path.isfile(file)]  # noqa: PTH113
+    taken |= {path.resolve() for path in there if any(map(path.samefile, used))}
+    for path in paths:
         if path.resolve() in taken and not path.is_char_device():
             raise InputError("unwritable", f"Cannot write {path}: the command already uses that file.")
         if path.is_dir() or not path.parent.is_dir():

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from nodewise.engine.errors import InputError
 from nodewise.service import repair_lines
 from nodewise.service.api.calls import Call, require_writable, with_tokenizer
 from nodewise.service.api.checked import Checked
@@ -23,6 +24,9 @@ def fix(child: Child, call: Call, output: Path, show: Show) -> Checked:
             status.total,
         )
 
+    if output.suffix.lower() == ".ort":
+        cause = "onnxruntime takes a file of that name to be in its own format, and the repaired model is ONNX"
+        raise InputError("unwritable", f"Cannot write {output}: {cause}. End the name with .onnx.")
     call = with_tokenizer(call)
     require_writable([output], call.sources)
     if call.options.runtime_version:

@@ -65,7 +65,7 @@ def check(
     recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients, "trace": trace}
     call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
     call = replace(call, runtime_python=runtime_python)
-    calls.require_writable(files.values(), call.sources)
+    calls.require_writable(files.values(), calls.with_tokenizer(call).sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:
             checked = calls.check(child, call, calls.Destination(server, label, webhook_url, series), bundle, show)

@@ -49,7 +49,7 @@ def fix(
     recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients}
     call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
     call = replace(call, runtime_python=runtime_python)
-    calls.require_writable([output, *files.values()], call.sources)
+    calls.require_writable([output, Path(f"{output}.data"), *files.values()], calls.with_tokenizer(call).sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:
             checked = fixing.fix(child, call, output, show)

@@ -4,6 +4,9 @@ import json
 import os
 import signal
 
+import onnx
+import pytest
+
 import nodewise as api
 from nodewise.engine.request import Request, Source
 from nodewise.workers.child import Child
@@ -46,3 +49,23 @@ def test_a_repair_outlasts_a_step_that_brings_the_child_down(tmp_path):
     with Child() as child:
         report = run_repair(child, Task(Request(model, (inputs,))), tmp_path / "out.onnx", watch).report
         assert (report.verdict, child._process.pid != killed[0]) == ("pass", True)
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "cause"),
+    [
+        ("check", {"--json": "weights.bin"}, "already uses"),
+        ("fix", {"--output": "out.onnx", "--html": "link.html"}, "already uses"),
+        ("fix", {"--output": "out.onnx", "--json": "out.onnx.data"}, "already uses"),
+        ("fix", {"--output": "out.ort"}, "its own format"),
+    ],
+)
+def test_a_name_that_would_spoil_a_model_is_refused_before_anything_is_written(tmp_path, command, options, cause):
+    proto = parse("(float[512] x) => (float[512] y) { y = Add (x, w) }", w=noise(512))
+    model, inputs = write_case(tmp_path, proto, x=noise(512))
+    onnx.save(proto, model, save_as_external_data=True, location="weights.bin")
+    (tmp_path / "link.html").hardlink_to(tmp_path / "weights.bin")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    done = nodewise(command, model, inputs, *(f"{flag}={tmp_path / name}" for flag, name in options.items()))
+    assert (done.returncode, cause in " ".join(done.stderr.split())) == (2, True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
