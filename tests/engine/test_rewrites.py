@@ -3,6 +3,8 @@
 A model with free axes is rewritten once and then run at two sizes, so a size that was baked in would show.
 """
 
+from fractions import Fraction
+
 import numpy as np
 import onnx
 import pytest
@@ -167,6 +169,7 @@ def test_every_rewrite_is_tested():
         *DRAWS,
         layers.definition,
         definitions.formula,
+        definitions.stable_form,
         types.single_precision,
     }
 
@@ -214,3 +217,30 @@ def test_sizes_that_an_exporter_noted_for_inner_tensors_are_not_trusted():
     }""")
     with pytest.raises(Inapplicable):
         rewritten(Facts(proto), ["pool"], windows.explicit_pads)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "given"),
+    [
+        ("Softplus", [np.float64([800, -700, 30, -40, 0, 1e-9, np.inf, -np.inf, np.nan])], {}),
+        ("ReduceLogSumExp", [np.int32([[800, 3, 1], [-800, -900, -800]]), np.int64([1])], {}),
+        ("ReduceLogSumExp", [np.float64([[800, 799], [-np.inf] * 2, [np.inf, 1]]), np.int64([-1])], {"keepdims": 0}),
+        ("ReduceLogSumExp", [np.int64([[5000, 1], [3, 5000]])], {"opset": 13, "axes": [0], "keepdims": 0}),
+    ],
+)
+def test_no_rewrite_overflows_in_an_exponential(op, inputs, given):
+    proto, samples = single(op, inputs, **given)
+    assert_alike(proto, rewritten(Facts(proto), ["node"], definitions.stable_form)[0], samples, 1e-13)
+    with pytest.raises(Inapplicable):
+        rewritten(Facts(proto), ["node"], definitions.function_body)
+
+
+@pytest.mark.parametrize("rewrite", [integers.sum_as_cumulative, integers.reduction_as_scan])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_an_integer_mean_is_exact_where_the_sum_wraps_around(rewrite, dtype):
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    drawn = np.random.default_rng(0).integers(low, high, (40, 6), dtype)
+    x = np.concatenate([np.array([[high] * 6, [low] * 6, [12, -1, 0, 0, 0, 0]], dtype), drawn, drawn % 31 - 15])
+    proto, _ = single("ReduceMean", [x, np.int64([1])], keepdims=0)
+    session = OnnxRuntime().open_as_deployed(rewritten(Facts(proto), ["node"], rewrite)[0], Deployment())
+    assert session.run({"in0": x})["out0"].tolist() == [int(Fraction(sum(row), 6)) for row in x.tolist()]

@@ -13,6 +13,7 @@ REWRITES: dict[str, Rewrite] = {
     "Moved the cropping into a node after": windows.cropping_as_node,
     "Put the specification's function body in place of": definitions.function_body,
     "Used a wider type in": types.wider_type,
+    "Put a form that cannot overflow in place of": definitions.stable_form,
     "Split into its groups": windows.split_groups,
     "Multiplied in int32 in": integers.int32_product,
     "Put a cumulative sum in place of": integers.sum_as_cumulative,

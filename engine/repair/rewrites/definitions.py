@@ -13,6 +13,7 @@ from nodewise.engine.repair.facts import graphs_in, require
 
 ERF_IS_ONE = 6.0  # From here on, in float64.
 QUADRATURE_POINTS = 48  # Gauss-Legendre with these integrates exp(-36 t^2) to the last digit of float64.
+EXP_OF_NEGATIVES = ("Elu", "Selu", "Celu")  # Their bodies use the exponential only where it cannot overflow.
 
 
 def _spliced(b: Builder, node: onnx.NodeProto, function: onnx.FunctionProto, call: onnx.NodeProto) -> list[str]:
@@ -33,13 +34,19 @@ def _spliced(b: Builder, node: onnx.NodeProto, function: onnx.FunctionProto, cal
 
 
 def function_body(b: Builder, node: onnx.NodeProto) -> list[str]:
-    """A body may depend on the inputs' sizes. It is given a free one as unknown."""
+    """A body may depend on the inputs' sizes. It is given a free one as unknown.
+
+    One that takes the Exp of unshifted data is not used, since it overflows where a kernel does not.
+    """
     require(not subgraphs(node.attribute) and not node.domain)
     types = [(b.facts.dtype(name), b.facts.shape(name)) if name else None for name in node.input]
     plain = Node(node.name, node.op_type, (*node.input,), (*node.output,), attributes_of(node), opset=b.facts.opset)
     found = standard_function(plain, types)  # type: ignore[arg-type]
     require(found)
     assert found
+    shifted = {each.output[0] for each in found[0].node if each.op_type == "Sub"}
+    overflows = any(each.op_type == "Exp" and each.input[0] not in shifted for each in found[0].node)
+    require(not overflows or node.op_type in EXP_OF_NEGATIVES)
     return _spliced(b, node, *found)
 
 
@@ -135,3 +142,29 @@ def formula(b: Builder, node: onnx.NodeProto) -> list[str]:
     """For the functions that runtimes often lack in float64."""
     require(node.op_type in FORMULAS and b.facts.holds(node.input[0], np.float64))
     return [FORMULAS[node.op_type](b, node.input[0], lambda value: b.constant(value, np.float64))]
+
+
+def _softplus(b: Builder, node: onnx.NodeProto, x: str, number: Number) -> str:
+    return b("Add", b("Max", x, number(0)), _log1p(b, b("Exp", b("Neg", b("Abs", x))), number))
+
+
+def _log_sum_exp(b: Builder, node: onnx.NodeProto, x: str, number: Number) -> str:
+    axes, given = node.input[1:], attributes_of(node)
+
+    def peak(**changes: int) -> str:
+        largest = b("ReduceMax", x, *axes, **given | changes)
+        return b("Where", b("Less", b("Abs", largest), number(np.inf)), largest, number(0))
+
+    return b("Add", b("ReduceLogSum", b("Exp", b("Sub", x, peak(keepdims=1))), *axes, **given), peak())
+
+
+STABLE_FORMS = {"Softplus": _softplus, "ReduceLogSumExp": _log_sum_exp}
+
+
+def stable_form(b: Builder, node: onnx.NodeProto) -> list[str]:
+    """In float64, and with no exponent above zero."""
+    require(node.op_type in STABLE_FORMS)
+    is_double = (dtype := b.facts.dtype(node.input[0])) == np.float64
+    x = node.input[0] if is_double else b.cast(node.input[0], np.float64)
+    y = STABLE_FORMS[node.op_type](b, node, x, lambda value: b.constant(value, np.float64))
+    return [y if is_double else b.cast(y, dtype)]

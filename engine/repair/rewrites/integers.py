@@ -1,9 +1,13 @@
 """Integer products that saturate, and integer reductions that pass through floats."""
 
+from collections.abc import Callable
+from functools import partial, reduce
+
 import numpy as np
 import onnx
 from onnx import helper
 
+from nodewise.engine.ir.graph import DType
 from nodewise.engine.repair.editing import Builder, Operand, attributes_of, inputs_of
 from nodewise.engine.repair.facts import require
 
@@ -70,29 +74,61 @@ def _one_slice(b: Builder, x: str, axis: int, rank: int, value: str) -> str:
     return b("Expand", value, b("Add", b("Mul", b("Shape", x), others), [1 - one for one in others]))
 
 
-def _finished(b: Builder, node: onnx.NodeProto, y: str, axes: list[int]) -> list[str]:
+def _integer_mean(b: Builder, x: str, count: str, total: Callable[[str, DType], str]) -> str:
+    """The sum may wrap around where the mean fits. So quotients and remainders are summed apart, in 64 bits."""
+    own = b.facts.dtype(x)
+    wide = own if own == np.uint64 else np.dtype(np.int64)
+    count = b.cast(b("Add", count, b.cast(b("Equal", count, 0), np.int64)), wide)  # An empty axis must not raise.
+
+    def divided(value: str) -> tuple[str, str]:
+        quotient = b("Div", value, count)
+        return quotient, b("Sub", value, b("Mul", quotient, count))
+
+    quotients, remainders = divided(x if own == wide else b.cast(x, wide))
+    carry, rest = divided(total(remainders, wide))
+    y = b("Add", total(quotients, wide), carry)
+    if own.kind == "i":  # A rest of the other sign takes the mean towards zero.
+        is_opposed = b("Less", b("Mul", b("Sign", y), rest), 0)
+        y = b("Where", is_opposed, b("Sub", y, b("Sign", y)), y)
+    return y if own == wide else b.cast(y, own)
+
+
+def _reduced(b: Builder, node: onnx.NodeProto, along: Callable[[str, DType, int, int], str]) -> list[str]:
+    """`along` reduces a tensor of a type and a rank along one axis, which it keeps."""
+    x, axes = node.input[0], _reduced_axes(b, node)
+    dtype, rank = b.facts.dtype(x), len(b.facts.shape(x))
+
+    def total(y: str, dtype: DType) -> str:
+        for axis in axes:
+            y = along(y, dtype, rank, axis)
+        return y
+
     if node.op_type == "ReduceMean":
-        for axis in axes:  # Truncating after each division gives what truncating once does.
-            y = b("Div", y, b.cast(b("Gather", b("Shape", node.input[0]), axis), b.facts.dtype(node.input[0])))
+        count = reduce(partial(b, "Mul"), [b("Gather", b("Shape", x), axis) for axis in axes])
+        is_integer = dtype.kind in "iu"
+        y = _integer_mean(b, x, count, total) if is_integer else b("Div", total(x, dtype), b.cast(count, dtype))
+    else:
+        y = total(_terms(b, node), dtype)
     return [y if attributes_of(node).get("keepdims", 1) else b("Squeeze", y, axes=axes)]
 
 
 def sum_as_cumulative(b: Builder, node: onnx.NodeProto) -> list[str]:
     require(STEPS.get(node.op_type.removeprefix("Reduce")) == "Add" and node.op_type.startswith("Reduce"))
-    y, axes, rank = _terms(b, node), _reduced_axes(b, node), len(b.facts.shape(node.input[0]))
-    for axis in axes:
-        padded = b.joined(_one_slice(b, y, axis, rank, b.like(node.input[0], 0)), y, axis=axis)
-        y = b("Gather", b("CumSum", padded, axis), [-1], axis=axis)
-    return _finished(b, node, y, axes)
+
+    def along(y: str, dtype: DType, rank: int, axis: int) -> str:
+        padded = b.joined(_one_slice(b, y, axis, rank, b.constant(0, dtype)), y, axis=axis)
+        return b("Gather", b("CumSum", padded, axis), [-1], axis=axis)
+
+    return _reduced(b, node, along)
 
 
 def reduction_as_scan(b: Builder, node: onnx.NodeProto) -> list[str]:
     require(node.op_type.startswith("Reduce") and node.op_type.removeprefix("Reduce") in STEPS)
-    step, dtype = STEPS[node.op_type.removeprefix("Reduce")], b.facts.dtype(node.input[0])
-    require(dtype.kind in "iu")
-    neutral = {"Add": 0, "Mul": 1, "Greater": np.iinfo(dtype).min, "Less": np.iinfo(dtype).max}[step]
-    y, axes, rank = _terms(b, node), _reduced_axes(b, node), len(b.facts.shape(node.input[0]))
-    for axis in axes:
+    require(b.facts.dtype(node.input[0]).kind in "iu")
+    step = STEPS[node.op_type.removeprefix("Reduce")]
+
+    def along(y: str, dtype: DType, rank: int, axis: int) -> str:
+        neutral = {"Add": 0, "Mul": 1, "Greater": np.iinfo(dtype).min, "Less": np.iinfo(dtype).max}[step]
         inner, so_far, term = b.inner(), b.fresh("so_far"), b.fresh("term")
         result = inner(step, so_far, term)
         result = result if step in ("Add", "Mul") else inner("Where", result, so_far, term)
@@ -101,5 +137,8 @@ def reduction_as_scan(b: Builder, node: onnx.NodeProto) -> list[str]:
         body = helper.make_graph(inner.nodes, b.fresh("body"), inputs, [output])
         first = _one_slice(b, y, axis, rank, b.constant(neutral, dtype))
         start, terms = b("Squeeze", first, axes=[axis]), b.joined(first, y, axis=axis)
-        y = b("Unsqueeze", b("Scan", start, terms, body=body, num_scan_inputs=1, scan_input_axes=[axis]), axes=[axis])
-    return _finished(b, node, y, axes)
+        return b(
+            "Unsqueeze", b("Scan", start, terms, body=body, num_scan_inputs=1, scan_input_axes=[axis]), axes=[axis]
+        )
+
+    return _reduced(b, node, along)
