@@ -21,7 +21,7 @@ from nodewise.engine.request import PREPROCESSOR, Request
 from nodewise.engine.runtimes.choosing import runtime_for
 from nodewise.engine.runtimes.protocol import Runtime
 
-ELSEWHERE = "On generated inputs of other sizes,"
+ELSEWHERE = "On generated inputs of other sizes"
 
 
 def fix(
@@ -74,8 +74,8 @@ def fix(
     search = next((step.search for step in reversed(steps) if step.search), None)
     if report.verdict == "pass" and (unproven := mending.unproven):
         report = replace(report, verdict="incomplete", summary=unproven[0].message, coverage=unproven + report.coverage)
-    if faults := [replace(f, message=f"{ELSEWHERE} {f.message}") for f in mending.faults_elsewhere]:
-        summary = report.summary if report.verdict == "fail" else f"{ELSEWHERE} the runtime has a fault that remains."
+    if faults := [replace(f, message=f"{ELSEWHERE}: {f.message}") for f in mending.faults_elsewhere]:
+        summary = report.summary if report.verdict == "fail" else f"{ELSEWHERE}, a fault of the runtime remains."
         report = replace(report, verdict="fail", summary=summary, findings=faults + report.findings)
     return replace(report, repair=Repair(model.name, written, edits, list(_proofs(mending)), search))
 

@@ -197,7 +197,7 @@ class Mending:
             require(error.args)  # Without a cause, it brought the process down.
             return f"Other sizes of the free axes were not tried. {error}", None
         if objections := self._objections(report, place):
-            # Wrong values at the place are what the edit is to cure. What stops the unedited model too is not its doing.
+            # Wrong values at the place are what the edit is to cure. What stopped the model before is not its doing.
             require(all(finding.kind in ("crash", "model") for finding in objections))
             unedited = self.bench.against(self.state.proto, self.anchor, generated=True)
             require(set(map(_symptom, objections)) <= set(map(_symptom, errors_of(unedited))))

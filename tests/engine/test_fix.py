@@ -290,10 +290,17 @@ def test_an_originals_fixed_sizes_are_not_built_into_a_model_with_free_axes(tmp_
     proto = parse(f"(float[n, t, 4] x) => (float[n, k] y) {{ {body} }}", **constants)
     model, inputs = write_case(tmp_path, proto, x=noise(1, 8, 4))
     report = fixed(model, *[inputs] * has_inputs, against=original, min_snr=90)
-    assert (report.verdict, report.repair.written) in [("fail", []), ("pass", ["out.onnx"])]
-    x = noise(2, 5, 4)
-    given_back = tmp_path / "out.onnx" if report.repair.written else model
-    np.testing.assert_allclose(deployed(given_back, x=x), right(proto, x=x), atol=2e-3)
+    assert (report.verdict, report.repair.written) == ("fail", [])
+
+
+def test_the_regions_of_a_fixed_original_that_take_any_size_are_restored(tmp_path):
+    model, inputs, original = quantised_pair(tmp_path, "dynamic")
+    proto = onnx.load(original)
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 256
+    onnx.save(proto, original)
+    report = fixed(model, inputs, against=original, min_snr=22)
+    assert (report.verdict, "outputs keep their shapes" in report.repair.proofs[0]) == ("pass", True)
+    assert deployed(tmp_path / "out.onnx", x=noise(3, 16)).shape == (3, 16)
 
 
 @pytest.mark.parametrize("is_curable", [True, False])
