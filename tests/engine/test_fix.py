@@ -278,15 +278,16 @@ def test_the_search_keeps_just_what_is_needed(needed):
     [
         ("Flatten (p)", "Reshape (p, row)", True),
         ("Flatten (p)", "Reshape (p, row)", False),
-        ("ReduceMean <keepdims = 0> (p, axes)", "Div (total, eight)", True),  # It runs, and keeps its shape.
+        ("Mul (mean, third)", "Div (total, count)", True),  # It runs, and keeps its shape.
     ],
 )
 def test_an_originals_fixed_sizes_are_not_built_into_a_model_with_free_axes(tmp_path, free, fixed_size, has_inputs):
-    constants = {"row": np.int64([1, 32]), "axes": np.int64([1]), "eight": np.float32(8)}
+    constants = {"row": np.int64([1, 32]), "axes": np.int64([1]), "count": np.float32(24), "third": np.float16(1 / 3)}
     total = "total = ReduceSum <keepdims = 0> (p, axes)" * ("total" in fixed_size)
     text = f"(float[1, 8, 4] x) => (float[1, k] y) {{ p = Sigmoid (x)  {total}  y = {fixed_size} }}"
     onnx.save(parse(text, **constants), original := tmp_path / "original.onnx")
-    body = f"h = Cast <to = 10> (x)  p = Sigmoid (h)  q = {free}  y = Cast <to = 1> (q)"
+    mean = "mean = ReduceMean <keepdims = 0> (p, axes)" * ("mean" in free)
+    body = f"h = Cast <to = 10> (x)  p = Sigmoid (h)  {mean}  q = {free}  y = Cast <to = 1> (q)"
     proto = parse(f"(float[n, t, 4] x) => (float[n, k] y) {{ {body} }}", **constants)
     model, inputs = write_case(tmp_path, proto, x=noise(1, 8, 4))
     report = fixed(model, *[inputs] * has_inputs, against=original, min_snr=90)
