@@ -59,6 +59,7 @@ HEALTHY = {
         r=noise(1, 8, 2),
     ),
     "a logarithm": parse("(float[b, 8] x) => (float[b, 8] y) { r = Sqrt (x)  y = Log (r) }"),
+    "an integer divisor": parse("(int64[b, 32] x, int64[b, 32] d) => (int64[b, 32] y) { y = Div (x, d) }"),
     "an inverse cosine": parse("(float[b, 8] x) => (float[b, 8] y) { y = Acos (x) }"),
     "a table with one row": parse("(int64[b, t] x) => (float[b, t, 4] y) { y = Gather (w, x) }", w=noise(1, 4)),
     "a short table of positions": parse(

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from nodewise.engine.request import Request, Source
+from nodewise.service.api import remote
 from nodewise.service.api.connection import Connection
-from nodewise.service.cli import remote
 from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, parse, write_case
 from tests.support.service import eventually
 

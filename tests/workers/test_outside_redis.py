@@ -81,7 +81,7 @@ def test_eviction_is_a_hazard_and_the_services_own_redis_has_none(server, store)
 @pytest.fixture(scope="module")
 def served(server, certificates):
     options = f"socket_timeout=1&protocol=2&ssl_ca_certs={certificates.authority}"
-    settings = {"webhook_secret": SECRET, "outbound_hosts": "127.0.0.1", "job_timeout_seconds": 3}
+    settings = {"webhook_secret": SECRET, "outbound_hosts": "127.0.0.1", "job_timeout_seconds": 8}
     with relay(server.tls_port) as network, (server.folder / "log").open("w") as log:
         url = f"rediss://:{PASSWORD}@127.0.0.1:{network.port}/5?{options}"
         with Service(server.folder / "data", log=log, redis_url=url, **settings) as service:

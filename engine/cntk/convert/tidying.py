@@ -1,5 +1,6 @@
 """Leaving out the nodes that a person would not have written. Each function's region is converted on its own."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -85,8 +86,9 @@ def _reshape_weights(
         if node.op_type == "Reshape" and node.output[0] not in public:
             weight, shape = node.input
             if weight in weights and reads[weight] == 1 and shape in constants:
-                weights[weight] = weights[weight].reshape(numpy_helper.to_array(constants[shape]))
-                renamed[node.output[0]] = weight
+                with contextlib.suppress(ValueError):  # In a damaged model it may not fit, which the check reports.
+                    weights[weight] = weights[weight].reshape(numpy_helper.to_array(constants[shape]))
+                    renamed[node.output[0]] = weight
     for region in regions:
         region.nodes = [node for node in region.nodes if node.output[0] not in renamed]
         _rename(region.nodes, renamed)

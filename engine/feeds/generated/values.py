@@ -83,6 +83,7 @@ def _sentences(words: Sequence[str]) -> Fill:
 
 
 NORMAL = Fill("standard normal", lambda draw: draw.random.standard_normal(draw.shape))
+DIVISORS = Fill("integers from 1 to 4", lambda draw: draw.random.integers(1, 5, draw.shape))
 MASK = Fill("a mask", _mask)
 POSITIONS = Fill("positions", lambda draw: np.broadcast_to(np.arange(math.prod(draw.shape[-1:])), draw.shape or (1,)))
 # For the domains of Log and Sqrt, of Acos and Atanh, and of Acosh. The last two take other branches, or overflow less.
@@ -123,6 +124,8 @@ def _by_role(port: Port, uses: Sequence[Use], sizes: Sequence[int]) -> Iterator[
         is_named = _is(port, r"len(gth)?s?(\b|_)") and math.prod(sizes[1:]) == 1
         if is_named or any((use.op, use.position) in LENGTHS or _bounds_a_range(use, sizes) for use in uses):
             yield from map(_lengths, range(3))
+        if not rows and any(use.op in ("Div", "Mod") and use.position == 1 for use in uses):
+            yield DIVISORS
     if rows:
         yield _below(min(rows))
     if any(use.node.domain == CNTK_DOMAIN and use.op in ("Gather", "OneHot", "Where") for use in uses):
