@@ -20,6 +20,7 @@ from nodewise.engine.checks.deployed.loss import departures_of
 from nodewise.engine.checks.deployed.outputs import deployed_outputs
 from nodewise.engine.checks.deployed.run import Deployed, Outcome, seeded
 from nodewise.engine.checks.description import node_row, types_of
+from nodewise.engine.checks.merged import in_the_main_graph
 from nodewise.engine.checks.modules.evidence import ModuleCheck
 from nodewise.engine.checks.observe import Observation, observe
 from nodewise.engine.checks.original.comparison import Against
@@ -30,6 +31,7 @@ from nodewise.engine.checks.precision import precision_findings
 from nodewise.engine.checks.recorded.comparison import RecordingCheck
 from nodewise.engine.checks.recorded.unmatched import with_unmatched_placed
 from nodewise.engine.compare.judgement import Judgement
+from nodewise.engine.formats.onnx_branches import Branches
 from nodewise.engine.formats.onnx_origins import origins_of
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.models.subject import Subject
@@ -50,7 +52,9 @@ class Verification:
         if plan.budget is not None:
             options = replace(options, budget=plan.budget or Budget())
         self._subject, self._options, self._runtime, self._once = subject, options, runtime, len(plan.trials) == 1
-        self._against = Against(plan.feeding, subject, runtime) if plan.feeding else None
+        self._branches = Branches(subject.proto, subject.graph)
+        paired = [trial.sample for trial in plan.trials if trial.is_paired]
+        self._against = Against(plan.feeding, subject, runtime, self._branches, paired) if plan.feeding else None
         self._crashes, self._is_generated = CrashCheck(subject, plan, runtime), plan.is_generated
         self.origins = origins_of(subject.proto, subject.graph)
         self._module = ModuleCheck(subject, plan.module, self.origins, options.budget) if plan.module else None
@@ -63,7 +67,8 @@ class Verification:
     def _use(self, device: Device) -> None:
         subject, runtime, self._device = self._subject, self._runtime, device
         self._tracer = Tracer(subject.proto, subject.graph, device, runtime, once=self._once)
-        deployed = Deployed(seeded(subject.proto), subject.graph, device, runtime, self._options.deployment, self._once)
+        deployment, branches = self._options.deployment, self._branches
+        deployed = Deployed(seeded(subject.proto), subject.graph, device, runtime, deployment, self._once, branches)
         self._as_deployed = AsDeployed(subject, deployed)
 
     def requirements(self, trial: Trial) -> Iterator[Requirement]:
@@ -84,6 +89,9 @@ class Verification:
         )
 
     def evidence(self, trial: Trial, advance: Callable[[], None]) -> Iterator[Evidence]:
+        return (in_the_main_graph(item, self._branches) for item in self._evidence(trial, advance))
+
+    def _evidence(self, trial: Trial, advance: Callable[[], None]) -> Iterator[Evidence]:
         subject, recording = self._subject, trial.recording
         try:
             seen, outcome = self._observe(trial, advance)

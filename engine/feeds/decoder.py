@@ -13,6 +13,7 @@ from nodewise.engine.feeds.generated.dry_run import dry_run
 from nodewise.engine.feeds.generated.uses import uses_of
 from nodewise.engine.feeds.inputs import required_inputs
 from nodewise.engine.formats.model import Model
+from nodewise.engine.formats.onnx_branches import FLAGS
 from nodewise.engine.ir.graph import HostArray, Port, Sample
 from nodewise.engine.ops.traits import nodes_inside
 
@@ -21,7 +22,7 @@ TOKENS = ("decoder_input_ids", "input_ids", "tokens", "token_ids", "input_tokens
 MASKS = ("decoder_attention_mask", "attention_mask", "attn_mask", "mask")
 POSITIONS = ("position_ids", "positions", "pos_ids")
 CACHE_POSITIONS = ("cache_position", "input_pos", "write_indices")
-FLAGS, PAST_LENGTHS = ("use_cache_branch", "use_past"), ("past_sequence_length", "past_seq_len", "past_length")
+PAST_LENGTHS = ("past_sequence_length", "past_seq_len", "past_length")
 CROSS = re.compile(r"encoder|cross", re.IGNORECASE)
 GROWING = re.compile(r"past|seq|len|time|total", re.IGNORECASE)
 WRITES_IN_PLACE = {"GroupQueryAttention", "TensorScatter", "ScatterND", "ScatterElements"}
@@ -115,6 +116,10 @@ class Decoder:
     def pads_on_the_left(self) -> bool:
         """GroupQueryAttention is told only how many tokens each row has."""
         return "GroupQueryAttention" not in self._operators and self.capacity is None
+
+    @property
+    def is_merged(self) -> bool:
+        return FLAGS[0] in self.parts
 
     @property
     def is_told_positions(self) -> bool:

@@ -284,3 +284,61 @@ def test_a_stream_carries_the_state_that_the_user_pairs(saved, tmp_path):
     assert report_on(path, tmp_path / "x.npz", states={"a": "z"}, steps=1).verdict == "pass"
     (finding,) = report_on(path, tmp_path / "x.npz", states={"a": "z"}, steps=2).findings  # exp(145) overflows.
     assert (finding.kind, finding.nodes, finding.step) == ("precision", ["z"], 2)
+
+
+def merged_int8(path):
+    copy = path.with_name("int8.onnx")
+    options = {"op_types_to_quantize": ["MatMul"], "reduce_range": True, "extra_options": {"EnableSubgraph": True}}
+    quantize_dynamic(path, copy, **options)
+    return copy
+
+
+def test_the_losses_of_a_merged_model_are_those_of_the_layers_in_its_branches(saved):
+    original = saved(merged(decoder(), decoder()))
+    report = report_on(merged_int8(original), against=original, steps=2)
+    assert (report.verdict, {tuple(loss.nodes) for loss in report.losses}) == ("pass", {("choice",)})
+    assert {"q", "k", "v", "logits"} <= {loss.tensor for loss in report.losses}
+    assert any(loss.gain_db for loss in report.losses)
+
+
+@pytest.mark.parametrize("step", [0, 1])
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_a_difference_in_either_branch_is_held_to_the_original(saved, step, is_quantised):
+    branches = [decoder(), decoder()]
+    original = saved(merged(*branches), "original.onnx")
+    branches[step] = decoder("given", ("residual = Add (x, mixed)", "residual = Sub (x, mixed)"))
+    path = saved(merged(*branches))
+    report = report_on(merged_int8(path) if is_quantised else path, against=original, steps=2)
+    (found,) = (finding for finding in report.findings if finding.kind == "conversion")
+    assert (found.nodes, found.step, found.message.startswith("residual (Sub)")) == (["choice"], step, True)
+
+
+def test_a_branch_that_never_ran_passes_only_if_it_is_the_originals(saved):
+    original = saved(merged(decoder(), decoder()), "original.onnx")
+    changed = saved(merged(decoder(), decoder("given", ("Add (x, mixed)", "Sub (x, mixed)"))))
+    verdicts = [report_on(path, against=original, steps=0).verdict for path in (original, changed)]
+    assert verdicts == ["pass", "incomplete"]
+
+
+def test_a_plain_decoder_is_held_to_a_merged_original(saved):
+    original = saved(merged(decoder(), decoder()), "merged.onnx")
+    assert report_on(saved(decoder()), against=original, steps=2).verdict == "pass"
+
+
+def test_a_fault_as_deployed_is_named_inside_a_merged_model(saved):
+    def run(session, feeds, device):
+        outputs = session.run(feeds, device)
+        return outputs | {"logits": outputs["logits"] * np.float32(1.01)}
+
+    report = report_on(saved(merged(decoder(), decoder())), steps=1, runtime=FaultyRuntime(run_as_deployed=run))
+    found = report.findings[0]
+    assert (found.kind, found.nodes, "logits (MatMul)" in found.message) == (
+        "optimizer",
+        ["choice"],
+        True,
+    )
+
+
+def test_an_original_is_told_the_positions_that_the_model_counts_itself(saved):
+    original = saved(decoder("given"), "original.onnx")
+    assert report_on(saved(decoder("counted")), against=original, steps=2).verdict == "pass"

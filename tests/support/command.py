@@ -1,7 +1,9 @@
 """Running the `nodewise` command as a user does."""
 
 import os
+import signal
 import subprocess
+from functools import partial
 
 from tests.support.service import NODEWISE, PATIENCE_SECONDS
 
@@ -18,4 +20,6 @@ def nodewise(*arguments, **environment):
 
 def started(*arguments, stderr=subprocess.PIPE, **environment):
     environment = os.environ | DIRECT | environment
-    return subprocess.Popen([*NODEWISE, *arguments], stdout=subprocess.PIPE, stderr=stderr, text=True, env=environment)
+    as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job inherits it ignored.
+    pipes = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
+    return subprocess.Popen([*NODEWISE, *arguments], **pipes, env=environment, preexec_fn=as_in_a_terminal)

@@ -74,7 +74,9 @@ class _Planning:
         loop.greedily(self._steps_for(prompt))
         if not loop.logits:
             raise InputError("wrong_input", f"The original, {self.original.model.name}, does not run on the prompt.")
-        return replace(loop, steps=[], progress=None)
+        parts = [port.name for port in self.original.parts.values()]  # The model may lack one, such as the positions.
+        steps = [Step({name: step.sample[name] for name in parts}, None) for step in loop.steps]
+        return replace(loop, steps=steps, progress=None)
 
     def follow(self, prompt: Prompt, run: Runner, leader: Loop | None) -> None:
         decoder = replace(self.decoder, context=prompt.context)
@@ -85,7 +87,7 @@ class _Planning:
         tokens, done = [*prompt.tokens, *chosen[: max(len(loop.logits) - 1, 0)]], len(loop.logits)
         got = np.concatenate(loop.logits) if done else None
         want = np.concatenate(leader.logits[:done]) if leader and done else None
-        self._add_trials(loop, len(prompt.tokens), got, want)
+        self._add_trials(loop, leader, len(prompt.tokens), got, want)
         if got is None:
             return
         one_pass = self._hold_to_one_pass(decoder, run, tokens, len(prompt.tokens), got)
@@ -100,9 +102,11 @@ class _Planning:
         trial = Trial(step.sample, step.sample, slice(None), None, len(self.trials), step=number, is_paired=False)
         return replace(trial, **fields)  # type: ignore[arg-type]
 
-    def _add_trials(self, loop: Loop, prompt: int, got: HostArray | None, want: HostArray | None) -> None:
-        """The prefill is matched with the original. So is a step, if it is far worse than that explains."""
-        paired = {0}
+    def _add_trials(
+        self, loop: Loop, leader: Loop | None, prompt: int, got: HostArray | None, want: HostArray | None
+    ) -> None:
+        """The prefill is matched with the original. So is a step, if it is far worse or takes another branch."""
+        paired = {0, 1} if any(side and side.is_merged for side in (self.decoder, self.original)) else {0}
         if got is not None and want is not None and got.shape == want.shape:
             levels = [logits_db(a, b) for a, b in zip(got, want, strict=True)]
             limit = min(PLAINLY_SAME_DB, levels[0] - UNEXPLAINED_DB)
@@ -111,8 +115,9 @@ class _Planning:
             if step.outputs is None and number and self._explain_stop(step, number, prompt + number - 1):
                 continue
             trial = self._trial(step, number)
-            if number in paired and self.feeding:
-                trial = replace(trial, original=self._for_original(step.sample), is_paired=True)
+            if number in paired and leader:
+                original = leader.steps[number].sample | self._for_original(step.sample)
+                trial = replace(trial, original=original, is_paired=True)
             self.trials.append(trial if number <= 1 or trial.is_paired else replace(trial, delivered=step.outputs))
 
     def _explain_stop(self, step: Step, number: int, cached: int, what: str | None = None) -> bool:

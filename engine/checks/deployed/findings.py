@@ -63,7 +63,8 @@ class CureSearch:
                 part := excerpt(whole.model, whole.graph, nodes, self._written.arrays)
             ):
                 break
-            deployed = replace(whole, model=part.proto, graph=read_graph(part.proto, "The nodes around a fault"))
+            graph = read_graph(part.proto, "The nodes around a fault")
+            deployed = replace(whole, model=part.proto, graph=graph, branches=None)
             nearby = CureSearch(deployed, part.inputs, self._written, frozenset())
             if not nearby._under(whole.deployment).crash and not nearby._is_gone(fault, whole.deployment):
                 cure = nearby._cure(fault, settings)

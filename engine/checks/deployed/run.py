@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import onnx
 
@@ -15,6 +15,7 @@ from nodewise.engine.checks.deployed.outcome import Outcome as Outcome
 from nodewise.engine.checks.deployed.outcome import identical
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.folder import DiskFolder
+from nodewise.engine.formats.onnx_branches import Branch, Branches
 from nodewise.engine.formats.onnx_file import read_graph
 from nodewise.engine.formats.onnx_functions import nested_nodes
 from nodewise.engine.formats.onnx_scopes import rename_shadowing_tensors
@@ -59,12 +60,14 @@ class Deployed:
     runtime: Runtime
     deployment: Deployment
     once: bool = False  # There is only one sample, so a session's memory is given back as soon as it has run.
+    branches: Branches | None = None  # If it is a merged decoder, the branch that runs is matched in its If's place.
+    _tracers: dict[Branch, Tracer] = field(default_factory=dict, init=False)  # Of the optimised graph's branches.
     _unused: list[Session] = field(default_factory=list, init=False)  # The session that saved the graph, until it runs.
     _session: Session | None = field(default=None, init=False)
 
     @cached_property
-    def _optimised(self) -> tuple[Graph, Tracer, object]:
-        """The graph that onnxruntime really runs, its tracer, and the owner of its weights' file."""
+    def _optimised(self) -> tuple[Tracer, Branches, object]:
+        """The tracer of the graph that onnxruntime really runs, its branches, and the owner of its weights' file."""
         weights, title = weight_bytes(self.graph), "The graph that onnxruntime saved"
         require_room(weights)  # Otherwise a full disk would look like a crash.
         saving = Saving(scratch_path(), scratch_path(), to_run=weights <= HEAVY_BYTES)
@@ -78,7 +81,18 @@ class Deployed:
         owners = owner, load_weights(proto, title, place)
         rename_shadowing_tensors(proto.graph)
         graph = read_graph(proto, title)
-        return graph, Tracer(proto, graph, self.device, self.runtime, self.deployment, self.once), owners
+        return self._tracer_of(proto, graph), Branches(proto, graph), owners
+
+    def _tracer_of(self, proto: onnx.ModelProto, graph: Graph) -> Tracer:
+        return Tracer(proto, graph, self.device, self.runtime, self.deployment, self.once)
+
+    def _sides(self, feeds: Mapping[str, HostArray]) -> tuple[Branch | None, Tracer]:
+        """The written branch that these feeds take, if both graphs are opened, and the optimised side's tracer."""
+        tracer, branches, _ = self._optimised
+        ours, theirs = self.branches and self.branches.taken(feeds), branches.taken(feeds)
+        if not (ours and theirs) or any(map(draws, ours.graph.nodes)):  # A third session would draw anew.
+            return None, tracer
+        return ours, self._tracers.setdefault(theirs, self._tracer_of(theirs.proto, theirs.graph))
 
     @cached_property
     def _compiled(self) -> Compiled | None:
@@ -114,8 +128,8 @@ class Deployed:
             if compiled := self._compiled:
                 judge = compiled.run(feeds, wrong)
                 return lambda _: judge()
-            optimised, tracer, _ = self._optimised
-            wanted = {port.name for port in optimised.inputs}
+            _, tracer = self._sides(feeds)
+            wanted = {port.name for port in tracer.graph.inputs}
             fed = {name: array for name, array in feeds.items() if name in wanted}
             # The saved graph does not always load again. The outputs are then all that can be seen.
             segments = []
@@ -136,7 +150,11 @@ class Deployed:
         wrong: frozenset[str],
         written: Written,
     ) -> Outcome:
-        optimised, tracer, _ = self._optimised
+        (branch, tracer), graph = self._sides(feeds), self.graph
+        if branch:
+            graph, wrong = branch.graph, branch.inside(wrong)
+            written = cache(partial(Tracer(branch.proto, graph, self.device, self.runtime, once=True).trace, feeds))
+        optimised = tracer.graph
         providers: dict[str, str | None] = {node.name: self.runtime.provider for node in optimised.nodes}
         traced = outputs_only = Trace(self.device, {**optimised.constants, **fed}, providers)
         with contextlib.suppress(Crash):
@@ -153,7 +171,7 @@ class Deployed:
             doubted = optimised.producers.keys() if trace is outputs_only else {*doubted, *unproved}
             derived = Derived(optimised, replace(trace, arrays={**trace.arrays, **shown}), fed, doubted)
             inputs, ends = {name: Match(name, "name") for name in fed}, {name: name for name in self.graph.outputs}
-            original = inlined(self.graph, {node.op for node in optimised.nodes})
+            original = inlined(graph, {node.op for node in optimised.nodes})
             pair = Pair(
                 self.device,
                 original,
@@ -174,7 +192,7 @@ class Deployed:
                 partly_open(matching),
                 trace is outputs_only,
                 outputs,
-                len(optimised.nodes),
+                len(self._optimised[0].graph.nodes),
             )
 
         if arithmetic.repeatable or not doubted or traced is outputs_only:

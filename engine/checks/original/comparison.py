@@ -1,8 +1,10 @@
 """One sample through the original's regions, and what the report says of it."""
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -15,8 +17,9 @@ from nodewise.engine.checks.original.outputs import EndToEnd
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.feeds.edges import pair_by_name, unpaired
 from nodewise.engine.feeds.feeding import Feeding
+from nodewise.engine.formats.onnx_branches import Branches
 from nodewise.engine.interpret.run import run_model
-from nodewise.engine.ir.graph import HostArray, Sample
+from nodewise.engine.ir.graph import Graph, HostArray, Sample
 from nodewise.engine.ir.values import Tensor, holds_numbers, is_numbers
 from nodewise.engine.models.subject import Subject
 from nodewise.engine.ops.traits import is_quantised
@@ -29,12 +32,12 @@ from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.pair import Match, Pair
 from nodewise.engine.pairs.pins import match_pair
-from nodewise.engine.pairs.twins import CLAMPED
+from nodewise.engine.pairs.twins import CLAMPED, same_operation
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, FaultCase, Requirement
 from nodewise.engine.report.schema import Limit, Name
 from nodewise.engine.report.wording import listed, title
-from nodewise.engine.runtimes.protocol import Runtime
-from nodewise.engine.runtimes.trace import Tracer
+from nodewise.engine.runtimes.protocol import Crash, Runtime
+from nodewise.engine.runtimes.trace import Trace, Tracer
 
 MOST_LOOKED_AT = 32  # Of a faulty region's nodes, for an overflow.
 
@@ -58,16 +61,44 @@ class Against:
     feeding: Feeding
     subject: Subject
     runtime: Runtime
+    branches: Branches  # Of the derived model.
+    samples: Sequence[Sample]  # All that it will be held on.
     _outputs: dict[str, str] | None = None
     _has_ranked: bool = False  # The losses are ranked on the first sample that shows any.
+
+    @cached_property
+    def _original_branches(self) -> Branches:
+        return Branches(self.feeding.original.proto, self.feeding.original.graph)
+
+    @cached_property
+    def _stays_merged(self) -> bool:
+        """Two Ifs with the same branches are matched as they are, which needs no run of either branch."""
+        ours, theirs = self._original_branches.choice, self.branches.choice
+        return bool(ours and theirs and self._has_idle_branch and same_operation(ours, theirs))
+
+    @property
+    def _has_idle_branch(self) -> bool:
+        return len({self.branches.flag(sample) for sample in self.samples} - {None}) == 1
+
+    def _derived(self, seen: Observation, tracer: Tracer) -> tuple[Graph, Trace, Tracer, frozenset[str]]:
+        """Its graph as it is matched, with that graph's trace, tracer and wrong nodes."""
+        if not self._stays_merged and self.runtime.is_live and (branch := self.branches.taken(seen.sample)):
+            with contextlib.suppress(Crash):
+                own = Tracer(branch.proto, branch.graph, seen.trace.device, self.runtime, once=True)
+                return branch.graph, own.trace(seen.sample), own, branch.inside(seen.wrong)
+        return self.subject.graph, seen.trace, tracer, seen.wrong
 
     def requirements(self) -> list[Requirement]:
         return [Requirement("original", name) for name in self.feeding.original.graph.outputs]
 
     def compare(self, sample: Sample, seen: Observation, delivered: Observation, tracer: Tracer) -> EndToEnd:
         """`sample` is the original's. `seen` is the derived model's run on the same data, as written."""
-        graph, trace = inlined_with_trace(self.subject.graph, seen.trace.rounded or seen.trace, tracer)
-        original = inlined(self.feeding.original.graph, {node.op for node in graph.nodes})
+        (graph, trace, tracer, wrong), model = self._derived(seen, tracer), self.feeding.original
+        stays_merged = self.branches.choice and graph is self.subject.graph
+        if not stays_merged and (branch := self._original_branches.taken(sample)):
+            model = replace(model, proto=branch.proto, graph=branch.graph)
+        graph, trace = inlined_with_trace(graph, trace.rounded or trace, tracer)
+        original = inlined(model.graph, {node.op for node in graph.nodes})
         as_floats = not any(map(is_quantised, original.nodes))
         derived = Derived(graph, trace, seen.sample, grids=grids_of(graph, trace) if as_floats else None)
         if self._outputs is None:
@@ -76,9 +107,9 @@ class Against:
             name: Match(target, "name" if name == target else "structure", dtype=getattr(sample[name], "dtype", None))
             for name, target in self.feeding.inputs_in(sample).items()
         }
-        pair = Pair(trace.device, original, sample, derived, inputs, self._outputs, is_export=True, wrong=seen.wrong)
+        pair = Pair(trace.device, original, sample, derived, inputs, self._outputs, is_export=True, wrong=wrong)
         matching = match_pair(pair)
-        return EndToEnd(self.subject, self.feeding.original, matching, delivered, self.runtime)
+        return EndToEnd(self.subject, model, matching, delivered, self.runtime)
 
     def evidence(self, compared: EndToEnd) -> Iterator[Evidence]:
         matching, seen, original = compared.matching, compared.seen, self.feeding.original
@@ -94,6 +125,9 @@ class Against:
         for place in doubts:
             why = f"It could not be held to {self._called(place.tensor)} in {original.name}: {REASONS[place.doubt]}."
             yield Claim(Requirement("original", place.tensor, place.derived), why)
+        if (choice := self.branches.choice) and self._has_idle_branch and not self._stays_merged:
+            why = f"Only one of its branches ran, so the other was not held to {original.name}. Decode a step too."
+            yield Claim(Requirement("original", choice.name, (choice.name,)), why)
         makers = (matching.pair.derived.graph.producers.get(matching.matches[n].target) for n in partly_open(matching))
         if nodes := [node.name for node in makers if node]:
             yield Limit(
