@@ -14,7 +14,7 @@ from nodewise.engine.checks.budget import BudgetCheck, Reference, budgets_of, cl
 from nodewise.engine.checks.conversion import check_conversion, conversion_requirements
 from nodewise.engine.checks.coverage import Coverage
 from nodewise.engine.checks.crash import CrashCheck
-from nodewise.engine.checks.decoding.steps import deployed_db, judgements_of, traces_of
+from nodewise.engine.checks.decoding.steps import deployed_db, judgements_of
 from nodewise.engine.checks.deployed.evidence import AsDeployed
 from nodewise.engine.checks.deployed.loss import departures_of
 from nodewise.engine.checks.deployed.outputs import deployed_outputs
@@ -137,7 +137,7 @@ class Verification:
             doubted += trials
             return
         try:
-            traces = traces_of(self._tracer, graph, samples)
+            traces = self._tracer.traces(samples)
         except Crash:
             doubted += trials
             return

@@ -63,7 +63,10 @@ def _nodes(report: Report, as_written: bool) -> Iterator[str]:
         how = " in the trace"
     if (right := statuses["ok"]) == len(report.nodes):
         how = how or ", as written and as deployed"
-        yield f"Its one node is right{how}." if right == 1 else f"All {right} nodes are right{how}."
+        if right == 1 and report.nodes[0].op in ("If", "Loop", "Scan"):
+            yield f"Its {report.nodes[0].op} and the nodes that ran inside it are right{how}."
+        else:
+            yield f"Its one node is right{how}." if right == 1 else f"All {right} nodes are right{how}."
     elif right:
         yield f"The other node is right{how}." if right == 1 else f"The other {right} nodes are right{how}."
 

@@ -4,7 +4,7 @@ A trace that outgrows the memory budget is taken in segments of the graph, and k
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -77,6 +77,10 @@ def _with_barriers(proto: onnx.ModelProto, narrow: Collection[str]) -> onnx.Mode
     return proto
 
 
+def _in_a_file(made: Mapping[str, Array], but: Container[str]) -> dict[str, HostArray]:
+    return spilled({n: v for n, v in made.items() if n not in but and is_numbers(v) and v.nbytes >= SPILLED_BYTES})
+
+
 def _constants(graph: Graph) -> dict[str, Array]:
     """What the Constant nodes hold, but for those that make an output."""
     inner = (name for name in graph.producers if name not in graph.outputs)
@@ -136,12 +140,17 @@ class Tracer:
         return measured_segments(self._runtime.output_sizes(self._proto, sample), graph, sample, self._device)
 
     def trace(self, sample: Mapping[str, HostArray], segments: Sequence[Segment] = ()) -> Trace:
-        segments = segments or self.plan(sample)
-        plain = self._retreating(lambda: self._run(sample, [self._graph.nodes] if self._retreats else segments, ()))
-        if plain.arithmetic.compiles:  # No barrier holds there.
+        return self.traces([sample], segments)[0]
+
+    def traces(self, samples: Sequence[Mapping[str, HostArray]], segments: Sequence[Segment] = ()) -> list[Trace]:
+        """The last sample is to be the largest. Each session serves them all, and what weights make is kept once."""
+        segments = segments or self.plan(samples[-1])
+        plain = self._retreating(lambda: self._run(samples, [self._graph.nodes] if self._retreats else segments, ()))
+        if plain[0].arithmetic.compiles:  # No barrier holds there.
             return plain
-        narrow = {name for name in self._graph.producers if self._types[name] == "tensor(float16)"}
-        return replace(plain, rounded=self._run(sample, segments, narrow)) if narrow else plain
+        if not (narrow := {name for name in self._graph.producers if self._types[name] == "tensor(float16)"}):
+            return plain
+        return [replace(a, rounded=b) for a, b in zip(plain, self._run(samples, segments, narrow), strict=True)]
 
     def _retreating(self, attempt: Callable[[], Found]) -> Found:
         """A compiler may fail on a tensor that only this check asks for. So a crash stands only with none exposed."""
@@ -206,18 +215,25 @@ class Tracer:
             return dict(constants)
         return {n: device.place(a) if is_numbers(a) and a.dtype.isbuiltin != 2 else a for n, a in constants.items()}
 
-    def _run(self, sample: Mapping[str, HostArray], segments: Sequence[Segment], narrow: Collection[str]) -> Trace:
+    def _run(
+        self, samples: Sequence[Mapping[str, HostArray]], segments: Sequence[Segment], narrow: Collection[str]
+    ) -> list[Trace]:
         """A segment for which onnxruntime finds no memory is halved."""
-        traced: dict[str, Array] = {}
+        traced: list[dict[str, Array]] = [{} for _ in samples]
+        varying = Wiring(self._graph, samples[0]).varying if samples[1:] else set()
         pending, count = deque(segments), 0
         while pending:
             nodes = pending.popleft()
             try:
-                if len(nodes) == len(self._graph.nodes):
-                    traced = self._whole(narrow).run(sample, self._device)
+                if is_whole := len(nodes) == len(self._graph.nodes):
+                    runs: Iterable[dict[str, Array]] = (self._whole(narrow).run(x, self._device) for x in samples)
                 else:
                     self._sessions.clear()
-                    traced |= self._part(nodes, sample, traced, narrow)
+                    runs = self._part(nodes, samples, traced, narrow)
+                for own, made in zip(traced, runs, strict=True):
+                    shared = {} if own is traced[0] else {n: traced[0].get(n, made[n]) for n in made.keys() - varying}
+                    own |= made | shared | ({} if is_whole else _in_a_file(made, shared))
+                    del made  # Before the next segment runs.
                 count += 1
             except (Crash, MemoryError) as error:
                 if len(nodes) < 2 or (isinstance(error, Crash) and not error.lacks_memory):
@@ -225,10 +241,12 @@ class Tracer:
                 pending.extendleft([nodes[len(nodes) // 2 :], nodes[: len(nodes) // 2]])
         if self._once:
             self._sessions.clear()
-        arithmetic = self._runtime.written_arithmetic
-        traced = _as_compiled(self._graph, traced) if arithmetic.compiles else traced
-        arrays, is_folded = {**self.weights, **sample, **traced}, bool(self._exposures[self._retreats][1])
-        return Trace(self._device, arrays, self._providers, None, count, arithmetic, is_folded)
+        arithmetic, is_folded = self._runtime.written_arithmetic, bool(self._exposures[self._retreats][1])
+        traced = [_as_compiled(self._graph, own) for own in traced] if arithmetic.compiles else traced
+        return [
+            Trace(self._device, {**self.weights, **sample, **own}, self._providers, None, count, arithmetic, is_folded)
+            for sample, own in zip(samples, traced, strict=True)
+        ]
 
     def _whole(self, narrow: Collection[str]) -> Session:
         if bool(narrow) not in self._sessions:
@@ -237,14 +255,20 @@ class Tracer:
         return self._sessions[bool(narrow)]
 
     def _part(
-        self, nodes: Segment, sample: Mapping[str, HostArray], traced: Mapping[str, HostValue], narrow: Collection[str]
-    ) -> dict[str, HostValue]:
-        proto, given = model_of_segment(self._proto, self._graph, nodes, traced, self._types, self._ranked)
-        feeds = given | {value.name: sample[value.name] for value in proto.graph.input if value.name in sample}
-        for value in filter(is_numbers, feeds.values()):
-            count_read(value)
-        made = self._open(proto, nodes, narrow).run(feeds)
-        return made | spilled({n: v for n, v in made.items() if is_numbers(v) and v.nbytes >= SPILLED_BYTES})
+        self,
+        nodes: Segment,
+        samples: Sequence[Mapping[str, HostArray]],
+        traced: Sequence[Mapping[str, HostValue]],
+        narrow: Collection[str],
+    ) -> Iterator[dict[str, HostValue]]:
+        proto, given = model_of_segment(self._proto, self._graph, nodes, traced[0], self._types, self._ranked)
+        session = self._open(proto, nodes, narrow)
+        for sample, own in zip(samples, traced, strict=True):
+            feeds = {name: own[name] for name in given}
+            feeds |= {value.name: sample[value.name] for value in proto.graph.input if value.name in sample}
+            for value in filter(is_numbers, feeds.values()):
+                count_read(value)
+            yield session.run(feeds)
 
     def _open(self, proto: onnx.ModelProto, nodes: Segment, narrow: Collection[str]) -> Session:
         if folding := self._exposures[self._retreats][1]:

@@ -1,5 +1,7 @@
 """The cost of decoding. MODELS/decoder holds model.onnx, its tokenizer.json, and its copies q4.onnx and f16.onnx."""
 
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import onnx
 
@@ -31,6 +33,8 @@ def decoders(models, scratch, repeats):
 
 
 def large_decoder(models, scratch, repeats):
-    found, size = check(seeded(scratch / "large.onnx"))(), (scratch / "large.onnx.data").stat().st_size / 1e9
+    with ProcessPoolExecutor(1) as apart:  # Linux counts a process's peak memory towards that of its children.
+        path = apart.submit(seeded, scratch / "large.onnx").result()
+    found, size = check(path)(), (scratch / "large.onnx.data").stat().st_size / 1e9
     table("Weights", "Resident memory", "Share", "Time")
     row(f"{size:.1f} GB", f"{found.gigabytes:.1f} GB", f"{found.gigabytes / size:.2f}", f"{found.seconds:.0f} s")

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import nodewise
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.state import state_pairs
+from nodewise.engine.runtimes.onnxruntime import driver
 from tests.support.decoders import WIDTH, WORDS, decoder, grouped, merged
 from tests.support.faulty_runtime import FaultyRuntime
 from tests.support.models import TINY, model_of, noise, parse, report_on
@@ -342,3 +343,16 @@ def test_a_fault_as_deployed_is_named_inside_a_merged_model(saved):
 def test_an_original_is_told_the_positions_that_the_model_counts_itself(saved):
     original = saved(decoder("given"), "original.onnx")
     assert report_on(saved(decoder("counted")), against=original, steps=2).verdict == "pass"
+
+
+def test_the_steps_share_their_sessions_even_in_segments(saved, monkeypatch):
+    monkeypatch.setattr("nodewise.engine.runtimes.trace.HEAVY_BYTES", 0)
+    monkeypatch.setattr("nodewise.engine.runtimes.segments.HEAVY_BYTES", 4000)
+    path, opened, counts = saved(decoder()), [], []
+    start = driver.opened
+    monkeypatch.setattr(driver, "opened", lambda *arguments: opened.append(1) or start(*arguments))
+    for steps in (3, 8):
+        opened.clear()
+        assert report_on(path, steps=steps).verdict == "pass"
+        counts.append(len(opened))
+    assert counts[0] == counts[1] > 20

@@ -57,24 +57,6 @@ def _judged(node: Node, trace: Trace, tracer: Tracer | None) -> Judgement:
     return fast_check(node, trace, reducer_for(trace.device.xp))() or check_node(node, trace, tracer)
 
 
-def traces_of(tracer: Tracer, graph: Graph, samples: Sequence[Sample]) -> list[Trace]:
-    """What is made of weights alone is kept once."""
-    varying, traces = Wiring(graph, samples[0]).varying, list[Trace]()
-
-    def shared(trace: Trace, first: Trace) -> Trace:
-        return replace(
-            trace, arrays={n: a if n in varying else first.arrays.get(n, a) for n, a in trace.arrays.items()}
-        )
-
-    for sample in samples:
-        trace = tracer.trace(sample)
-        if traces:
-            rounded = trace.rounded and shared(trace.rounded, traces[0].rounded or traces[0])
-            trace = replace(shared(trace, traces[0]), rounded=rounded)
-        traces.append(trace)
-    return traces
-
-
 def judgements_of(
     graph: Graph, sample: Sample, traces: Sequence[Trace], tracer: Tracer
 ) -> Iterator[tuple[int, Node, Judgement]]:
