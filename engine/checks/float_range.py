@@ -1,5 +1,6 @@
 """Nodes whose right result does not fit its floating-point type: overflow and underflow."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,7 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.interpret.walk import Misfit
-from nodewise.engine.ir.graph import DType, Node
+from nodewise.engine.ir.graph import DType, Graph, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import holds_numbers
 from nodewise.engine.ops.traits import draws
@@ -57,3 +58,16 @@ def out_of_range(node: Node, trace: Trace) -> OutOfRange | None:
         if (under := (sizes > 0) & (sizes < precision.floor) & (got.data == 0)).any():
             return OutOfRange(node, "underflow", got.dtype, sizes[under].min().item())
     return None
+
+
+def first_not_finite(graph: Graph, trace: Trace, name: str, varying: Container[str]) -> Node | None:
+    """The node at which this tensor's NaN or infinite values arise. A weight, such as a mask, may hold them rightly."""
+
+    def is_spoilt(read: str) -> bool:
+        tensor = trace.tensor(read) if read in varying and read in graph.producers else None
+        return bool(tensor and holds_numbers(tensor.data) and not trace.device.xp.isfinite(tensor.data).all())
+
+    origin = graph.producers.get(name)
+    while origin and (earlier := next(filter(is_spoilt, origin.reads), None)):
+        origin = graph.producers[earlier]
+    return origin

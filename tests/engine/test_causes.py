@@ -125,6 +125,13 @@ def test_overflows_are_one_finding_that_says_so(tmp_path):
     assert "square1 (Mul) overflows float16" in report.findings[0].message
 
 
+def test_a_cast_between_two_float32_nodes_is_named_for_its_overflow(tmp_path):
+    body = "s = Mul (x, x)  {}  m = ReduceMean ({})  r = Sqrt (m)  y = Div (x, r)"
+    derived = network(body.format("[narrow] h = Cast <to = 10> (s)  wide = Cast <to = 1> (h)", "wide"))
+    report = report_on_pair(tmp_path, network(body.format("", "s")), derived, x=300 * X)
+    assert (blamed(report), "overflows float16" in report.summary) == ([("conversion", ["narrow"])], True)
+
+
 def test_an_overflow_that_the_cpu_provider_hides_gets_a_note(tmp_path):
     model = in_float16(f"{NORMALISE.format(n=1, x='h')}  out = MatMul (n1, w)")
     (finding,) = report_on(*write_case(tmp_path, model, x=300 * X)).findings

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from nodewise.engine.arrays.device import Device, HostValue
-from nodewise.engine.checks.float_range import out_of_range
+from nodewise.engine.checks.float_range import first_not_finite, out_of_range
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.original.codes import grids_of
 from nodewise.engine.checks.original.loss import loss_note
@@ -26,7 +26,7 @@ from nodewise.engine.ops.traits import is_quantised
 from nodewise.engine.pairs.agreement import closest_layout
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.doubts import REASONS, partly_open, unproven
-from nodewise.engine.pairs.faults import Fault, faults_of
+from nodewise.engine.pairs.faults import Fault, faults_of, working
 from nodewise.engine.pairs.inlining import inlined, inlined_with_trace
 from nodewise.engine.pairs.layouts import long_axes
 from nodewise.engine.pairs.matching import Matching
@@ -116,7 +116,7 @@ class Against:
         faults, doubts = faults_of(matching), unproven(matching)
         for fault in faults:
             case = FaultCase(seen.sample, right=_right(matching, fault))
-            yield replace(self._diagnosis(fault, matching.pair.derived, case), difference=fault.difference)
+            yield replace(self._diagnosis(fault, matching, case), difference=fault.difference)
         for about in self.requirements():
             yield Claim(about)
             if about.name not in matching.pair.outputs:
@@ -172,9 +172,12 @@ class Against:
         label = self.feeding.original.graph.labels.get(name)
         return f'"{label}" ({name})' if label else f'"{name}"'
 
-    def _diagnosis(self, fault: Fault, derived: Derived, case: FaultCase) -> Diagnosis:
-        region = tuple(node.name for node in fault.derived)
-        ranges = (out_of_range(node, derived.trace) for node in fault.derived[:MOST_LOOKED_AT])
+    def _diagnosis(self, fault: Fault, matching: Matching, case: FaultCase) -> Diagnosis:
+        region, derived = tuple(node.name for node in fault.derived), matching.pair.derived
+        # A Cast can overflow too, and an infinity can come from before the region.
+        suspects = working(derived.region(fault.target, matching.boundary), derived.wiring)[:MOST_LOOKED_AT]
+        origin = first_not_finite(derived.graph, derived.trace, fault.target, derived.wiring.varying)
+        ranges = (out_of_range(node, derived.trace) for node in (*suspects, origin) if node)
         if over := next((found for found in ranges if found and found.kind == "overflow"), None):
             explanation = f'In "{fault.target}", {fault.detail}. {over.advice}'
             return Diagnosis(

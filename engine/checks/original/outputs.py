@@ -9,6 +9,7 @@ import numpy as np
 
 from nodewise.engine.arrays.device import storage_type
 from nodewise.engine.checks.drift import ideal_run
+from nodewise.engine.checks.float_range import first_not_finite
 from nodewise.engine.checks.observe import Observation
 from nodewise.engine.checks.original.effect import by_effect
 from nodewise.engine.checks.original.loss import Lossy, distance_from, dominant, ranked_losses, saturated_share
@@ -155,15 +156,9 @@ class EndToEnd:
     def _not_finite(self, target: str, count: int) -> Iterator[Diagnosis]:
         if (own := self.seen.departures.get(target)) and own.lost:  # The model's own precision finding says so.
             return
-        graph, xp = self.subject.graph, self.matching.pair.device.xp
-
-        def is_spoilt(name: str) -> bool:
-            tensor = self.seen.trace.tensor(name) if name in self.matching.pair.derived.wiring.varying else None
-            return name in graph.producers and numeric(tensor) and not bool(xp.isfinite(tensor.data).all())  # type: ignore[union-attr]
-
-        origin = graph.producers.get(target)
-        while origin and (earlier := next(filter(is_spoilt, origin.reads), None)):
-            origin = graph.producers[earlier]
+        origin = first_not_finite(
+            self.subject.graph, self.seen.trace, target, self.matching.pair.derived.wiring.varying
+        )
         headline = f'"{target}" has {count} NaN or infinite values where {self.original.name} has none'
         where = f"They arise at {title(origin)}. Look at its constants, or keep it in a wider type." if origin else ""
         yield Diagnosis("conversion", "error", (origin.name,) if origin else (), headline, where)
