@@ -4,9 +4,11 @@ The files are mapped, so the arrays are ordinary read-only ones, and their pages
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
+import platform
 import shutil
 import tempfile
 import weakref
@@ -130,3 +132,9 @@ def spilled(arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
             offsets[name] = scratch.next_offset()
             scratch.file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return {name: array_in(scratch.path, offsets[name], array.dtype, array.shape) for name, array in arrays.items()}
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps the packed weights of a closed session in its heap, where mapped pages cannot take their place."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

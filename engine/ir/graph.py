@@ -15,6 +15,8 @@ Shape: TypeAlias = tuple[int, ...]
 Kind: TypeAlias = Literal["tensor", "sequence", "map"]
 
 CNTK_DOMAIN = "cntk"
+# The attributes in which a Constant can hold numbers with no tensor around them.
+PLAIN_VALUES = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +71,10 @@ class Graph:
 
     def stored(self, name: str) -> HostArray | None:
         """The values of an initializer, or of a Constant node's tensor."""
-        maker = self.producers.get(name)
-        return self.constants.get(name, maker.attributes.get("value") if maker and maker.op == "Constant" else None)
+        if name in self.constants or (maker := self.producers.get(name)) is None or maker.op != "Constant":
+            return self.constants.get(name)
+        plain = (np.array(value, PLAIN_VALUES[key]) for key, value in maker.attributes.items() if key in PLAIN_VALUES)
+        return next(plain, maker.attributes.get("value"))
 
     def upstream(self, names: Iterable[str]) -> list[Node]:
         """The nodes that these tensors depend on, in graph order."""

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from nodewise.engine.formats.onnx_file import read_port
 from nodewise.engine.formats.onnx_functions import nested_nodes, subgraphs
 from nodewise.engine.formats.onnx_weights import mapped_extent, weight_array
-from nodewise.engine.ir.graph import DType, HostArray
+from nodewise.engine.ir.graph import PLAIN_VALUES, DType, HostArray
 from nodewise.engine.report.schema import Report
 
 
@@ -37,6 +37,12 @@ def reads(node: onnx.NodeProto) -> list[str]:
     """With what its subgraphs read, among which their own tensors do no harm."""
     returned = (v.name for inner in subgraphs(node.attribute) for graph in graphs_in(inner) for v in graph.output)
     return [name for each in nested_nodes([node]) for name in each.input if name] + list(returned)
+
+
+def _as_tensor(value: onnx.AttributeProto) -> onnx.TensorProto:
+    if value.name not in PLAIN_VALUES:
+        return value.t
+    return numpy_helper.from_array(np.array(helper.get_attribute_value(value), PLAIN_VALUES[value.name]))
 
 
 def stored_bytes(tensor: onnx.TensorProto) -> int:
@@ -79,7 +85,8 @@ class Facts:
         graph = self.proto.graph
         found = [(tensor.name, tensor) for each in graphs_in(graph) for tensor in each.initializer]
         constants = (node for node in nested_nodes(graph.node) if node.op_type == "Constant")
-        found += [(node.output[0], a.t) for node in constants for a in node.attribute if a.name == "value"]
+        values = ((node.output[0], a) for node in constants for a in node.attribute if not a.ref_attr_name)
+        found += [(name, _as_tensor(a)) for name, a in values if a.name in ("value", *PLAIN_VALUES)]
         fed = {value.name for value in graph.input if self.proto.ir_version > 3}
         counts = Counter(name for name, _ in found)
         return {name: tensor for name, tensor in found if name not in fed and counts[name] == 1}

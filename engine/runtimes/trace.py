@@ -15,7 +15,7 @@ import onnx
 from onnx import helper
 
 from nodewise.engine.arrays.device import Device, HostValue, on_host
-from nodewise.engine.arrays.mapped import count_read, spilled
+from nodewise.engine.arrays.mapped import count_read, give_back_freed_memory, spilled
 from nodewise.engine.deployment import Deployment
 from nodewise.engine.formats.onnx_saving import exposing
 from nodewise.engine.formats.onnx_subgraphs import model_of_body, model_of_segment
@@ -137,6 +137,7 @@ class Tracer:
             session = self._retreating(lambda: self._whole(()))
             if self._retreats or guessed_bytes(session, graph, sample, strict) <= room:
                 return [graph.nodes]
+        give_back_freed_memory()
         return measured_segments(self._runtime.output_sizes(self._proto, sample), graph, sample, self._device)
 
     def trace(self, sample: Mapping[str, HostArray], segments: Sequence[Segment] = ()) -> Trace:

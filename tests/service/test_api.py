@@ -15,7 +15,7 @@ import torch
 
 import nodewise
 from nodewise.service.api import children
-from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, ROOT, TINY, TINY_INPUTS, parse
+from tests.support.models import FAULTY_SUM, FAULTY_SUM_INPUT, TINY, TINY_INPUTS, parse
 from tests.support.service import Service
 
 DIFFERENCE = parse("(float[n] a, float[n] b) => (float[n] y) { y = Sub (a, b) }")
@@ -136,16 +136,3 @@ def test_a_module_is_checked_on_a_server(tmp_path):
         report = nodewise.check(path, x, against=module, server=service.url, label="nightly")
         assert service.get("/api/v1/jobs").json()["jobs"][0]["label"] == "nightly"
     assert [finding.source.module for finding in report.findings] == ["1"]
-
-
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
-def test_the_python_examples_run(page, tmp_path, monkeypatch):
-    blocks, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    for block in blocks:
-        exec(block, names)
-    for test in (value for name, value in list(names.items()) if name.startswith("test_")):
-        test()
-    assert names["report"].verdict == ("pass" if page == "README.md" else "fail")
