@@ -125,8 +125,9 @@ def _carry_out(
 
     report = ledger.close(_before_any_run(blank, subject, plan, options), options.waive)
     report = with_sources(report, verification.origins)
-    faults = [first for first, *_ in by_cause(ledger.diagnoses) if first.case]
-    bundle = Bundle(subject, device, runtime, options.deployment, faults) if faults else None
+    firsts = [first for first, *_ in by_cause(ledger.diagnoses)]
+    faults, others = [f for f in firsts if f.case], [f.kind for f in firsts if not f.case and f.severity == "error"]
+    bundle = Bundle(subject, device, runtime, options.deployment, faults, others) if faults or others else None
     return Outcome(report, subject.conversion.proto if subject.conversion else None, bundle)
 
 

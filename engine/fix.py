@@ -8,6 +8,7 @@ from pathlib import Path
 from nodewise.engine.arrays.device import Device, choose_device
 from nodewise.engine.check import check
 from nodewise.engine.errors import InputError
+from nodewise.engine.formats.onnx_branches import Branches
 from nodewise.engine.formats.tensors import holds_test_data
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.repair.bench import Bench, State
@@ -77,6 +78,9 @@ def fix(
     if faults := [replace(f, message=f"{ELSEWHERE}: {f.message}") for f in mending.faults_elsewhere]:
         summary = report.summary if report.verdict == "fail" else f"{ELSEWHERE}, a fault of the runtime remains."
         report = replace(report, verdict="fail", summary=summary, findings=faults + report.findings)
+    if report.verdict == "fail" and request.against and Branches(model.proto, model.graph).choice:
+        why = "Nothing is restored inside a merged decoder's branches. Repair the two models that it was merged from."
+        report = replace(report, remarks=[*report.remarks, why])
     return replace(report, repair=Repair(model.name, written, edits, list(_proofs(mending)), search))
 
 

@@ -48,7 +48,7 @@ def distance_of(xp: ArrayModule, got: Array, want: Array) -> Array:
 
 def overflowed(xp: ArrayModule, got: Array, want: Array, bound: Array, precision: Precision) -> Array:
     """Where an honest kernel gives no finite number: the result, or a term on the way to it, outgrows the type."""
-    itself = xp.isinf(got) & (xp.sign(got) * want + bound >= precision.largest)
+    itself = xp.isinf(got) & (xp.where(got > 0, 1.0, -1.0) * want + bound >= precision.largest)
     on_the_way = ~xp.isfinite(got) & (bound >= precision.sum_unit * precision.sum_largest)
     return xp.isfinite(want) & (itself | on_the_way)
 

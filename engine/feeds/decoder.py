@@ -118,10 +118,6 @@ class Decoder:
         return "GroupQueryAttention" not in self._operators and self.capacity is None
 
     @property
-    def is_merged(self) -> bool:
-        return FLAGS[0] in self.parts
-
-    @property
     def is_told_positions(self) -> bool:
         return POSITIONS[0] in self.parts
 

@@ -61,7 +61,7 @@ def _context(decoder: Decoder, given: Sample, seed: int) -> Sample:
     candidates = Candidates(replace(decoder.model, graph=graph), seed, shapes)
     sizes = {number: CONTEXT_LENGTH for number, axis in enumerate(candidates.axes) if not axis.is_batch}
     made = candidates.sample(candidates.first.resized(sizes))
-    remark(f"{listed([port.name for port in lacking])} was not given, so it was generated with seed {seed}.")
+    remark(f"Generated with seed {seed}, for want of a value: {listed([port.name for port in lacking])}.")
     return {port.name: np.ones_like(made[port.name]) if "mask" in port.name else made[port.name] for port in lacking}
 
 

@@ -3,17 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from nodewise.engine.compare.profile import MAX_PROFILES
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ops.traits import is_quantised, operator_of
+from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.culprits import FEW, FaultyRegion
 from nodewise.engine.pairs.derived import Derived
 from nodewise.engine.pairs.differences import difference_at
 from nodewise.engine.pairs.matching import Matching
 from nodewise.engine.pairs.missing import is_missing, readers_instead
 from nodewise.engine.pairs.pins import closing
+from nodewise.engine.pairs.replay import numeric
+from nodewise.engine.pairs.thresholds import HUGE, LIKENESS_DB
 from nodewise.engine.pairs.twins import differences
 from nodewise.engine.report.schema import Difference
 from nodewise.engine.report.wording import listed
@@ -51,6 +56,26 @@ def _first_reshaped(matching: Matching, name: str) -> str:
         if earlier is None:
             return name
         name = earlier
+
+
+def _other_positions(matching: Matching, ours: Sequence[Node]) -> Node | None:
+    """What is made of sizes alone is never pinned. Its first node that differs from its namesake is the cause."""
+    pair, found = matching.pair, None
+
+    def differs(name: str) -> bool:
+        if name not in pair.wiring.sizes or name in matching.matches or name not in pair.derived.graph.producers:
+            return False
+        want, got = matching.replay.value(name), pair.derived.tensor(name)
+        if not (want and got and numeric(want) and numeric(got)):
+            return False
+        xp, (a, b) = pair.device.xp, (tensor.data.astype(np.float64) for tensor in (got, want))
+        is_masked = a.shape == b.shape and xp.maximum(a, b) <= -HUGE  # Its size would drown the rest.
+        return snr_db(pair.device, xp.where(is_masked, 0, a), xp.where(is_masked, 0, b)) < LIKENESS_DB
+
+    reads = [name for node in ours for name in node.reads]
+    while name := next(filter(differs, reads), None):
+        found, reads = pair.derived.graph.producers[name], list(pair.original.producers[name].reads)
+    return found
 
 
 def _missing(matching: Matching, name: str, detail: str) -> Fault:
@@ -93,6 +118,8 @@ def faults_of(matching: Matching) -> list[Fault]:
                 lambda n: any(map(is_quantised, derived.graph.upstream([n]))),
             )
             culprits, clues = FaultyRegion(matching, ours, theirs).culprits() if pair.is_export else (theirs, [])
+            if pair.is_export and not (causes or clues) and (earlier := _other_positions(matching, ours)):
+                culprits, clues = [earlier], [f"{earlier.name}, which works on sizes or positions, gives other values"]
             culprits = culprits or derived.graph.upstream([match.target])[-1:]
             causes = list(dict.fromkeys([*clues, *causes]))
             shown = difference_at(matching, name, ours, theirs, mapped=len(faults) < MAX_PROFILES)

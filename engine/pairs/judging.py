@@ -41,6 +41,8 @@ from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import Loss, Replay, numeric
 from nodewise.engine.pairs.twins import same_structure
 from nodewise.engine.pairs.unreached import (
+    adds_a_limit,
+    has_another_factor,
     has_thresholds,
     ignores_an_input,
     other_attributes,
@@ -310,7 +312,10 @@ class RegionPair:
 
     def _has_another_threshold(self) -> bool:
         both = has_thresholds(self.ours) and has_thresholds(self.theirs)
-        return both and any(other_thresholds(self.ours, self.theirs, self.loss))
+        if both and any(other_thresholds(self.ours, self.theirs, self.loss)):
+            return True
+        is_whole = self.want.dtype.kind in "iub"
+        return adds_a_limit(self.ours, self.theirs) or (is_whole and has_another_factor(self.ours, self.theirs))
 
     def _parts_at_another_setting(self) -> bool:
         if not has_thresholds(self.ours) and not has_thresholds(self.theirs):

@@ -66,8 +66,30 @@ class QuantisedRegion:
                     (r for r, margin in residues if not _is_noise(xp, r, power, right, margin, thorough)), None
                 )
                 if residue is None:
-                    return right
+                    return self._unsaturated if self._has_another_scale(references) else right
             return xp.where(xp.isfinite(right) & xp.isfinite(residue), right + residue, got)
+
+    def _has_another_scale(self, references: Sequence[tuple[Array, float]]) -> bool:
+        """Coarse weights make much noise, and that could hide a wrong scale. But noise does not follow the product.
+
+        If the weights fit with no outlier, their fitted gain is known to a step or two of the largest. So a scale is
+        wrong if it moves that weight by twice as much.
+        """
+        xp, related = self.ours.device.xp, [r for r in self.relations if r.theirs.quantised]
+        if len(references) < 2 or len(related) != 1 or (only := related[0]).outliers or only.clipped.any():
+            return False
+        reference, stored = references[1][0], only.theirs
+        least = 2 * thresholds.OUTLIER_STEPS * (stored.step.max() / abs(stored.values).max()).item()
+        residue = finite(xp, self._unsaturated - reference)
+        power = (residue * residue).sum().item()
+        if reference.size < thresholds.MANY_VALUES or not power > (least / 4) ** 2 * (finite(xp, reference) ** 2).sum():
+            return False
+        larger = self.ours.with_intercept(substituting({only.ours.key: only.restored * (1 + least)})).run()
+        if larger is None or larger.shape != reference.shape:
+            return False
+        change = finite(xp, larger - reference)
+        along, own = (residue * change).sum().item(), (change * change).sum().item()
+        return bool(abs(along) > own and along * along > thresholds.FOLLOWING_SHARE * own * power)
 
     def noiseless_db(self, right: Array) -> float:
         *_, (reference, _) = self._references(right)

@@ -40,6 +40,8 @@ ROUNDING_Q90 = 0.45
 NOISE_MARGIN = 3.0
 # Once the dequantised weights stand in the original, no more is left than a correction of the bias for that noise.
 RESIDUE_MARGIN = 1.5
+# What is left follows the product, as a wrong scale does, if this share of its power lies along that.
+FOLLOWING_SHARE = 0.99
 # The power of one channel's noise can have a single degree of freedom. Once in 10^8 is it 32 times its mean.
 CHANNEL_POWER = 32
 # Weights are those of the original if nine in ten lie within this many steps.

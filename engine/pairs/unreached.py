@@ -1,6 +1,7 @@
 """Differences between two regions that their values do not show, because these inputs happen not to reach them."""
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import Intercept, evaluate
 from nodewise.engine.interpret.walk import Inputs, Misfit
 from nodewise.engine.interpret.wiring import Wiring
-from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.graph import Graph, Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Tensor
 from nodewise.engine.ops.traits import Trait, bodies_of, is_product, only_copies, operator_of, traits_of
@@ -23,6 +24,8 @@ from nodewise.engine.pairs.pair import Pair
 from nodewise.engine.pairs.region import Region
 from nodewise.engine.pairs.replay import Loss, numeric
 from nodewise.engine.pairs.twins import changed_attributes
+
+LIMITS, ARITHMETIC = {"Min", "Max", "Clip"}, {"Add", "Sub", "Mul", "Div", "Pow"}
 
 
 def has_thresholds(region: Region) -> bool:
@@ -185,3 +188,46 @@ def ignores_an_input(pair: Pair, ours: Region, theirs: Region) -> bool:
     needed = _plain_sources(pair.wiring, ours, pair.plain_inputs)
     targets = frozenset(pair.inputs[name].target for name in pair.plain_inputs)
     return not {pair.inputs[name].target for name in needed} <= _plain_sources(pair.derived.wiring, theirs, targets)
+
+
+def _steps(region: Region) -> list[Node]:
+    """Its nodes that compute, on data or on sizes."""
+    varying = (node for node in region.nodes if any(name in region.varying for name in node.writes))
+    return [node for node in varying if not only_copies(node)]
+
+
+def _lone_numbers(region: Region, node: Node) -> list[float | None]:
+    """For each input, its value if that is one stored number."""
+    graph = Graph(tuple(region.nodes), (), (), {})
+    values = [
+        replace(region, nodes=graph.upstream([name]), name=name).run() if place in region.weight_places[node] else None
+        for place, name in enumerate(node.inputs)
+    ]
+    return [float(value.item()) if value is not None and value.size == 1 else None for value in values]
+
+
+def adds_a_limit(ours: Region, theirs: Region) -> bool:
+    """The derived region is the original's with a clamp put in. One that stands for infinity does not count."""
+    limits = [node for node in theirs.nodes if operator_of(node) in LIMITS]
+    if not limits or any(operator_of(node) in LIMITS for node in ours.nodes):
+        return False
+    if [node.op for node in _steps(ours)] != [node.op for node in _steps(theirs) if node not in limits]:
+        return False
+    numbers = (number for node in limits if node in _steps(theirs) for number in _lone_numbers(theirs, node))
+    return any(number and abs(number) < thresholds.HUGE for number in numbers)
+
+
+def has_another_factor(ours: Region, theirs: Region) -> bool:
+    """The same steps with one other constant, whose effect a limit or a Where keeps from these inputs."""
+    steps = _steps(ours), _steps(theirs)
+    if [node.op for node in steps[0]] != [node.op for node in steps[1]]:
+        return False
+    if not any(Trait.PIECEWISE in traits_of(node) for node in steps[0]) or any(n.op[:3] == "Arg" for n in steps[0]):
+        return False
+    pairs = [
+        pair
+        for a, b in zip(*steps, strict=True)
+        if operator_of(a) in ARITHMETIC
+        for pair in zip(_lone_numbers(ours, a), _lone_numbers(theirs, b), strict=False)
+    ]
+    return sum(a is not None and b is not None and not math.isclose(a, b, rel_tol=2**-7) for a, b in pairs) == 1

@@ -33,7 +33,8 @@ def _generation(report: Report) -> Iterator[str]:
         return
     figures = f"{found.top1_agreement:.0%} of its best tokens agree, and the mean KL divergence is {found.kl_mean:.2g}"
     if found.first_divergence is None:
-        yield f"It writes the same {len(found.predictions)} tokens as {found.reference}: {figures}."
+        tokens = counted(len(found.predictions), "token", "tokens")
+        yield f"It writes the same {tokens} as {found.reference}: {figures}."
     else:
         yield f"It writes other text than {found.reference} from step {found.first_divergence} on: {figures}."
 
@@ -69,6 +70,8 @@ def _nodes(report: Report, as_written: bool) -> Iterator[str]:
             yield f"Its one node is right{how}." if right == 1 else f"All {right} nodes are right{how}."
     elif right:
         yield f"The other node is right{how}." if right == 1 else f"The other {right} nodes are right{how}."
+    elif open_ended == len(report.nodes):
+        yield f"No node is computed wrongly{how or ', as written or as deployed'}."
 
 
 def _distance(report: Report) -> Iterator[str]:

@@ -49,6 +49,7 @@ class Bundle:
     runtime: Runtime
     deployment: Deployment
     faults: Sequence[Diagnosis]  # Each has a case.
+    others: Sequence[str] = ()  # The kinds of the errors that have none.
 
     def write(self, folder: Path) -> list[Path]:
         """One folder for each fault whose script was run and showed it. Node names never become paths."""
@@ -72,6 +73,8 @@ class Bundle:
         places = [fault.nodes[-1] if fault.nodes else "the model" for fault in lacking]
         said = [f"No reproduction was written for {listed(places)}: no script showed that fault again."] * bool(places)
         said += [f"Only the first {len(tried)} faults get a reproduction."] * (len(tried) < len(self.faults))
+        if kinds := list(dict.fromkeys(self.others)):
+            said.append(f"No reproduction was written for the {listed(kinds)} errors that only the whole check shows.")
         return " ".join(said) or None
 
     def _values(self, shown: FaultCase) -> Mapping[str, Array]:

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from nodewise.engine.checks.kernels import check_node
 from nodewise.engine.compare.comparison import compare_result
+from nodewise.engine.compare.statistics import excess_of
 from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import evaluate
 from nodewise.engine.interpret.walk import walk
+from nodewise.engine.ir.precision import precision_of
 from nodewise.engine.ops.registry import OPERATORS, tensor_of
 from tests.support import conformance
 from tests.support.models import model_of, noise, parse
@@ -145,3 +147,8 @@ def test_the_mean_of_much_noise_cannot_be_off_by_half(device):
     model = model_of(parse("(float[200000] x) => (float[1] y) { y = ReduceMean (x) }"))
     trace = trace_of(model, {"x": noise(200_000, seed=3) + np.float32(0.002)}, device)
     assert judge_planted(model.graph.nodes[0], trace, 0.5).status == "wrong"
+
+
+def test_a_mask_of_booleans_is_compared_with_one_of_floats():
+    got, want, float32 = np.array([True, False]), np.array([0.0, -np.inf]), precision_of(np.dtype(np.float32))
+    assert excess_of(np, got, want, np.full(2, 1e-7), overflow=float32).off == 2

@@ -303,3 +303,25 @@ def test_in_float16_a_confident_classifier_hides_no_fault_and_ignores_a_shift(tm
     original = network(body.format("Tanh", "x", "y"), sure=np.float32(sure))
     derived = in_float16(body.format(op, "h", "out"), sure=sure + shift)
     assert [nodes for _, nodes in blamed(report_on_pair(tmp_path, original, derived, x=X))] == culprits
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1.0, "pass"), (1.1, "fail"), (0.8, "fail")])
+def test_the_noise_of_coarse_weights_hides_no_wrong_scale(tmp_path, gain, verdict):
+    w, x = 3 * noise(64, 64, seed=3), noise(8, 64)
+    w[0, 0], x[:, 0] = 127, 0  # One outlier leaves the others a few codes.
+    signature = "(float[8, 64] x) => (float[8, 64] y)"
+    original = parse(f"{signature} {{ y = MatMul (x, w) }}", w=w)
+    body = "{ w = DequantizeLinear (codes, scale)  y = MatMul (x, w) }"
+    derived = parse(f"{signature} {body}", codes=np.rint(w).astype(np.int8), scale=np.float32(gain))
+    assert report_on_pair(tmp_path, original, derived, x=x).verdict == verdict
+
+
+@pytest.mark.parametrize(("divisor", "verdict"), [(2.0, "pass"), (0.5, "incomplete")])
+def test_a_constant_that_a_limit_hides_from_these_inputs_gives_no_verdict(tmp_path, divisor, verdict):
+    text = """(float[length] x) => (int64[length] y) {
+        size = Size (x)  n = Range (zero, size, one)
+        f = Cast <to = 1> (n)  part = Div (f, divisor)  far = Cast <to = 7> (part)
+        is_near = Less (n, eight)  y = Where (is_near, n, far) }"""
+    whole = {"zero": np.int64(0), "one": np.int64(1), "eight": np.int64(8)}
+    original, derived = (parse(text, divisor=np.float32(each), **whole) for each in (2.0, divisor))
+    assert report_on_pair(tmp_path, original, derived, x=noise(4)).verdict == verdict

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import nodewise
@@ -172,7 +173,7 @@ def test_a_causal_mask_that_is_lost_on_top_of_a_cache_is_a_note(saved):
 
 def test_a_fault_in_one_branch_of_a_merged_model_is_named_inside_it(saved):
     (finding,) = report_on(saved(merged(decoder("counted"), decoder("counted", NO_OFFSET))), steps=3).findings
-    assert (finding.nodes, "in a branch of choice" in finding.message) == (["choice"], True)
+    assert (finding.nodes, "in the then_branch of choice" in finding.message) == (["choice"], True)
 
 
 def test_dynamic_quantisation_is_no_fault_of_the_cache(saved):
@@ -356,3 +357,45 @@ def test_the_steps_share_their_sessions_even_in_segments(saved, monkeypatch):
         assert report_on(path, steps=steps).verdict == "pass"
         counts.append(len(opened))
     assert counts[0] == counts[1] > 20
+
+
+CLAMP = (
+    "positions = Identity (position_ids)",
+    "ninth = Constant <value_int = 9> ()  positions = Min (position_ids, ninth)",
+)
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(2, "incomplete"), (8, "fail")])
+def test_positions_that_go_wrong_late_do_not_pass_for_quantisation(saved, prompt, steps, verdict):
+    original, clamped = saved(decoder(), "original.onnx"), decoder("given", CLAMP)
+    (quantiser := MatMulNBitsQuantizer(clamped, block_size=16, is_symmetric=True)).process()
+    report = report_on(saved(quantiser.model.model), prompt, against=original, steps=steps)
+    named = [node.name for node in report.nodes if node.status == "unchecked"] or report.findings[0].nodes
+    assert (report.verdict, named) == (verdict, ["positions"])
+
+
+def with_a_source(*changes):
+    """It adds the mean of the source's rows that the mask keeps."""
+    context = (
+        "residual = Add (x, mixed)",
+        """kept = Cast <to = 1> (encoder_attention_mask)  kept_rows = Unsqueeze (kept, axis1)
+        source = MatMul (kept_rows, encoder_hidden_states)  own = Add (x, mixed)  residual = Add (own, source)""",
+    )
+    model, declared = decoder("given", context, *changes), onnx.helper.make_tensor_value_info
+    model.graph.input.append(declared("encoder_hidden_states", onnx.TensorProto.FLOAT, ["batch", "source", WIDTH]))
+    model.graph.input.append(declared("encoder_attention_mask", onnx.TensorProto.INT64, ["batch", "source"]))
+    return model
+
+
+def test_the_padding_of_an_encoders_source_must_not_matter(saved):
+    ignored = "Cast <to = 1> (encoder_attention_mask)", "Cast <to = 1> (every)"
+    every = "kept =", "every = Max (encoder_attention_mask, one)  kept ="
+    healthy, faulty = (report_on(saved(with_a_source(*changes)), steps=1) for changes in ((), (ignored, every)))
+    assert (healthy.verdict, faulty.verdict, faulty.findings[0].nodes[0]) == ("pass", "fail", "source")
+
+
+def test_wrong_positions_made_of_sizes_are_blamed_where_they_arise(saved):
+    original = saved(decoder("counted"), "original.onnx")
+    doubled = saved(decoder("counted", ("Mul (column, frequencies)", "Add (column, frequencies)")))
+    errors = [found for found in report_on(doubled, against=original, steps=0).findings if found.severity == "error"]
+    assert [found.nodes for found in errors] == [["angle"]]

@@ -334,8 +334,9 @@ def attend(module, x, mask):
         (lambda m, x, y: m.a(x) + (x + 0 * y if is_exporting() else y), [ROWS, ROWS.clone()], "fail"),
         (lambda m, x: tuple(m.a(x).relu().topk(5)), [ROWS], "pass"),
         (attend, [X[:, 0], (torch.arange(6) > 1).expand(3, 6, 6).tril()], "pass"),
+        (lambda *given: attend(*given) - 40, [X[:, 0], (torch.arange(6) > 0).expand(3, 6, 6).tril()], "pass"),
     ],
-    ids=["slice", "chunks", "cast", "after a draw", "type", "zeros", "equal", "ties", "masked rows"],
+    ids=["slice", "chunks", "cast", "after a draw", "type", "zeros", "equal", "ties", "masked rows", "offset"],
 )
 def test_what_one_sample_could_hide_fails_and_what_is_open_passes(function, inputs, verdict):
     proto = exported(Does(function), *inputs, is_free=len(inputs) == 1 or function is attend)

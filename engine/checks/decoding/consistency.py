@@ -11,7 +11,7 @@ from nodewise.engine.checks.decoding.padding import Batch
 from nodewise.engine.checks.decoding.parting import Window, agreement_db, parting, possible
 from nodewise.engine.checks.modules.ties import likeness_db
 from nodewise.engine.errors import Unsupported
-from nodewise.engine.feeds.decoder import Decoder
+from nodewise.engine.feeds.decoder import CROSS, Decoder
 from nodewise.engine.interpret.walk import Misfit
 from nodewise.engine.ir.graph import HostArray, Node, Sample
 from nodewise.engine.ops.traits import nodes_inside
@@ -99,7 +99,8 @@ class Consistency:
         except (Unsupported, Misfit) as error:
             yield Claim(Requirement("decoding", "padding"), f"The engine cannot run the padded prompt. {error}")
             return
-        headline = "Padding or another row of the batch changes the logits"
+        cause = "Padding of the encoder's source" if batch.context else "Padding or another row of the batch"
+        headline = f"{cause} changes the logits"
         for step, pair in enumerate(zip(*runs, strict=True)):
             windows = []
             for run, size in zip(pair, (len(batch.rows[0]), len(alike.rows[0])), strict=True):
@@ -110,11 +111,12 @@ class Consistency:
                 return
 
     def _runs_of(self, batch: Batch) -> list[ExactRun]:
-        sample, mask = self.decoder.feeds(batch.rows, None, batch.real)
+        decoder = batch.decoder_of(self.decoder)
+        sample, mask = decoder.feeds(batch.rows, None, batch.real)
         runs = [self._run(sample)]
         if batch.following:
-            progress = self.decoder.after(sample, mask, runs[0].tensors, True)
-            runs.append(self._run(self.decoder.feeds(batch.following, progress)[0]))
+            progress = decoder.after(sample, mask, runs[0].tensors, True)
+            runs.append(self._run(decoder.feeds(batch.following, progress)[0]))
         return runs
 
     def _compared(self, ours: Window, theirs: Window, headline: str, advice: str, step: int) -> Diagnosis | None:
@@ -125,15 +127,21 @@ class Consistency:
         if (level := agreement_db(ours, theirs, logits, is_logits=True)) is None or level >= self._same_db:
             return None
         nodes = parting(ours, theirs, logits)
-        read = [name for name in nodes[0].reads if name in self.decoder.states]
+        read = [name for name in nodes[0].reads if name in self.decoder.states and not CROSS.search(name)]
         writers = [w for name in read if (w := _writer(ours.run, self.decoder.states[name])) not in (None, *nodes)]
-        where = f"The two runs part at {title(nodes[0])}"
-        where += f", in a branch of {ours.run.outer[nodes[0]].name}" * (ours.run.outer[nodes[0]] is not nodes[0])
+        where, outer = f"The two runs part at {title(nodes[0])}", ours.run.outer[nodes[0]]
+        where += f", in the {_branch(outer, nodes[0])} of {outer.name}" * (outer is not nodes[0])
         where += f", and that reaches {listed(list(map(title, nodes[1:])))}" * bool(nodes[1:])
         where += "".join(f". It reads a cache that {title(writer)} writes" for writer in writers[:1] if writer)
         names = tuple(dict.fromkeys(ours.run.outer[node].name for node in (*nodes, *writers) if node))
         explanation = f"In float64 they agree to only {level:.1f} dB. {where}. {advice}"
         return Diagnosis("model", "error", names, headline, explanation, step=step)
+
+
+def _branch(choice: Node, inner: Node) -> str:
+    body = choice.attributes.get("then_branch")
+    holders = body.graph.nodes if body else ()
+    return "then_branch" if any(inner in (node, *nodes_inside(node)) for node in holders) else "else_branch"
 
 
 def _writer(run: ExactRun, name: str) -> Node | None:

@@ -9,7 +9,7 @@ from nodewise.engine.arrays.device import Device
 from nodewise.engine.checks.decoding.consistency import Consistency, logits_db, step_title
 from nodewise.engine.checks.decoding.generation import Written, generation_of, held_to_budget
 from nodewise.engine.checks.decoding.loop import Loop, Runner, Step
-from nodewise.engine.checks.decoding.padding import PADDING, counterparts, padded_batch
+from nodewise.engine.checks.decoding.padding import PADDING, Batch, counterparts, padded_batch, padded_source
 from nodewise.engine.checks.plan import Plan, Trial, with_recordings
 from nodewise.engine.errors import InputError
 from nodewise.engine.feeds.decoder import Decoder
@@ -97,6 +97,16 @@ class _Planning:
             self.written.append(Written(prompt.tokens, got, got if one_pass is None else one_pass, chosen))
         if len(self.written) <= 1 and decoder.takes_padding:
             self._pad(decoder, run, prompt.tokens)
+        if len(self.written) <= 1 and (batches := padded_source(decoder, prompt.tokens, chosen[: self.steps])):
+            self._pad_the_source(decoder, run, *batches)
+
+    def _pad_the_source(self, decoder: Decoder, run: Runner, padded: Batch, short: Batch) -> None:
+        ours, theirs = (_fed(decoder, run, batch) for batch in (padded, short))
+        if ours.has_stopped or theirs.has_stopped:
+            why = "It does not take a shorter source, so padding on the encoder's side was not tried."
+            self.evidence.append(Limit("shapes", [], why))
+        elif any(logits_db(a[0], b[0]) < PLAINLY_SAME_DB for a, b in zip(ours.logits, theirs.logits, strict=True)):
+            self.later.append(Consistency(decoder, self.device).of_padding(padded, 0, short, len(padded.rows[0])))
 
     def _trial(self, step: Step, number: int, **fields: object) -> Trial:
         trial = Trial(step.sample, step.sample, slice(None), None, len(self.trials), step=number, is_paired=False)
@@ -105,8 +115,11 @@ class _Planning:
     def _add_trials(
         self, loop: Loop, leader: Loop | None, prompt: int, got: HostArray | None, want: HostArray | None
     ) -> None:
-        """The prefill is matched with the original. So is a step, if it is far worse or takes another branch."""
-        paired = {0, 1} if any(side and side.is_merged for side in (self.decoder, self.original)) else {0}
+        """The original is matched in the prefill, in the last step, and in the first that is far worse.
+
+        A quantised model's noise can hide a wrong position from the logits, and the last step has come farthest.
+        """
+        paired = {0, len(loop.logits) - 1}
         if got is not None and want is not None and got.shape == want.shape:
             levels = [logits_db(a, b) for a, b in zip(got, want, strict=True)]
             limit = min(PLAINLY_SAME_DB, levels[0] - UNEXPLAINED_DB)
@@ -170,9 +183,7 @@ class _Planning:
             loop.feed(following := loop.logits[0].argmax(axis=-1)[:, None].tolist())
             batch = batch if loop.has_stopped else replace(batch, following=following)
         for row, alike in counterparts(decoder, batch) if loop.logits else ():
-            (other := Loop(decoder, run)).feed(alike.rows, alike.real)
-            if alike.following:
-                other.feed(alike.following)
+            other = _fed(decoder, run, alike)
             pairs = zip(loop.logits, other.logits, strict=False)
             if other.has_stopped or any(logits_db(a[row], b[row]) < PLAINLY_SAME_DB for a, b in pairs):
                 count = int(batch.real[row].sum())
@@ -180,6 +191,13 @@ class _Planning:
         for number, step in enumerate(loop.steps):
             if step.outputs or not self._explain_stop(step, number, 0, "a padded batch"):
                 self.trials.append(self._trial(step, number, delivered=step.outputs, is_padded=True))
+
+
+def _fed(decoder: Decoder, run: Runner, batch: Batch) -> Loop:
+    (loop := Loop(batch.decoder_of(decoder), run)).feed(batch.rows, batch.real)
+    if batch.following:
+        loop.feed(batch.following)
+    return loop
 
 
 def _appended_at_once(loop: Loop, prompt: Sequence[int], more: Sequence[int], want: HostArray) -> Iterator[Evidence]:

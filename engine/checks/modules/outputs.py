@@ -12,6 +12,7 @@ from nodewise.engine.checks.recorded.spread import measure_tolerances
 from nodewise.engine.compare.comparison import departure
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.feeds.module import RecordedModule
+from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, holds_numbers
 from nodewise.engine.pairs.agreement import snr_db
@@ -78,7 +79,8 @@ class Outputs:
         if got is not None and level < expected and is_float(want.dtype):
             tolerance = measure_tolerances(seen.graph, seen.sample, seen.trace, [name]).get(name)
             if tolerance is not None and tolerance.shape == want.shape:
-                is_loose = loose_rows(device.xp, tolerance, want)
+                # An offset that all values share, as GPT-2's logits do, makes a loose row's spread look small.
+                is_loose = loose_rows(device.xp, tolerance, want - finite(device.xp, want).mean())
                 if not is_loose.all() and (level := snr_db(device, got[~is_loose], want[~is_loose])) >= expected:
                     count = f'{is_loose.sum().item()} of the {want.size} values of "{name}"'
                     why = "depend on rounding alone, as those at a position that attends to nothing do"
