@@ -189,10 +189,11 @@ def _normalisations():
 
 
 def _elementwise():
-    names = """Exp Tanh Sigmoid Erf Gelu Softplus Softsign Elu Selu Celu Mish HardSigmoid HardSwish LeakyRelu Sin Cos
+    names = """Tanh Sigmoid Erf Gelu Softplus Softsign Elu Selu Celu Mish HardSigmoid HardSwish LeakyRelu Sin Cos
         Reciprocal Round com.microsoft.Gelu com.microsoft.FastGelu com.microsoft.QuickGelu"""
     for op in names.split():
         yield _kernel(op, "contrib" * op.startswith(MICROSOFT), lambda d: [d.data(64, 129, scale=3)])
+    yield _kernel("Exp", "", lambda d: [d.data(64, 129, scale=3).clip(None, 11)])  # Beyond that, float16 overflows.
     yield _kernel("Gelu", "tanh", lambda d: [d.data(64, 128, scale=3)], approximate="tanh")
     for op in ("Sin", "Cos"):
         yield _kernel(op, "far", lambda d: [d.data(64, 129, scale=500)])

@@ -12,9 +12,8 @@ from nodewise.engine.checks.recorded.spread import measure_tolerances
 from nodewise.engine.compare.comparison import departure
 from nodewise.engine.compare.reducer import reducer_for
 from nodewise.engine.feeds.module import RecordedModule
-from nodewise.engine.interpret.perturb import finite
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ir.values import Array, holds_numbers
+from nodewise.engine.ir.values import Array, ArrayModule, holds_numbers
 from nodewise.engine.pairs.agreement import snr_db
 from nodewise.engine.pairs.thresholds import CLOSE_DB, UNEXPLAINED_DB
 from nodewise.engine.report.evidence import Claim, Diagnosis, Evidence, Requirement
@@ -22,6 +21,13 @@ from nodewise.engine.report.schema import Distance, Limit, OutputReport
 from nodewise.engine.report.wording import title
 
 AMPLIFICATION_DB = 36.0  # A deep model may amplify the rounding of a narrow type this much, at its outputs.
+LOOSER = 32  # Times the median row's tolerance. In GPT-2 a row that attends to nothing has 185, and others up to 15.
+
+
+def _far_looser(xp: ArrayModule, tolerance: Array) -> Array:
+    """Beside large values, such as GPT-2's logits, a row's spread looks small. Beside the other rows' it does not."""
+    rows = xp.atleast_1d(tolerance).max(axis=-1, keepdims=True)
+    return (rows > LOOSER * xp.median(rows)).reshape((*tolerance.shape[:-1], 1) if tolerance.ndim else ())
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,7 @@ class Outputs:
         if got is not None and level < expected and is_float(want.dtype):
             tolerance = measure_tolerances(seen.graph, seen.sample, seen.trace, [name]).get(name)
             if tolerance is not None and tolerance.shape == want.shape:
-                # An offset that all values share, as GPT-2's logits do, makes a loose row's spread look small.
-                is_loose = loose_rows(device.xp, tolerance, want - finite(device.xp, want).mean())
+                is_loose = loose_rows(device.xp, tolerance, want) | _far_looser(device.xp, tolerance)
                 if not is_loose.all() and (level := snr_db(device, got[~is_loose], want[~is_loose])) >= expected:
                     count = f'{is_loose.sum().item()} of the {want.size} values of "{name}"'
                     why = "depend on rounding alone, as those at a position that attends to nothing do"
