@@ -17,6 +17,7 @@ from nodewise.engine.check import check
 from nodewise.engine.interpret.run import run_model
 from nodewise.engine.models.loading import load_model
 from nodewise.engine.request import Request, Source
+from nodewise.workers.tuning import prepare_for_checks
 
 
 def unit(inputs, outputs, kernel, stride):
@@ -70,6 +71,7 @@ def measure(request):
 
 
 if __name__ == "__main__":
+    prepare_for_checks()  # As in the process that runs a user's check.
     for number in range(int(sys.argv[1]) if sys.argv[1:] else 12):
         with tempfile.TemporaryDirectory() as scratch:
             measure(recorded(Path(scratch), number))
