@@ -69,6 +69,11 @@ class Feeding:
         defaults = self.original.graph.constants
         return {name: defaults[name] for name in self.inputs if name in defaults} | sample
 
+    def for_original(self, feeds: Sample) -> Sample:
+        """What the derived model was fed, by the original's names and in its types."""
+        types = {port.name: port.dtype for port in self.original.graph.inputs}
+        return {name: feeds[target].astype(types[name]) for name, target in self.inputs.items() if target in feeds}
+
     def _time_first(self, name: str) -> bool:
         """CNTK's exporter puts time before the batch. Another shows that by fixing the second axis at 1."""
         shape = self._ports[self.inputs.get(name, name)].shape or ()

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper
 
 from nodewise.engine.formats.onnx_file import read_graph
-from nodewise.engine.formats.onnx_functions import nested_nodes, subgraphs
+from nodewise.engine.formats.onnx_functions import graphs_in, nested_nodes
 from nodewise.engine.ir.graph import Graph, HostArray, Node
 
 FLAGS = ("use_cache_branch", "use_past")
@@ -69,12 +69,11 @@ def _with_branch(merged: onnx.ModelProto, graph: Graph, choice: Node, key: str) 
     names = {name: f"{choice.name}/{name}" for name in (*inner.producers, *inner.constants) if name in taken}
     ends = [(name, outer) for name, outer in zip(inner.outputs, choice.outputs, strict=False) if outer]
     names |= {name: outer for name, outer in ends if name in inner.producers}
-    nodes = list(nested_nodes(branch.node))
-    for scope in (branch, *(scope for node in nodes for scope in subgraphs(node.attribute))):
+    for scope in graphs_in(branch):
         sparse = (tensor.values for tensor in scope.sparse_initializer)
         for value in (*scope.input, *scope.output, *scope.initializer, *sparse, *scope.value_info):
             value.name = names.get(value.name, value.name)
-    for side in (side for node in nodes for side in (node.input, node.output)):
+    for side in (side for node in nested_nodes(branch.node) for side in (node.input, node.output)):
         side[:] = [names.get(name, name) for name in side]
     copies = [helper.make_node("Identity", [names.get(a, a)], [b], b) for a, b in ends if names.get(a, a) != b]
 

@@ -13,7 +13,7 @@ from nodewise.engine.interpret.perturb import Keep
 from nodewise.engine.interpret.walk import Inputs, Misfit, walk_nodes
 from nodewise.engine.interpret.wiring import Wiring
 from nodewise.engine.ir.bodies import FunctionNode
-from nodewise.engine.ir.graph import Node
+from nodewise.engine.ir.graph import Graph, Node
 from nodewise.engine.ir.precision import is_float
 from nodewise.engine.ir.values import Array, Tensor, holds_numbers
 from nodewise.engine.ops.registry import tensor_of
@@ -92,6 +92,10 @@ class Region:
         except (Unsupported, Misfit):
             return None
         return tensor.data if tensor and holds_numbers(tensor.data) else None
+
+    def value_of(self, name: str) -> Array | None:
+        """That of any tensor which it reads or makes, such as a weight."""
+        return replace(self, nodes=Graph(tuple(self.nodes), (), (), {}).upstream([name]), name=name).run()
 
     def meet_weights(self) -> None:
         """Show every node's weights to the intercept, and compute no more than that takes."""

@@ -4,7 +4,6 @@ import difflib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -18,7 +17,6 @@ from nodewise.engine.compare.comparison import compare
 from nodewise.engine.ir.bodies import Body, FunctionNode
 from nodewise.engine.ir.graph import DType, Graph, HostArray, Node, describe
 from nodewise.engine.ir.precision import is_float
-from nodewise.engine.ir.values import Array
 from nodewise.engine.ops.traits import bodies_of, operator_of
 from nodewise.engine.pairs.region import Region
 
@@ -113,10 +111,6 @@ def same_structure(ours: Region, theirs: Region, unit: float, is_same_input: Cal
         maker = next((node for node in region.nodes if name in node.writes and is_rounding(node)), None)
         return [name, *(sources(region, maker.inputs[0]) if maker else ())]
 
-    def weight(region: Region, name: str) -> Array | None:
-        makers = Graph(tuple(region.nodes), (), (), {}).upstream([name])
-        return replace(region, nodes=makers, name=name).run()
-
     def same(a: str, b: str) -> bool:
         if not a or not b:
             return a == b
@@ -124,7 +118,7 @@ def same_structure(ours: Region, theirs: Region, unit: float, is_same_input: Cal
             return any(
                 partners.get(x) == y or is_same_input(x, y) for x in sources(ours, a) for y in sources(theirs, b)
             )
-        x, y = weight(ours, a), None if b in theirs.varying else weight(theirs, b)
+        x, y = ours.value_of(a), None if b in theirs.varying else theirs.value_of(b)
         if x is None or y is None or x.shape != y.shape:
             return False
         bound = 2 * unit * abs(x.astype(np.float64)) if x.dtype.kind == "f" else None

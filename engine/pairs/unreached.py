@@ -14,7 +14,7 @@ from nodewise.engine.errors import Unsupported
 from nodewise.engine.interpret.evaluate import Intercept, evaluate
 from nodewise.engine.interpret.walk import Inputs, Misfit
 from nodewise.engine.interpret.wiring import Wiring
-from nodewise.engine.ir.graph import Graph, Node
+from nodewise.engine.ir.graph import Node
 from nodewise.engine.ir.precision import is_float, precision_of
 from nodewise.engine.ir.values import Tensor
 from nodewise.engine.ops.traits import Trait, bodies_of, is_product, only_copies, operator_of, traits_of
@@ -198,11 +198,8 @@ def _steps(region: Region) -> list[Node]:
 
 def _lone_numbers(region: Region, node: Node) -> list[float | None]:
     """For each input, its value if that is one stored number."""
-    graph = Graph(tuple(region.nodes), (), (), {})
-    values = [
-        replace(region, nodes=graph.upstream([name]), name=name).run() if place in region.weight_places[node] else None
-        for place, name in enumerate(node.inputs)
-    ]
+    places = region.weight_places[node]
+    values = [region.value_of(name) if place in places else None for place, name in enumerate(node.inputs)]
     return [float(value.item()) if value is not None and value.size == 1 else None for value in values]
 
 
@@ -211,9 +208,10 @@ def adds_a_limit(ours: Region, theirs: Region) -> bool:
     limits = [node for node in theirs.nodes if operator_of(node) in LIMITS]
     if not limits or any(operator_of(node) in LIMITS for node in ours.nodes):
         return False
-    if [node.op for node in _steps(ours)] != [node.op for node in _steps(theirs) if node not in limits]:
+    steps = _steps(theirs)
+    if [node.op for node in _steps(ours)] != [node.op for node in steps if node not in limits]:
         return False
-    numbers = (number for node in limits if node in _steps(theirs) for number in _lone_numbers(theirs, node))
+    numbers = (number for node in limits if node in steps for number in _lone_numbers(theirs, node))
     return any(number and abs(number) < thresholds.HUGE for number in numbers)
 
 

@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import defs, helper, numpy_helper
 
-from nodewise.engine.formats.onnx_functions import nested_nodes
+from nodewise.engine.formats.onnx_functions import graphs_in, nested_nodes
 from nodewise.engine.formats.onnx_weights import LARGE_ELEMENTS
 from nodewise.engine.ir.graph import DType, HostArray
-from nodewise.engine.repair.facts import Facts, Inapplicable, graphs_in, reads, require
+from nodewise.engine.repair.facts import Facts, Inapplicable, reads, require
 
 Operand = str | int | Sequence[int] | HostArray  # A tensor's name, or a constant. Python's integers become int64.
 

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from nodewise.engine.formats.onnx_file import read_port
-from nodewise.engine.formats.onnx_functions import nested_nodes, subgraphs
+from nodewise.engine.formats.onnx_functions import graphs_in, nested_nodes, subgraphs
 from nodewise.engine.formats.onnx_weights import mapped_extent, weight_array
 from nodewise.engine.ir.graph import PLAIN_VALUES, DType, HostArray
 from nodewise.engine.report.schema import Report
@@ -24,13 +24,6 @@ class Inapplicable(Exception):
 def require(holds: object) -> None:
     if not holds:
         raise Inapplicable
-
-
-def graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for inner in subgraphs(node.attribute):
-            yield from graphs_in(inner)
 
 
 def reads(node: onnx.NodeProto) -> list[str]:

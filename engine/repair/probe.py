@@ -89,10 +89,7 @@ class Probe:
     def _for_original(self, trial: Trial) -> Sample:
         if trial.is_paired or not (feeding := self.plan.feeding):
             return trial.original
-        types = {port.name: port.dtype for port in feeding.original.graph.inputs}
-        return {
-            ours: trial.sample[its].astype(types[ours]) for ours, its in feeding.inputs.items() if its in trial.sample
-        }
+        return feeding.for_original(trial.sample)
 
     @cached_property
     def right(self) -> Outputs:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,22 @@ from typer import Option
 from nodewise.engine.errors import writing
 from nodewise.service.api import calls
 from nodewise.service.api.checked import Checked, Form
-from nodewise.service.cli.arguments import InputPaths, ModelPath, call_of
+from nodewise.service.cli.arguments import (
+    ExpectedPath,
+    GradientsPath,
+    HtmlPath,
+    InputPaths,
+    JsonPath,
+    JunitPath,
+    MarkdownPath,
+    ModelPath,
+    OriginalPath,
+    OutputGradientsPath,
+    RuntimePython,
+    TokenizerPath,
+    call_of,
+    report_files,
+)
 from nodewise.service.cli.exits import STATUS_OF_VERDICT, unwinding_on_sigterm
 from nodewise.service.cli.flags import Flags, with_flags
 from nodewise.service.terminal import print_report, progress_bar
@@ -36,19 +50,19 @@ def check(
     model: ModelPath,
     inputs: InputPaths = None,
     *,
-    against: Annotated[Path | None, Option(metavar="ORIGINAL", help="The model that MODEL was derived from.")] = None,
-    expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
-    tokenizer: Annotated[Path | None, Option(metavar="FILE", help="By default, tokenizer.json beside MODEL.")] = None,
+    against: OriginalPath = None,
+    expected: ExpectedPath = None,
+    tokenizer: TokenizerPath = None,
     baseline: Annotated[Path | None, Option(metavar="REPORT", help="Fail only on what is new or worse.")] = None,
-    gradients: Annotated[Path | None, Option(metavar="FILE", help="Recorded gradients, as NAME.grad.")] = None,
-    output_gradients: Annotated[Path | None, Option(metavar="FILE", help="The outputs' weights in those.")] = None,
+    gradients: GradientsPath = None,
+    output_gradients: OutputGradientsPath = None,
     trace: Annotated[Path | None, Option(metavar="FILE", help="Judge these tensors in place of a runtime.")] = None,
-    runtime_python: Annotated[str | None, Option(metavar="PATH", help="The Python that has the runtime.")] = None,
+    runtime_python: RuntimePython = None,
     flags: Flags,
-    json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
-    html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
-    junit: Annotated[Path | None, Option(metavar="FILE", help="Write the report as JUnit XML.")] = None,
-    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a summary as Markdown.")] = None,
+    json_path: JsonPath = None,
+    html_path: HtmlPath = None,
+    junit: JunitPath = None,
+    markdown: MarkdownPath = None,
     bundle: Annotated[Path | None, Option(metavar="DIR", help="Write a reproduction of each fault.")] = None,
     server: Annotated[str | None, Option(metavar="URL", help="Check on this service, with NODEWISE_TOKEN.")] = None,
     label: Annotated[str | None, Option(metavar="TEXT", help="The job's label on the server.")] = None,
@@ -56,15 +70,11 @@ def check(
     webhook_url: Annotated[str | None, Option(metavar="URL", help="Where the server announces the end.")] = None,
 ) -> None:
     """Verify a model, as written and as you deploy it. With no INPUTS, inputs are generated."""
-    files: dict[Form, Path | None] = {
-        "report": json_path,
-        "report.html": html_path,
-        "junit.xml": junit,
-        "report.md": markdown,
-    }
+    files = report_files(json_path, html_path, junit, markdown)
     recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients, "trace": trace}
-    call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
-    call = replace(call, runtime_python=runtime_python)
+    call = call_of(
+        model, inputs, flags, runtime_python, against=against, tokenizer=tokenizer, baseline=baseline, **recorded
+    )
     calls.require_writable(files.values(), calls.with_tokenizer(call).sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

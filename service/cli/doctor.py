@@ -8,6 +8,7 @@ import typer
 
 from nodewise.engine.errors import writing
 from nodewise.service.api.calls import require_writable
+from nodewise.service.cli.arguments import RuntimePython
 from nodewise.service.cli.exits import NO_VERDICT, PASS, unwinding_on_sigterm
 from nodewise.service.cli.flags import Flags, job_options, with_flags
 from nodewise.service.digest import printable
@@ -19,7 +20,7 @@ from nodewise.workers.examining import Examination, results_of
 def doctor(
     *,
     flags: Flags,
-    runtime_python: Annotated[str | None, typer.Option(metavar="PATH", help="The Python that has the runtime.")] = None,
+    runtime_python: RuntimePython = None,
     json_path: Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the results as JSON.")] = None,
 ) -> None:
     """Test this installation and its device. The status is 0 if its verdicts can be trusted, and else 3."""

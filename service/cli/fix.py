@@ -1,6 +1,5 @@
 """`fix`."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +7,22 @@ import typer
 from typer import Option
 
 from nodewise.service.api import calls
-from nodewise.service.api.checked import Form
-from nodewise.service.cli.arguments import InputPaths, ModelPath, call_of
+from nodewise.service.cli.arguments import (
+    ExpectedPath,
+    GradientsPath,
+    HtmlPath,
+    InputPaths,
+    JsonPath,
+    JunitPath,
+    MarkdownPath,
+    ModelPath,
+    OriginalPath,
+    OutputGradientsPath,
+    RuntimePython,
+    TokenizerPath,
+    call_of,
+    report_files,
+)
 from nodewise.service.cli.check import deliver
 from nodewise.service.cli.exits import STATUS_OF_VERDICT, unwinding_on_sigterm
 from nodewise.service.cli.flags import Flags, with_flags
@@ -24,31 +37,27 @@ def fix(
     output: Annotated[Path, Option(metavar="OUT.onnx", help="Where to write the repaired model.")],
     inputs: InputPaths = None,
     *,
-    against: Annotated[Path | None, Option(metavar="ORIGINAL", help="The model that MODEL was derived from.")] = None,
-    expected: Annotated[Path | None, Option(metavar="FILE", help="Tensors recorded elsewhere, by name.")] = None,
-    tokenizer: Annotated[Path | None, Option(metavar="FILE", help="By default, tokenizer.json beside MODEL.")] = None,
+    against: OriginalPath = None,
+    expected: ExpectedPath = None,
+    tokenizer: TokenizerPath = None,
     baseline: Annotated[Path | None, Option(metavar="REPORT", help="Repair only what is new or worse.")] = None,
-    gradients: Annotated[Path | None, Option(metavar="FILE", help="Recorded gradients, as NAME.grad.")] = None,
-    output_gradients: Annotated[Path | None, Option(metavar="FILE", help="The outputs' weights in those.")] = None,
-    runtime_python: Annotated[str | None, Option(metavar="PATH", help="The Python that has the runtime.")] = None,
+    gradients: GradientsPath = None,
+    output_gradients: OutputGradientsPath = None,
+    runtime_python: RuntimePython = None,
     flags: Flags,
-    json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
-    html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one page.")] = None,
-    junit: Annotated[Path | None, Option(metavar="FILE", help="Write the report as JUnit XML.")] = None,
-    markdown: Annotated[Path | None, Option(metavar="FILE", help="Write a summary as Markdown.")] = None,
+    json_path: JsonPath = None,
+    html_path: HtmlPath = None,
+    junit: JunitPath = None,
+    markdown: MarkdownPath = None,
 ) -> None:
     """Make the smallest edit with which a model passes its check, and prove it."""
     from nodewise.service.api import fixing
 
-    files: dict[Form, Path | None] = {
-        "report": json_path,
-        "report.html": html_path,
-        "junit.xml": junit,
-        "report.md": markdown,
-    }
+    files = report_files(json_path, html_path, junit, markdown)
     recorded = {"expected": expected, "gradients": gradients, "output_gradients": output_gradients}
-    call = call_of(model, inputs, flags, against=against, tokenizer=tokenizer, baseline=baseline, **recorded)
-    call = replace(call, runtime_python=runtime_python)
+    call = call_of(
+        model, inputs, flags, runtime_python, against=against, tokenizer=tokenizer, baseline=baseline, **recorded
+    )
     calls.require_writable([output, Path(f"{output}.data"), *files.values()], calls.with_tokenizer(call).sources)
     with unwinding_on_sigterm():
         with progress_bar() as show, context.obj or Child() as child:

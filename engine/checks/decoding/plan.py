@@ -60,11 +60,7 @@ class _Planning:
         return capacity - len(prompt.tokens)
 
     def _for_original(self, sample: Sample) -> Sample:
-        if self.feeding is None:
-            return sample
-        ports = {port.name: port for port in self.feeding.original.graph.inputs}
-        pairs = self.feeding.inputs.items()
-        return {name: sample[target].astype(ports[name].dtype) for name, target in pairs if target in sample}
+        return self.feeding.for_original(sample) if self.feeding else sample
 
     def lead(self, prompt: Prompt, run: Runner) -> Loop:
         """The original writes, and the model is then given its tokens."""

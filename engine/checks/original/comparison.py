@@ -76,7 +76,7 @@ class Against:
         ours, theirs = self._original_branches.choice, self.branches.choice
         return bool(ours and theirs and self._has_idle_branch and same_operation(ours, theirs))
 
-    @property
+    @cached_property
     def _has_idle_branch(self) -> bool:
         return len({self.branches.flag(sample) for sample in self.samples} - {None}) == 1
 

@@ -8,6 +8,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from nodewise.engine.cntk.convert.builder import Region
+from nodewise.engine.formats.onnx_functions import nested_nodes
 from nodewise.engine.ir.graph import HostArray
 
 # They round nothing, so a region's proof may take their results from the run, as it does those of earlier regions.
@@ -15,19 +16,12 @@ EXACT = "Shape Gather Concat Range Less Unsqueeze Squeeze Transpose Reshape Expa
 LARGEST_SHARED_BYTES = 256
 
 
-def _all_nodes(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_nodes(attribute.g.node)
-
-
 def names_read(nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
-    return (name for node in _all_nodes(nodes) for name in node.input)
+    return (name for node in nested_nodes(nodes) for name in node.input)
 
 
 def _rename(nodes: Sequence[onnx.NodeProto], renamed: Mapping[str, str]) -> None:
-    for node in _all_nodes(nodes):
+    for node in nested_nodes(nodes):
         node.input[:] = [renamed.get(name, name) for name in node.input]
 
 

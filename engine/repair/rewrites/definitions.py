@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from nodewise.engine.formats.onnx_functions import instantiate, nested_nodes, standard_function, subgraphs
+from nodewise.engine.formats.onnx_functions import graphs_in, instantiate, nested_nodes, standard_function, subgraphs
 from nodewise.engine.ir.graph import Node
 from nodewise.engine.repair.editing import Builder, attributes_of
-from nodewise.engine.repair.facts import graphs_in, require
+from nodewise.engine.repair.facts import require
 
 ERF_IS_ONE = 6.0  # From here on, in float64.
 QUADRATURE_POINTS = 48  # Gauss-Legendre with these integrates exp(-36 t^2) to the last digit of float64.
